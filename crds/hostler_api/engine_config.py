@@ -1,0 +1,33 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The one document that tells an engine what to run."""
+
+from typing import Literal
+
+from hostler_api.engine_settings import EngineSettings
+from hostler_api.kv_cache_settings import KVCacheSettings
+from hostler_api.schema import Schema
+
+
+class ModelConfig(Schema):
+    """Where the model is and what it is called."""
+
+    source: str
+    """`hf://owner/name`, or `file:///path` as the engine sees it."""
+    revision: str | None = None
+    """Branch, tag or commit of an `hf://` source."""
+    names: list[str]
+    """Names that the API serves. The first labels the metrics."""
+
+
+class EngineConfig(Schema):
+    """Holds only what was set, so that an older engine accepts a newer operator's config."""
+
+    version: Literal[1]
+    model: ModelConfig
+    device: Literal["Auto", "GPU", "CPU"] = "Auto"
+    """Auto takes a GPU where there is one. GPU fails without one."""
+    engine: EngineSettings = EngineSettings()
+    kv_cache: KVCacheSettings = KVCacheSettings()
+
+    def to_json(self) -> str:
+        return self.model_dump_json(exclude_unset=True)

@@ -1,0 +1,68 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What an engine says about itself. Readers ignore unknown keys, since the engine may be newer."""
+
+from pydantic import ConfigDict
+
+from hostler_api.schema import Schema
+
+
+class Report(Schema):
+    model_config = ConfigDict(extra="ignore")
+
+
+class FailureReport(Report):
+    """The termination message of an engine that gave up."""
+
+    version: int = 1
+    reason: str
+    message: str
+
+
+class RouteReport(Report):
+    """The route that serves one operator over a range of row counts."""
+
+    operator: str
+    route: str
+    min_rows: int
+    max_rows: int | None
+    refusals: dict[str, str] = {}
+    """Why each preferred route was passed over."""
+
+
+class MemoryBudget(Report):
+    """Bytes on one device. The parts add up to at most `total`."""
+
+    total: int
+    """What the engine stays within."""
+    runtime: int
+    """Taken before the model loads: the driver's context and the libraries."""
+    weights: int
+    row_state: int
+    workspace: int
+    """The worst step's activations, and the graphs."""
+    kv_cache: int
+
+
+class Capacity(Report):
+    """The engine's sizes, with every default resolved."""
+
+    blocks: int
+    block_size: int
+    max_model_len: int
+    max_sequences: int
+    max_batch_tokens: int
+    vocab_size: int
+
+
+class EngineReport(Report):
+    """What a started engine runs on and with."""
+
+    version: int = 1
+    device: str
+    """The GPU's name, or `cpu`."""
+    dtype: str
+    capacity: Capacity
+    budget: MemoryBudget
+    routes: list[RouteReport]
+    graph_sizes: list[int]
+    """Batch sizes whose decode step is a CUDA graph."""

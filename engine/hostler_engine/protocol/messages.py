@@ -1,0 +1,90 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What the server and the core process say to each other."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from hostler_engine.protocol.sampling import Sampling, TokenLogprobs
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+class Grammar(Struct, frozen=True):
+    """Constrains the output."""
+
+    source: str  # an llguidance grammar, already validated
+    after: tuple[int, ...] = ()  # it starts once the output has had these tokens: the end of thinking
+
+
+class Submit(Struct, frozen=True, tag=True):
+    """One sequence to generate. Its prompt and `max_tokens` fit the engine's capacity."""
+
+    id: int
+    prompt: list[int]
+    max_tokens: int  # at least 1
+    sampling: Sampling
+    priority: int = 0  # lower runs first
+    cache_salt: str = ""
+    grammar: Grammar | None = None
+
+
+class Abort(Struct, frozen=True, tag=True):
+    """Drops a sequence and sends nothing more for it. An unknown id is ignored."""
+
+    id: int
+
+
+class Output(Struct, frozen=True, omit_defaults=True):
+    """A sequence's news. A stop token that ends it is the last of `tokens`."""
+
+    id: int
+    tokens: list[int] = []
+    logprobs: list[TokenLogprobs] = []
+    prompt_logprobs: list[TokenLogprobs] = []  # whole, with the first token
+    cached_tokens: int = 0  # with the first token
+    queue_seconds: float = 0.0  # with the first token
+    finish: FinishReason | None = None
+    error: str | None = None
+
+
+class Stats(Struct, frozen=True, kw_only=True):
+    """The core's gauges, and its counters since it started."""
+
+    steps: int = 0  # moves whenever work does, prefill chunks too
+    running: int = 0
+    waiting: int = 0
+    deferred: int = 0  # of those waiting, held for a restore or a grammar rather than for room
+    kv_cache_usage: float = 0.0
+    preemptions: int = 0
+    ooms: int = 0
+    prefix_queries: int = 0
+    prefix_hits: int = 0
+    external_prefix_queries: int = 0
+    external_prefix_hits: int = 0
+    compilations: int = 0
+    peak_memory: int = 0
+
+
+class Ready(Struct, frozen=True, tag=True):
+    """The core has warmed up."""
+
+    report: dict[str, Any]  # an EngineReport
+
+
+class Update(Struct, frozen=True, tag=True):
+    """Sent after each step, and whenever the stats change without one."""
+
+    outputs: list[Output]
+    stats: Stats
+
+
+class Failed(Struct, frozen=True, tag=True):
+    """The core's last word before it exits."""
+
+    reason: str  # a Reason
+    message: str
+
+
+ToCore = Submit | Abort
+FromCore = Ready | Update | Failed
