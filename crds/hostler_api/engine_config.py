@@ -3,8 +3,11 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from hostler_api.engine_settings import EngineSettings
 from hostler_api.kv_cache_settings import KVCacheSettings
+from hostler_api.restart_settings import RestartPolicy
 from hostler_api.schema import Schema
 
 
@@ -28,6 +31,11 @@ class EngineConfig(Schema):
     """Auto takes a GPU where there is one. GPU fails without one."""
     engine: EngineSettings = EngineSettings()
     kv_cache: KVCacheSettings = KVCacheSettings()
+    restart_policy: RestartPolicy = RestartPolicy()
+    api_keys_file: str | None = None
+    """A file with one API key on each line, read again when it changes. If it is empty, nobody gets in."""
+    drain_seconds: int = Field(default=120, ge=0)
+    """After SIGTERM, how long requests in flight may take to finish. The engine has exited soon after."""
 
     def to_json(self) -> str:
         return self.model_dump_json(exclude_unset=True)
