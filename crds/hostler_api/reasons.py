@@ -14,3 +14,4 @@ class Reason(StrEnum):
     GPU_NOT_FOUND = "GPUNotFound"
     INSUFFICIENT_MEMORY = "InsufficientMemory"
     ENGINE_CRASHED = "EngineCrashed"
+    ENGINE_HUNG = "EngineHung"

@@ -1,0 +1,28 @@
+# SPDX-License-Identifier: Apache-2.0
+"""One log format for every process of the engine."""
+
+import logging
+import os
+import time
+
+_FORMAT = "%(asctime)s.%(msecs)03dZ %(levelname)s %(name)s: %(message)s"
+_CHATTY_LIBRARIES = ("httpx", "httpx2", "httpcore", "httpcore2", "urllib3", "filelock", "uvicorn")
+
+
+def configure_logging() -> None:
+    """Logs to stderr, at the level in `HOSTLER_LOG_LEVEL` (default INFO). Call it once in each process."""
+    formatter = logging.Formatter(_FORMAT, datefmt="%Y-%m-%dT%H:%M:%S")
+    formatter.converter = time.gmtime
+    handler = logging.StreamHandler()
+    handler.setFormatter(formatter)
+
+    name = os.environ.get("HOSTLER_LOG_LEVEL") or "INFO"
+    level = logging.getLevelNamesMapping().get(name.upper())
+    logging.basicConfig(level=level or logging.INFO, handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    for library in _CHATTY_LIBRARIES:  # they log URLs, which may be signed
+        logging.getLogger(library).setLevel(logging.WARNING)
+    if level is None:
+        logging.getLogger(__name__).warning(
+            "HOSTLER_LOG_LEVEL=%r is not DEBUG, INFO, WARNING or ERROR; using INFO", name
+        )
