@@ -36,7 +36,7 @@ class Abort(Struct, frozen=True, tag=True):
 
 
 class Output(Struct, frozen=True, omit_defaults=True):
-    """A sequence's news. A stop token that ends it is the last of `tokens`."""
+    """A sequence's news. A stop token that ends it is the last of `tokens`; a finished grammar needs none."""
 
     id: int
     tokens: list[int] = []
@@ -46,6 +46,21 @@ class Output(Struct, frozen=True, omit_defaults=True):
     queue_seconds: float = 0.0  # with the first token
     finish: FinishReason | None = None
     error: str | None = None
+
+
+class TierStats(Struct, frozen=True, kw_only=True):
+    """One tier's gauges and counters."""
+
+    enabled: bool = True  # false while the folder is locked, and after the disk has failed
+    capacity_bytes: int = 0
+    used_bytes: int = 0
+    hit_tokens: int = 0
+    recomputed_tokens: int = 0  # held here, but faster to compute again
+    stored: int = 0  # entries, like the rest
+    evictions: int = 0
+    rejected: int = 0  # damaged, partial or vanished
+    dropped: int = 0  # never stored, because the tier could not keep up
+    failures: int = 0  # faults that turned the tier off
 
 
 class Stats(Struct, frozen=True, kw_only=True):
@@ -64,6 +79,7 @@ class Stats(Struct, frozen=True, kw_only=True):
     external_prefix_hits: int = 0
     compilations: int = 0
     peak_memory: int = 0
+    tiers: dict[str, TierStats] = {}  # by name: dram, nvme
 
 
 class Ready(Struct, frozen=True, tag=True):

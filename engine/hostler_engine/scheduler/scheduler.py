@@ -1,0 +1,165 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Turns requests into step plans, and step results into outputs."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from hostler_api.reports import Capacity
+from hostler_engine.cache.offload import Offload
+from hostler_engine.protocol.messages import Output, Stats, Submit
+from hostler_engine.protocol.step import StepResult
+from hostler_engine.scheduler.batch import Step, fill_step
+from hostler_engine.scheduler.residency import Residency
+from hostler_engine.scheduler.roster import Roster
+from hostler_engine.scheduler.sequence import Constraint, Sequence
+from hostler_engine.scheduler.token_budget import TokenBudget
+
+log = logging.getLogger(__name__)
+
+_ATTEMPTS_AT_ONE_TOKEN = 3
+
+
+class Scheduler:
+    """Steps may be planned ahead, and complete in order. Only the newest can be rolled back."""
+
+    def __init__(
+        self, capacity: Capacity, tiers: Offload | None = None, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._capacity = capacity
+        self._tiers = tiers
+        self._clock = clock
+        self._residency = Residency(capacity, tiers)
+        self._roster = Roster(self._residency, clock())
+        self._budget = TokenBudget(capacity.max_batch_tokens)
+        self._sequences: dict[int, Sequence] = {}
+        self._compiling: list[Sequence] = []
+        self._outputs: list[Output] = []
+        self._last = StepResult(())
+        self._steps = self._ooms = 0
+
+    @property
+    def idle(self) -> bool:
+        return not self._sequences and not self._residency.leaving
+
+    def add(self, request: Submit, constraint: Constraint | None = None) -> None:
+        capacity = self._capacity
+        most = min(capacity.max_model_len, capacity.blocks * capacity.block_size + 1)
+        if not request.prompt or not 0 < request.max_tokens <= most - len(request.prompt):
+            error = f"{len(request.prompt)} prompt tokens and {request.max_tokens} new ones do not fit {most}"
+            self._outputs.append(Output(request.id, finish="error", error=error))
+            return
+        sequence = Sequence(request, constraint, capacity.block_size, self._clock())
+        self._sequences[request.id] = sequence
+        self._roster.add(sequence)
+        if constraint is not None:
+            self._compiling.append(sequence)
+
+    def abort(self, request_id: int) -> None:
+        if (sequence := self._sequences.get(request_id)) is not None:
+            self._end(sequence)
+
+    def plan(self) -> Step | None:
+        """None means that nothing can run until a step, a copy or a grammar ends, or a request comes."""
+        now = self._clock()
+        self._residency.finish_copies()
+        self._compiling = [sequence for sequence in self._compiling if self._still_compiles(sequence)]
+        self._roster.update(now)
+        return fill_step(self._roster.running, self._budget.tokens, self._capacity.block_size, now)
+
+    def masks(self, step: Step) -> dict[int, bytes]:
+        """The masks of a masked step, by row. Every earlier step must have completed."""
+        masks = {}
+        for sequence, chunk in step:
+            constraint = sequence.constraint
+            if constraint is None or not chunk.samples or sequence.ended:
+                continue
+            mask = constraint.mask()
+            if constraint.error is not None:
+                self._fail(sequence, constraint.error)
+            elif constraint.complete:
+                self._end(sequence, Output(sequence.request.id, finish="stop"))
+            elif mask is not None:
+                masks[chunk.row] = mask
+        return masks
+
+    def complete(self, step: Step, result: StepResult) -> None:
+        self._steps += 1
+        self._last = result
+        self._budget.succeeded()
+        for (sequence, chunk), row_output in zip(step, result.outputs, strict=True):
+            sequence.steps -= 1
+            sequence.unseen -= chunk.samples
+            sequence.lone_ooms = 0
+            output = None if sequence.ended else sequence.absorb(row_output)
+            # A step planned before the sequence ended may have run a token that the host never kept.
+            self._residency.publish(sequence, min(chunk.position + chunk.count, len(sequence.tokens)))
+            if output is not None and output.finish is not None:
+                self._end(sequence, output)
+            elif output is not None:
+                self._outputs.append(output)
+            self._residency.settle(sequence)
+
+    def roll_back(self, step: Step) -> None:
+        """Undoes a step that ran out of memory, so that a smaller one takes its place."""
+        self._ooms += 1
+        for sequence, chunk in step:
+            sequence.steps -= 1
+            sequence.unseen -= chunk.samples
+            sequence.scheduled -= chunk.count
+            self._residency.settle(sequence)
+        self._budget.failed(step.tokens)
+        log.warning("A step of %d tokens ran out of memory; trying %d", step.tokens, self._budget.tokens)
+        first = step.sequences[0]
+        first.lone_ooms += step.tokens == 1
+        if first.lone_ooms == _ATTEMPTS_AT_ONE_TOKEN and not first.ended:
+            log.error("A step of one token keeps running out of memory, so its request fails")
+            self._fail(first, "the device is out of memory even for one token of this request")
+            self._budget.reset()
+
+    def take_outputs(self) -> list[Output]:
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+    def stats(self) -> Stats:
+        roster, residency, tiers = self._roster, self._residency, self._tiers
+        restoring = sum(sequence.restore is not None for sequence in roster.running)
+        return Stats(
+            steps=self._steps + (tiers.progress if tiers is not None else 0),
+            running=len(roster.running) - restoring,
+            waiting=len(roster.waiting) + restoring,
+            deferred=min(roster.deferred, len(roster.waiting)) + restoring,
+            kv_cache_usage=1 - residency.pool.available / residency.pool.size,
+            preemptions=roster.preemptions,
+            ooms=self._ooms,
+            prefix_queries=residency.prefix_queries,
+            prefix_hits=residency.prefix_hits,
+            external_prefix_queries=residency.tier_queries,
+            external_prefix_hits=residency.tier_hits,
+            compilations=self._last.compilations,
+            peak_memory=self._last.peak_memory,
+            tiers=tiers.stats() if tiers is not None else {},
+        )
+
+    def check(self) -> None:
+        """Raises, with the numbers, if a row or block has leaked or is booked twice."""
+        self._residency.check(self._roster.running)
+
+    def _still_compiles(self, sequence: Sequence) -> bool:
+        if sequence.ended or sequence.constraint is None:
+            return False
+        if not sequence.constraint.ready:
+            return True
+        if sequence.constraint.error is not None:
+            self._fail(sequence, sequence.constraint.error)
+        return False
+
+    def _fail(self, sequence: Sequence, error: str) -> None:
+        self._end(sequence, Output(sequence.request.id, finish="error", error=error))
+
+    def _end(self, sequence: Sequence, last: Output | None = None) -> None:
+        sequence.ended = True
+        del self._sequences[sequence.request.id]
+        self._roster.remove(sequence)
+        if last is not None:
+            self._outputs.append(last)

@@ -1,0 +1,69 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Random arrivals, aborts, copies, evictions and failed allocations, on a cache that is always too small.
+
+The fake device checks every entry that a step reads, and the books are checked after every turn.
+"""
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.fake_executor import capacity, entries, score
+from tests.support.simulation import Alternating, Simulation, answer_alone, request
+
+ACTIONS = ["arrive"] * 4 + ["turn"] * 5 + ["copy"] * 3 + ["abort", "evict", "run out", "wait"]
+
+
+def random_request(random, number, room):
+    stem = [random.randrange(2)] * random.randrange(room // 2)  # few stems, so that prefixes meet often
+    prompt = stem + [random.randrange(3) for _ in range(random.randint(1, 4))]
+    return request(
+        number,
+        prompt,
+        random.randint(1, room - len(prompt)),
+        priority=random.choice([0, 0, 0, -1, 1]),
+        tenant=random.choice([0, 0, 0, 1]),
+        stop_tokens=random.choice([(), (), (6,)]),
+        prompt_logprobs=random.choice([None, None, None, 0]),
+    )
+
+
+@settings(max_examples=250, deadline=None, derandomize=True)
+@given(
+    random=st.randoms(use_true_random=True),
+    sizes=st.builds(capacity, st.integers(6, 14), st.integers(2, 4), st.integers(1, 6), st.integers(2, 20)),
+    overlaps=st.booleans(),
+    tiers=st.booleans(),
+)
+def test_every_request_ends_with_the_answer_that_it_has_alone(random, sizes, overlaps, tiers):
+    world = Simulation(sizes, overlaps=overlaps, tiers=tiers)
+    requests, masked, aborted = [], set(), set()
+    for action in random.choices(ACTIONS, k=120):
+        if action == "arrive":
+            requests.append(submit := random_request(random, len(requests), sizes.max_model_len))
+            if random.random() < 0.2:
+                masked.add(submit.id)
+            world.scheduler.add(submit, Alternating() if submit.id in masked else None)
+        elif action == "turn":
+            world.turn(random.randint(1, 6))
+        elif action == "abort" and requests:
+            aborted.add(number := random.choice(requests).id)
+            world.scheduler.abort(number)
+        elif action == "run out":
+            most = random.randint(1, 20)
+            world.executor.runs_out = lambda plan, most=most: sum(each.count for each in plan.chunks) > most
+        elif action == "wait":
+            world.now += 20
+        elif action == "copy" and tiers and world.tiers.pending:
+            world.tiers.run_copy(random.randrange(100))
+        elif action == "evict" and tiers and world.tiers.held:
+            del world.tiers.held[random.choice(list(world.tiers.held))]
+    world.finish()
+
+    for submit in requests:
+        tokens = world.tokens(submit.id)
+        expected = answer_alone(submit, Alternating() if submit.id in masked else None)
+        assert tokens == (expected[: len(tokens)] if submit.id in aborted else expected)
+        assert submit.id in aborted or submit.id in world.finished
+        if tokens and submit.sampling.prompt_logprobs is not None:
+            scores = map(score, submit.prompt[1:], entries(submit.prompt, submit.sampling.seed))
+            assert world.outputs[submit.id][0].prompt_logprobs == list(scores)
