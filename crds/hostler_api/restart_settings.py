@@ -15,6 +15,6 @@ class RestartPolicy(Schema):
     window: PositiveDuration = "30m"
     """How long a restart counts against maxRestarts. Default: 30m."""
     backoff: Duration = "1s"
-    """The wait before a restart. It doubles with each restart in the window, 64-fold at most. Default: 1s."""
+    """The wait before a restart. It doubles with each restart in the window, up to 1m. Default: 1s."""
     hang_timeout: PositiveDuration = "2m"
     """How long requests may wait without one step ending before the engine counts as hung. Default: 2m."""

@@ -1,16 +1,24 @@
 # SPDX-License-Identifier: Apache-2.0
 """One log format for every process of the engine."""
 
+import faulthandler
 import logging
 import os
+import signal
 import time
 
+_STDERR = 2
 _FORMAT = "%(asctime)s.%(msecs)03dZ %(levelname)s %(name)s: %(message)s"
 _CHATTY_LIBRARIES = ("httpx", "httpx2", "httpcore", "httpcore2", "urllib3", "filelock", "uvicorn")
 
 
 def configure_logging() -> None:
-    """Logs to stderr, at the level in `HOSTLER_LOG_LEVEL` (default INFO). Call it once in each process."""
+    """Logs to stderr, at the level in `HOSTLER_LOG_LEVEL` (default INFO). Call it once in each process.
+
+    A fatal signal, or SIGUSR1, writes every thread's stack there too.
+    """
+    faulthandler.enable(_STDERR)
+    faulthandler.register(signal.SIGUSR1, _STDERR)
     formatter = logging.Formatter(_FORMAT, datefmt="%Y-%m-%dT%H:%M:%S")
     formatter.converter = time.gmtime
     handler = logging.StreamHandler()

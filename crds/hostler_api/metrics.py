@@ -1,0 +1,98 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The metrics that an engine exports. Where vLLM has a name for one, it has that name."""
+
+from enum import Enum, StrEnum
+from typing import Literal
+
+COMMON_LABELS = ("model_name", "engine")
+
+
+class RestartCause(StrEnum):
+    CRASH = "crash"
+    HANG = "hang"
+    OOM = "oom"
+
+
+class Metric(Enum):
+    """Each member: its exported name, its meaning, and its labels beyond the common ones."""
+
+    RUNNING = "vllm:num_requests_running", "Sequences that hold a row."
+    WAITING = "vllm:num_requests_waiting", "Sequences in the queue."
+    WAITING_BY_REASON = (
+        "vllm:num_requests_waiting_by_reason",
+        "Sequences that wait for room (capacity), or for a restore or a grammar (deferred).",
+        "reason",
+    )
+    KV_CACHE_USAGE = "vllm:kv_cache_usage_perc", "Share of the device's blocks in use, from 0 to 1."
+    CACHE_CONFIG = "vllm:cache_config_info", "The size of the device's cache.", "block_size", "num_gpu_blocks"
+    PREEMPTIONS = "vllm:num_preemptions_total", "Sequences that gave up their blocks."
+    FINISHED = (
+        "vllm:request_success_total",
+        "Sequences that ended: stop, length, abort, error.",
+        "finished_reason",
+    )
+    PREFIX_QUERIES = "vllm:prefix_cache_queries_total", "Tokens looked up on the device."
+    PREFIX_HITS = "vllm:prefix_cache_hits_total", "Tokens found on the device."
+    EXTERNAL_QUERIES = "vllm:external_prefix_cache_queries_total", "Tokens looked up in the tiers."
+    EXTERNAL_HITS = "vllm:external_prefix_cache_hits_total", "Tokens restored from the tiers."
+    PROMPT_TOKENS = "vllm:prompt_tokens_total", "Prompt tokens, cached ones included."
+    GENERATION_TOKENS = "vllm:generation_tokens_total", "Tokens generated."
+    PROMPT_LENGTH = "vllm:request_prompt_tokens", "Prompt tokens of a sequence."
+    GENERATION_LENGTH = "vllm:request_generation_tokens", "Tokens that a sequence generated."
+    TIME_TO_FIRST_TOKEN = "vllm:time_to_first_token_seconds", "From arrival to the first token."
+    INTER_TOKEN_LATENCY = "vllm:inter_token_latency_seconds", "Between two outputs of a sequence."
+    TIME_PER_TOKEN = "vllm:request_time_per_output_token_seconds", "A sequence's mean time for a later token."
+    REQUEST_LATENCY = "vllm:e2e_request_latency_seconds", "From arrival to the last token."
+    QUEUE_TIME = "vllm:request_queue_time_seconds", "In the queue, before the first step."
+    PREFILL_TIME = "vllm:request_prefill_time_seconds", "From the first step to the first token."
+    DECODE_TIME = "vllm:request_decode_time_seconds", "From the first token to the last."
+    INFERENCE_TIME = "vllm:request_inference_time_seconds", "From the first step to the last token."
+
+    READY = "hostler_engine_ready", "1 while the engine runs and has warmed up."
+    RESTARTS = "hostler_engine_restarts_total", "Restarts inside the container: crash, hang, oom.", "cause"
+    STEPS = "hostler_steps_total", "Steps run."
+    OOMS = "hostler_ooms_total", "Allocations that failed in a step."
+    COMPILATIONS = "hostler_compilations_after_warmup_total", "Kernels compiled after warm-up."
+    PEAK_MEMORY = (
+        "hostler_device_memory_peak_bytes",
+        "Most memory held on the device since the engine started.",
+    )
+    MEMORY_BUDGET = "hostler_device_memory_budget_bytes", "Device memory that the engine stays within."
+    ROUTE = (
+        "hostler_route_info",
+        "The route that serves an operator from a row count on.",
+        "operator",
+        "route",
+        "min_rows",
+    )
+    RESPONSES = "hostler_http_responses_total", "Responses, probes and scrapes aside.", "path", "status"
+
+    TIER_ENABLED = (
+        "hostler_cache_tier_enabled",
+        "0 while the folder is locked, or after the disk failed.",
+        "tier",
+    )
+    TIER_CAPACITY = "hostler_cache_tier_capacity_bytes", "The tier's bound.", "tier"
+    TIER_USED = "hostler_cache_tier_used_bytes", "What the tier holds.", "tier"
+    TIER_HITS = "hostler_cache_tier_hit_tokens_total", "Tokens restored from the tier.", "tier"
+    TIER_RECOMPUTED = (
+        "hostler_cache_tier_recomputed_tokens_total",
+        "Tokens that it held but were faster to compute.",
+        "tier",
+    )
+    TIER_STORED = "hostler_cache_tier_stored_total", "Entries written.", "tier"
+    TIER_EVICTIONS = "hostler_cache_tier_evictions_total", "Entries evicted.", "tier"
+    TIER_REJECTED = "hostler_cache_tier_rejected_total", "Entries found damaged, partial or gone.", "tier"
+    TIER_DROPPED = "hostler_cache_tier_dropped_total", "Entries not written, as the tier fell behind.", "tier"
+    TIER_FAILURES = "hostler_cache_tier_failures_total", "Faults that turned the tier off.", "tier"
+
+    def __init__(self, exported: str, meaning: str, *labels: str) -> None:
+        self.exported = exported
+        self.meaning = meaning
+        self.labels = labels
+
+    @property
+    def kind(self) -> Literal["counter", "gauge", "histogram"]:
+        if self.exported.endswith("_total"):
+            return "counter"
+        return "histogram" if self.exported.endswith(("_seconds", "_tokens")) else "gauge"

@@ -1,0 +1,76 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The `hostler-engine` command."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from hostler_api.errors import HostlerError
+from hostler_api.reasons import Reason
+from hostler_api.reports import FailureReport
+from hostler_engine.logs import configure_logging
+from hostler_engine.supervisor.config import load_config
+
+logger = logging.getLogger("hostler_engine")
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+_TERMINATION_LOG_BYTES = 4096  # the kubelet cuts the rest off, which would break the JSON
+
+
+@app.callback()
+def _commands() -> None:
+    """Hostler's inference engine."""
+
+
+@app.command()
+def serve(
+    config: Annotated[Path, typer.Option(help="The engine's config, as JSON.")],
+    host: Annotated[str, typer.Option(help="Address to listen on.", show_default="every address")] = "",
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="Port to listen on; 0 takes a free one.")
+    ] = 8000,
+    termination_log: Annotated[Path | None, typer.Option(help="File for the cause of a fatal fault.")] = None,
+) -> None:
+    """Serve one model over HTTP, and restart its engine when it crashes or hangs."""
+    from hostler_engine.supervisor.main import run  # slow to import, and --help does not need it
+
+    configure_logging()
+    status = 1
+    try:
+        asyncio.run(run(load_config(config), config, host, port))
+        status = 0
+    except HostlerError as error:
+        logger.error("%s: %s", error.reason, error.message)
+        write_failure(termination_log, error.reason, error.message)
+    except Exception as error:
+        logger.exception("The supervisor failed")
+        write_failure(termination_log, Reason.ENGINE_CRASHED, f"The supervisor failed: {error!r}")
+    sys.stderr.flush()
+    os._exit(status)  # a normal exit would wait for the threads of an unfinished download
+
+
+def write_failure(path: Path | None, reason: Reason, message: str) -> None:
+    if path is None:
+        return
+    while len(report := _encode_failure(reason, message)) > _TERMINATION_LOG_BYTES:
+        message = message[: len(message) * 3 // 4] + "…"
+    try:
+        path.write_bytes(report)
+    except OSError as error:
+        logger.warning("Cannot write the termination log %s: %s", path, error.strerror)
+
+
+def _encode_failure(reason: Reason, message: str) -> bytes:
+    printable = message.encode(errors="replace").decode()
+    return FailureReport(reason=reason, message=printable).model_dump_json().encode()
+
+
+def main() -> None:
+    with contextlib.suppress(KeyboardInterrupt):
+        app(prog_name="hostler-engine")

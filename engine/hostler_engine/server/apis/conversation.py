@@ -1,0 +1,146 @@
+# SPDX-License-Identifier: Apache-2.0
+"""From a chat's messages and tools to the text of its prompt."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from hostler_engine.server.apis.chat_request import ChatOptions, Message, Tool, ToolCall, text_of
+from hostler_engine.server.errors import invalid
+from hostler_engine.server.limits import check_depth
+from hostler_engine.server.model import ChatModel
+from hostler_engine.server.parsing import hermes
+from hostler_engine.server.parsing.arguments import TOOL_NAME, strict_json
+from hostler_engine.server.parsing.output import THINK_END, THINK_START, Thinking
+
+Turn = dict[str, Any]  # a message as chat templates expect it
+
+_TOOL_LESSON = f"""You can call these functions:
+{{tools}}
+
+To call one, write its name and its arguments like this, and wait for the result:
+{hermes.START}
+{{{{"name": "the function's name", "arguments": {{{{"a parameter": "its value"}}}}}}}}
+{hermes.END}"""
+
+
+@dataclass(frozen=True)
+class Rendered:
+    text: str
+    thinking: Thinking
+
+
+def render(messages: list[Message], options: ChatOptions, model: ChatModel) -> Rendered:
+    continues = bool(options.continue_final_message)
+    if continues and options.add_generation_prompt:
+        raise invalid(
+            "continue_final_message", "Set continue_final_message or add_generation_prompt, not both."
+        )
+    turns = _merge_leading_system([_turn(message, model) for message in messages])
+    tools = [_described(tool) for tool in options.tools or []]
+    if model.syntax is None:
+        turns, tools = _teach_tools(turns, tools), []
+    text = model.template.render(
+        turns,
+        tools or None,
+        _variables(options, model),
+        add_generation_prompt=not continues and options.add_generation_prompt is not False,
+        continue_final_message=continues,
+    )
+    end = text[-100:].rstrip()
+    if not model.thinks or end.endswith(THINK_END):
+        return Rendered(text, "off")
+    if continues:
+        begun = turns[-1]["content"]
+        return Rendered(text, "open" if begun.rfind(THINK_START) > begun.rfind(THINK_END) else "off")
+    return Rendered(text, "open" if end.endswith(THINK_START) else "optional")
+
+
+def _variables(options: ChatOptions, model: ChatModel) -> dict[str, Any]:
+    given = options.chat_template_kwargs or {}
+    check_depth(given, "chat_template_kwargs")
+    effort = options.reasoning_effort or model.reasoning_effort
+    thinks = given.get("enable_thinking", given.get("thinking", effort and effort != "none"))
+    variables = {} if thinks is None else {"enable_thinking": thinks, "thinking": thinks}  # families differ
+    if effort not in (None, "", "none"):
+        variables["reasoning_effort"] = effort
+    return variables | given
+
+
+def _turn(message: Message, model: ChatModel) -> Turn:
+    content = text_of(message.content, "messages")
+    if message.role in ("user", "tool"):  # a file or a web page must not be able to end its turn
+        content = model.tokenizer.as_plain_text(content)
+    reasoning = message.reasoning or message.reasoning_content
+    optional = {
+        "name": message.name,
+        "reasoning": reasoning,
+        "reasoning_content": reasoning,
+        "tool_calls": [_call(call) for call in message.tool_calls or []],
+        "tool_call_id": message.tool_call_id,
+    }
+    role = "system" if message.role == "developer" else message.role
+    return {"role": role, "content": content} | {key: value for key, value in optional.items() if value}
+
+
+def _call(call: ToolCall) -> dict[str, Any]:
+    arguments = call.function.arguments or {}
+    if isinstance(arguments, str):
+        try:
+            arguments = strict_json(arguments)
+        except ValueError:  # the model wrote it, so refusing it would end the conversation for good
+            arguments = {"malformed_arguments": arguments}
+    check_depth(arguments, "messages")
+    function = {"name": call.function.name, "arguments": arguments if isinstance(arguments, dict) else {}}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _described(tool: Tool) -> dict[str, Any]:
+    function = tool.function
+    if not TOOL_NAME.fullmatch(function.name):
+        raise invalid(
+            "tools", f"The tool name {function.name[:80]!r} must be 1 to 256 letters, digits or _.:/-"
+        )
+    check_depth(function.parameters, "tools")
+    parameters = function.parameters or {"type": "object", "properties": {}}
+    described = {"name": function.name, "description": function.description or "", "parameters": parameters}
+    return {"type": "function", "function": described}
+
+
+def _merge_leading_system(turns: list[Turn]) -> list[Turn]:
+    """Many templates take only one."""
+    count = next((index for index, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+    if count < 2:
+        return turns
+    return [
+        {"role": "system", "content": "\n\n".join(turn["content"] for turn in turns[:count])},
+        *turns[count:],
+    ]
+
+
+def _teach_tools(turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:
+    """For a template with no syntax that we parse: tools, calls and results become plain text."""
+    plain: list[Turn] = []
+    for turn, previous in zip(turns, [{"role": None}, *turns], strict=False):
+        if turn["role"] == "tool":
+            result = f"<tool_response>\n{turn['content']}\n</tool_response>"
+            if previous["role"] == "tool":
+                plain[-1]["content"] += "\n" + result
+            else:
+                plain.append({"role": "user", "content": result})
+        else:
+            calls = [
+                f"{hermes.START}\n{_json(call['function'])}\n{hermes.END}"
+                for call in turn.pop("tool_calls", [])
+            ]
+            plain.append(turn | {"content": "\n".join(filter(None, [turn["content"], *calls]))})
+    if not tools:
+        return plain
+    lesson = _TOOL_LESSON.format(tools="\n".join(_json(tool["function"]) for tool in tools))
+    if plain[0]["role"] == "system":
+        return [plain[0] | {"content": f"{plain[0]['content']}\n\n{lesson}"}, *plain[1:]]
+    return [{"role": "system", "content": lesson}, *plain]
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,42 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Reads and checks a request's JSON body."""
+
+import re
+from typing import TypeVar
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+
+from hostler_engine.server.errors import ApiError
+from hostler_engine.server.limits import MAX_BODY_BYTES
+
+Body = TypeVar("Body")
+
+
+async def read_body(request: Request) -> bytearray:
+    too_large = ApiError(413, f"The body is over {MAX_BODY_BYTES // 2**20} MiB.", code="body_too_large")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async for piece in request.stream():
+            body += piece
+            if len(body) > MAX_BODY_BYTES:
+                raise too_large
+    except ClientDisconnect:
+        raise ApiError(499, "The client hung up.") from None
+    return body
+
+
+def parse_body(body: bytearray, kind: type[Body]) -> Body:
+    """Unknown fields are ignored, since clients send many that mean nothing here."""
+    try:
+        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=kind)
+    except msgspec.ValidationError as error:
+        message, _, place = str(error).partition(" - at ")
+        param = place.strip("`").removeprefix("$.")
+        if field := re.fullmatch(r"Object (?:missing required|contains unknown) field `(.*)`", message):
+            param = f"{param}.{field[1]}".lstrip(".")
+        raise ApiError(400, f"{param or 'body'}: {message}.", param=param[:200] or None) from None
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}.") from None

@@ -1,0 +1,117 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What `/metrics` exports. Counters run on across restarts of the core."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import Metric as Family
+from prometheus_client.registry import Collector
+
+from hostler_api.metrics import COMMON_LABELS, Metric, RestartCause
+from hostler_api.reports import EngineReport
+from hostler_engine.protocol.messages import Stats
+from hostler_engine.server.timings import Timings
+
+Series = tuple[Metric, *tuple[str, ...]]  # a metric, then the values of its own labels
+
+_TIER_METRICS = {
+    "enabled": Metric.TIER_ENABLED,
+    "capacity_bytes": Metric.TIER_CAPACITY,
+    "used_bytes": Metric.TIER_USED,
+    "hit_tokens": Metric.TIER_HITS,
+    "recomputed_tokens": Metric.TIER_RECOMPUTED,
+    "stored": Metric.TIER_STORED,
+    "evictions": Metric.TIER_EVICTIONS,
+    "rejected": Metric.TIER_REJECTED,
+    "dropped": Metric.TIER_DROPPED,
+    "failures": Metric.TIER_FAILURES,
+}
+
+
+class Metrics(Collector):
+    def __init__(self, model_name: str) -> None:
+        self.stats = Stats()  # the running core's latest
+        self._report: EngineReport | None = None
+        self._common = (model_name, "0")
+        self._counts: Counter[Series] = Counter()  # the server's own, and those of cores that are gone
+        self._counts.update({(Metric.RESTARTS, cause): 0 for cause in RestartCause})
+        self._counts.update({(Metric.FINISHED, reason): 0 for reason in ("stop", "length", "abort", "error")})
+        self._counts.update({(Metric.PROMPT_TOKENS,): 0, (Metric.GENERATION_TOKENS,): 0})
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+        self.timings = Timings(self._registry, self._common)
+
+    def core_started(self, report: EngineReport) -> None:
+        self._report = report
+
+    def core_ended(self) -> None:
+        for series, value in _core_series(self.stats).items():
+            if series[0].kind == "counter":
+                self._counts[series] += int(value)
+        self.stats, self._report = Stats(), None
+
+    def count(self, metric: Metric, amount: int) -> None:
+        self._counts[metric,] += amount
+
+    def count_finished(self, reason: str) -> None:
+        self._counts[Metric.FINISHED, reason] += 1
+
+    def count_restart(self, cause: RestartCause) -> None:
+        self._counts[Metric.RESTARTS, cause] += 1
+
+    def count_response(self, path: str, status: int) -> None:
+        self._counts[Metric.RESPONSES, path, str(status)] += 1
+
+    def exposition(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Family]:
+        values = _core_series(self.stats) | _report_series(self._report)
+        for series, count in self._counts.items():
+            values[series] = values.get(series, 0) + count
+        for metric in Metric:
+            if metric.kind != "histogram":
+                make = CounterMetricFamily if metric.kind == "counter" else GaugeMetricFamily
+                family = make(metric.exported, metric.meaning, labels=[*COMMON_LABELS, *metric.labels])
+                for series, value in values.items():
+                    if series[0] is metric:
+                        family.add_metric([*self._common, *series[1:]], value)
+                yield family
+
+
+def _core_series(stats: Stats) -> dict[Series, float]:
+    return {
+        (Metric.RUNNING,): stats.running,
+        (Metric.WAITING,): stats.waiting,
+        (Metric.WAITING_BY_REASON, "capacity"): stats.waiting - stats.deferred,
+        (Metric.WAITING_BY_REASON, "deferred"): stats.deferred,
+        (Metric.KV_CACHE_USAGE,): stats.kv_cache_usage,
+        (Metric.PREEMPTIONS,): stats.preemptions,
+        (Metric.PREFIX_QUERIES,): stats.prefix_queries,
+        (Metric.PREFIX_HITS,): stats.prefix_hits,
+        (Metric.EXTERNAL_QUERIES,): stats.external_prefix_queries,
+        (Metric.EXTERNAL_HITS,): stats.external_prefix_hits,
+        (Metric.STEPS,): stats.steps,
+        (Metric.OOMS,): stats.ooms,
+        (Metric.COMPILATIONS,): stats.compilations,
+        (Metric.PEAK_MEMORY,): stats.peak_memory,
+        **{
+            (metric, name): getattr(tier, field)
+            for name, tier in stats.tiers.items()
+            for field, metric in _TIER_METRICS.items()
+        },
+    }
+
+
+def _report_series(report: EngineReport | None) -> dict[Series, float]:
+    if report is None:
+        return {(Metric.READY,): 0}
+    return {
+        (Metric.READY,): 1,
+        (Metric.MEMORY_BUDGET,): report.budget.total,
+        (Metric.CACHE_CONFIG, str(report.capacity.block_size), str(report.capacity.blocks)): 1,
+        **{(Metric.ROUTE, route.operator, route.route, str(route.min_rows)): 1 for route in report.routes},
+    }

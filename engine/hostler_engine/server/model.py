@@ -1,0 +1,73 @@
+# SPDX-License-Identifier: Apache-2.0
+"""All that the server knows of the model: its tokens, its template, its habits."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from hostler_api.server_settings import ServerSettings
+from hostler_engine.server.errors import invalid
+from hostler_engine.server.model_files import read_json
+from hostler_engine.server.parsing.output import THINK_END, THINK_START
+from hostler_engine.server.parsing.syntaxes import SYNTAXES, Syntax
+from hostler_engine.server.text.template import ChatTemplate
+from hostler_engine.server.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+class ChatModel:
+    """The part that needs a tokenizer."""
+
+    def __init__(self, folder: Path, settings: ServerSettings) -> None:
+        self.tokenizer = Tokenizer(folder)
+        self.template = ChatTemplate(folder, self.tokenizer)
+        self.thinks = self.template.mentions(THINK_END) or self.template.mentions(THINK_START)
+        self.reasoning_effort = settings.reasoning_effort
+        detected = (syntax for syntax in SYNTAXES.values() if self.template.mentions(syntax.telltale))
+        self.syntax: Syntax | None = SYNTAXES.get(settings.tool_syntax) or next(detected, None)
+
+        markup = [
+            THINK_START,
+            THINK_END,
+            *(marker for syntax in SYNTAXES.values() for marker in syntax.markers),
+        ]
+        self.hidden_in_chat = frozenset(
+            token
+            for token, text in self.tokenizer.special.items()
+            if not any(text in marker for marker in markup)
+        )
+
+
+class ServedModel:
+    """Without a tokenizer it still serves prompts of token ids."""
+
+    def __init__(self, folder: Path, settings: ServerSettings) -> None:
+        self._chat = ChatModel(folder, settings) if (folder / "tokenizer.json").exists() else None
+        self.tokenizer = self._chat.tokenizer if self._chat else None
+        self.sampling_defaults = read_json(folder / "generation_config.json")
+        listed = [
+            self.sampling_defaults.get("eos_token_id"),
+            read_json(folder / "config.json").get("eos_token_id"),
+        ]
+        self.eos_tokens = frozenset(_ids([*listed, self.tokenizer.eos if self.tokenizer else None]))
+        if self._chat is None:
+            logger.warning("The model has no tokenizer.json, so it serves only prompts of token ids")
+        else:
+            syntax = self._chat.syntax.name if self._chat.syntax else "Hermes, taught in the system prompt"
+            logger.info("Tool syntax: %s. Thinking: %s", syntax, "yes" if self._chat.thinks else "no")
+
+    def chat(self, param: str) -> ChatModel:
+        """Raises 400, blaming that field of the request, when there is no tokenizer."""
+        if self._chat is None:
+            message = (
+                f"{param} needs a tokenizer, and this model has none. Send token ids to /v1/completions."
+            )
+            raise invalid(param, message)
+        return self._chat
+
+
+def _ids(value: Any) -> list[int]:
+    if isinstance(value, list):
+        return [token for entry in value for token in _ids(entry)]
+    return [value] if isinstance(value, int) else []

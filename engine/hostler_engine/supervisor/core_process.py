@@ -1,0 +1,126 @@
+# SPDX-License-Identifier: Apache-2.0
+"""One life of the core process, from its start to the death of its whole group."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hostler_api.metrics import RestartCause
+from hostler_api.reasons import Reason
+from hostler_api.reports import EngineReport
+from hostler_engine.protocol.framing import Decoder
+from hostler_engine.protocol.messages import Failed, FromCore, Ready
+from hostler_engine.server.engine import Engine
+from hostler_engine.server.keys import KEY_VARIABLE
+from hostler_engine.supervisor.children import Children
+
+logger = logging.getLogger(__name__)
+
+_EXIT_SECONDS = 10.0  # for a core to finish its writes to the cache tiers
+_KILL_SECONDS = 30.0  # for a driver to take back a killed core's memory
+_POLL_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Fault:
+    reason: Reason
+    message: str
+
+    @property
+    def cause(self) -> RestartCause:
+        causes = {Reason.ENGINE_HUNG: RestartCause.HANG, Reason.INSUFFICIENT_MEMORY: RestartCause.OOM}
+        return causes.get(self.reason, RestartCause.CRASH)
+
+
+class CoreProcess(asyncio.Protocol):
+    """Attaches itself to the engine once the core is ready, and feeds it the core's updates."""
+
+    def __init__(self, command: Sequence[str], children: Children, engine: Engine) -> None:
+        self._engine = engine
+        self._decoder: Decoder[FromCore] = Decoder(FromCore)
+        self._closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._last_word: Fault | None = None
+        self._transport: asyncio.Transport | None = None
+        self._started_at = time.monotonic()
+        self.start_seconds: float | None = None  # set once it is ready
+
+        # Threads that spin on shared cores make a step many times slower.
+        environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
+        environment.pop(KEY_VARIABLE, None)
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self.child = children.spawn(
+                [*command, "--fd", str(theirs.fileno())], environment, theirs.fileno()
+            )
+
+    async def watch(self, hang_seconds: float, start_limit: float) -> Fault:
+        """Returns when the core has died or hung."""
+        self._transport, _ = await asyncio.get_running_loop().create_connection(
+            lambda: self, sock=self._socket
+        )
+        tick = min(1.0, hang_seconds / 10)
+        ends: list[asyncio.Future[int] | asyncio.Future[None]] = [self._closed, self.child.exit_code]
+        progress, stalled = self._engine.progress, 0.0
+        while not (await asyncio.wait(ends, timeout=tick, return_when=asyncio.FIRST_COMPLETED))[0]:
+            if self.start_seconds is None and time.monotonic() - self._started_at > start_limit:
+                return await self._hung(f"The engine did not start again within {start_limit:.0f} s.")
+            if self._engine.progress != progress:
+                progress, stalled = self._engine.progress, 0.0
+            elif (
+                self._engine.sequences
+            ):  # idle time pauses the count, so impatient clients cannot hide a hang
+                stalled += tick
+            if stalled >= hang_seconds:
+                return await self._hung(
+                    f"The engine ended no step for {hang_seconds:g} s while requests waited."
+                )
+        await asyncio.wait(ends, timeout=1)  # the other half: its exit code, or its last word
+        return self._last_word or Fault(Reason.ENGINE_CRASHED, f"The engine {self._how_it_ended()}.")
+
+    async def stop(self, *, gently: bool) -> None:
+        """Returns once no process of the group holds the device or the cache folder."""
+        if self._transport is not None:
+            self._transport.abort()  # the core's cue to exit
+        if gently:
+            await asyncio.wait([self.child.exit_code], timeout=_EXIT_SECONDS)
+        deadline = time.monotonic() + _KILL_SECONDS
+        while self.child.signal_group(signal.SIGKILL) and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def data_received(self, data: bytes) -> None:
+        for message in self._decoder.feed(data):
+            if isinstance(message, Ready):
+                assert self._transport is not None
+                self.start_seconds = time.monotonic() - self._started_at
+                self._engine.attach(self._transport.write, EngineReport.model_validate(message.report))
+                logger.info("Ready after %.1f s", self.start_seconds)
+            elif isinstance(message, Failed):
+                self._last_word = Fault(Reason(message.reason), message.message)
+            else:
+                self._engine.deliver(message)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        assert isinstance(transport, asyncio.Transport)
+        self._transport = transport
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._closed.set_result(None)
+
+    async def _hung(self, message: str) -> Fault:
+        self.child.send(signal.SIGUSR1)  # it writes every thread's stack to the log
+        await asyncio.sleep(0.2)
+        return self._last_word or Fault(Reason.ENGINE_HUNG, message)
+
+    def _how_it_ended(self) -> str:
+        if not self.child.exit_code.done():
+            return "closed its connection"
+        code = self.child.exit_code.result()
+        if code >= 0:
+            return f"exited with status {code}"
+        hint = ", as happens when memory runs out" if -code == signal.SIGKILL else ""
+        return f"was ended by signal {-code} ({signal.strsignal(-code)}){hint}"

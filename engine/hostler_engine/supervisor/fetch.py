@@ -1,0 +1,61 @@
+# SPDX-License-Identifier: Apache-2.0
+"""From a model's source to a folder that holds its files."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from hostler_api.engine_config import EngineConfig
+from hostler_api.errors import HostlerError
+from hostler_api.models import describe
+from hostler_api.reasons import Reason
+from hostler_engine.server.model_files import read_json
+from hostler_engine.supervisor.hub import HubModel
+
+_INDEX = "model.safetensors.index.json"
+_SMALL_FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.jinja"]
+
+
+def fetch_model(config: EngineConfig, on_progress: Callable[[str], None]) -> Path:
+    """Blocks until the files are local. A model that we cannot run is refused before its weights move."""
+    source = config.model.source
+    scheme, _, location = source.partition("://")
+    if scheme == "file":
+        return _checked(_local_folder(Path(location)), source)
+    if scheme != "hf":
+        message = f"model.source is {source!r}; it must be hf://owner/name or file:///path."
+        raise HostlerError(Reason.INVALID_CONFIG, message)
+
+    hub = HubModel(location, config.model.revision, on_progress)
+    if config.engine.load_format == "Dummy":
+        return _checked(hub.download(_SMALL_FILES), source)
+    folder = _checked(hub.download([*_SMALL_FILES, _INDEX]), source)
+    index = read_json(folder / _INDEX)
+    shards = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
+    cached = sum((folder / shard).stat().st_size for shard in shards if (folder / shard).exists())
+    hub.download(shards, expected_bytes=index.get("metadata", {}).get("total_size", 0) - cached)
+    if missing := [shard for shard in shards if not (folder / shard).exists()]:
+        raise hub.explain_missing(missing[0])
+    return folder
+
+
+def _local_folder(folder: Path) -> Path:
+    try:
+        os.scandir(folder).close()
+    except PermissionError:
+        message = f"User {os.getuid()} may not read {folder}. Make it readable, or set the pod's fsGroup."
+        raise HostlerError(Reason.MODEL_ACCESS_DENIED, message) from None
+    except (OSError, ValueError):
+        message = f"There is no folder {folder}. model.source must name the folder that holds config.json."
+        raise HostlerError(Reason.MODEL_NOT_FOUND, message) from None
+    return folder
+
+
+def _checked(folder: Path, source: str) -> Path:
+    if not (folder / "config.json").exists():
+        message = (
+            f"{source} has no config.json. Name a model in the Hugging Face layout, not GGUF or an adapter."
+        )
+        raise HostlerError(Reason.MODEL_NOT_FOUND, message)
+    describe(read_json(folder / "config.json"))
+    return folder
