@@ -1,0 +1,67 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The keys of `config.json` that the families read, checked."""
+
+from typing import Any, Literal, Self
+
+from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, model_validator
+
+from hostler_api.models.rotary import RopeConfig
+
+
+class DecoderConfig(BaseModel):
+    model_type: str
+    dtype: str | None = Field(default=None, validation_alias=AliasChoices("dtype", "torch_dtype"))
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: int = Field(ge=1, le=4096)
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: int | None = Field(default=None, ge=2, le=4096, multiple_of=2)
+    max_position_embeddings: PositiveInt
+    hidden_act: Literal["silu"] = "silu"
+    rms_norm_eps: PositiveFloat = 1e-6
+    tie_word_embeddings: bool = False
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    rope_parameters: RopeConfig
+
+    sliding_window: PositiveInt | None = None
+    use_sliding_window: bool = False
+    max_window_layers: int = 28
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+
+    num_experts: PositiveInt | None = Field(
+        default=None, validation_alias=AliasChoices("num_experts", "num_local_experts")
+    )
+    num_experts_per_tok: PositiveInt | None = None
+    moe_intermediate_size: PositiveInt | None = None
+    norm_topk_prob: bool = False
+    decoder_sparse_step: PositiveInt = 1
+    mlp_only_layers: list[int] | None = None
+
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    attention_multiplier: PositiveFloat = 1.0
+    logits_scaling: PositiveFloat = 1.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_rope(cls, config: dict[str, Any]) -> dict[str, Any]:
+        given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        if not isinstance(given, dict):
+            raise ValueError("the rope settings must be an object")
+        rope = {
+            "rope_theta": config.get("rope_theta", 10_000),
+            "partial_rotary_factor": config.get("partial_rotary_factor") or 1,
+            "original_max_position_embeddings": config.get("max_position_embeddings"),
+        }
+        return config | {"rope_parameters": rope | {k: v for k, v in given.items() if v is not None}}
+
+    @model_validator(mode="after")
+    def _check_counts(self) -> Self:
+        if self.num_attention_heads % (self.num_key_value_heads or 1):
+            raise ValueError("num_key_value_heads must divide num_attention_heads")
+        if self.layer_types and len(self.layer_types) < self.num_hidden_layers:
+            raise ValueError("layer_types must name every layer")
+        return self

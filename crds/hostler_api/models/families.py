@@ -1,0 +1,127 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What sets each supported family apart from Llama."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from pydantic import ValidationError
+
+from hostler_api.errors import HostlerError
+from hostler_api.models.config import DecoderConfig
+from hostler_api.models.decoder import Decoder, Mixture
+from hostler_api.reasons import Reason
+
+
+def describe(config: Mapping[str, Any]) -> Decoder:
+    """Reads a parsed `config.json`, or says why the engine cannot run that model."""
+    family = config.get("model_type")
+    if not isinstance(family, str) or family not in _FAMILIES:
+        raise _unsupported(
+            f"The architecture {family!r} is not supported. Use one of: {', '.join(_FAMILIES)}."
+        )
+    if config.get("quantization_config"):
+        raise _unsupported("The checkpoint is quantized, which is not supported. Use its 16-bit original.")
+    classes = config.get("architectures")
+    if isinstance(classes, list) and classes and not str(classes[0]).endswith("ForCausalLM"):
+        raise _unsupported(
+            f"The architecture {classes[0]!r} does not generate text. Use a causal language model."
+        )
+    try:
+        return _FAMILIES[family](DecoderConfig.model_validate(dict(config)))
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise _bad_config(": ".join(filter(None, [".".join(map(str, fault["loc"])), fault["msg"]]))) from None
+
+
+def _unsupported(message: str) -> HostlerError:
+    return HostlerError(Reason.UNSUPPORTED_MODEL, message)
+
+
+def _bad_config(fault: str) -> HostlerError:
+    return _unsupported(f"config.json is not supported ({fault}). Correct it, or use another model.")
+
+
+def _llama(config: DecoderConfig) -> Decoder:
+    head_dim = config.head_dim or config.hidden_size // config.num_attention_heads
+    biased = ["q", "k", "v", "o"] * config.attention_bias + ["gate", "up", "down"] * config.mlp_bias
+    return Decoder(
+        family=config.model_type,
+        stored_dtype=config.dtype,
+        vocab_size=config.vocab_size,
+        max_positions=max(config.max_position_embeddings, config.rope_parameters.reach),
+        layers=config.num_hidden_layers,
+        hidden_size=config.hidden_size,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads or config.num_attention_heads,
+        head_dim=head_dim,
+        width=config.intermediate_size,
+        norm_epsilon=config.rms_norm_eps,
+        rotary=config.rope_parameters.rotary(head_dim),
+        tied_head=config.tie_word_embeddings,
+        attention_scale=head_dim**-0.5,
+        windows=(None,) * config.num_hidden_layers,
+        biased=frozenset(biased),
+    )
+
+
+def _mistral(config: DecoderConfig) -> Decoder:
+    return replace(_llama(config), windows=(config.sliding_window,) * config.num_hidden_layers)
+
+
+def _qwen_windows(config: DecoderConfig, first_sliding: int) -> tuple[int | None, ...]:
+    window = config.sliding_window if config.use_sliding_window else None
+    layers = range(config.num_hidden_layers)
+    if config.layer_types:
+        return tuple(window if config.layer_types[i] == "sliding_attention" else None for i in layers)
+    return tuple(window if i >= first_sliding else None for i in layers)
+
+
+def _qwen2(config: DecoderConfig) -> Decoder:
+    windows = _qwen_windows(config, config.max_window_layers)
+    return replace(_llama(config), windows=windows, biased=frozenset("qkv"))
+
+
+def _qwen3(config: DecoderConfig) -> Decoder:
+    return replace(_llama(config), windows=_qwen_windows(config, config.max_window_layers), qk_norm=True)
+
+
+def _mixture(config: DecoderConfig, width: int | None, *, renormalize: bool, stacked: bool) -> Mixture:
+    count, top_k = config.num_experts, config.num_experts_per_tok
+    if not (count and top_k and width and top_k <= count):
+        raise _bad_config(
+            "it must give the experts' count and width, and num_experts_per_tok within that count"
+        )
+    step = config.decoder_sparse_step
+    layers = frozenset(range(step - 1, config.num_hidden_layers, step)).difference(
+        config.mlp_only_layers or ()
+    )
+    return Mixture(
+        experts=count, top_k=top_k, width=width, renormalize=renormalize, layers=layers, stacked=stacked
+    )
+
+
+def _qwen3_moe(config: DecoderConfig) -> Decoder:
+    mixture = _mixture(config, config.moe_intermediate_size, renormalize=config.norm_topk_prob, stacked=False)
+    return replace(_qwen3(config), windows=_qwen_windows(config, 0), mixture=mixture)
+
+
+def _granite_moe(config: DecoderConfig) -> Decoder:
+    return replace(
+        _llama(config),
+        mixture=_mixture(config, config.intermediate_size, renormalize=True, stacked=True),
+        attention_scale=config.attention_multiplier,
+        embedding_scale=config.embedding_multiplier,
+        residual_scale=config.residual_multiplier,
+        logit_scale=1 / config.logits_scaling,
+    )
+
+
+_FAMILIES: dict[str, Callable[[DecoderConfig], Decoder]] = {
+    "llama": _llama,
+    "mistral": _mistral,
+    "qwen2": _qwen2,
+    "qwen3": _qwen3,
+    "qwen3_moe": _qwen3_moe,
+    "granitemoe": _granite_moe,
+}

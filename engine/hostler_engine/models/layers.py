@@ -1,0 +1,85 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The layers that every family shares. Each binds its kernels and claims its weights when it is built."""
+
+import torch
+from torch import Tensor
+
+from hostler_api.models.decoder import Mixture
+from hostler_engine.models.workshop import Workshop
+from hostler_kernels.activation import ACTIVATION, ActivationProblem
+from hostler_kernels.experts import EXPERTS, ExpertsProblem
+from hostler_kernels.linear import LINEAR, LinearProblem
+from hostler_kernels.norm import ADD_NORM, NormProblem
+from hostler_kernels.routing import ROUTING, RoutingProblem
+
+
+class Linear:
+    """The products of one input with several named parts, side by side."""
+
+    def __init__(
+        self, shop: Workshop, *parts: str, precise: bool = False, max_rows: int | None = None
+    ) -> None:
+        self._weight = shop.parameters.claim(*parts)
+        self.outputs, inputs = self._weight.shape
+        # Ranks that divide the inputs each hold a share of every output, and one of them adds the bias.
+        self._parallel = shop.parallel if self._weight.parts[0].split == -1 else None
+        biases = [f"{part}.bias" for part in parts]
+        biased = biases[0] in shop.parameters and not (self._parallel and self._parallel.rank)
+        self._bias = shop.parameters.claim(*biases) if biased else None
+        result_dtype = torch.float32 if precise else shop.dtype
+        problem = LinearProblem(shop.device, shop.dtype, self.outputs, inputs, biased, result_dtype)
+        self._multiply = shop.library.bind(LINEAR, problem, max_rows or shop.max_tokens)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        product: Tensor = self._multiply(rows, self._weight.value, self._bias and self._bias.value)
+        return self._parallel.sum(product) if self._parallel else product
+
+
+class Embedding:
+    def __init__(self, shop: Workshop, name: str) -> None:
+        self._table = shop.parameters.claim(name)
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        return self._table.value.index_select(0, tokens)
+
+
+class AddNorm:
+    """Adds `scale` times an update to the residual stream, in place, and returns the stream's norm."""
+
+    def __init__(self, shop: Workshop, name: str, epsilon: float, scale: float) -> None:
+        self._weight = shop.parameters.claim(name)
+        self._scale = scale
+        problem = NormProblem(shop.device, shop.dtype, self._weight.shape[0], epsilon)
+        self._add_norm = shop.library.bind(ADD_NORM, problem, shop.max_tokens)
+
+    def __call__(self, residual: Tensor, update: Tensor) -> Tensor:
+        normed: Tensor = self._add_norm(update, residual, self._weight.value, self._scale)
+        return normed
+
+
+class FeedForward:
+    def __init__(self, shop: Workshop, layer: int) -> None:
+        self._gate_up = Linear(shop, f"{layer}.gate", f"{layer}.up")
+        self._down = Linear(shop, f"{layer}.down")
+        problem = ActivationProblem(shop.device, shop.dtype, self._gate_up.outputs // 2)
+        self._activate = shop.library.bind(ACTIVATION, problem, shop.max_tokens)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        return self._down(self._activate(self._gate_up(rows)))
+
+
+class Experts:
+    def __init__(self, shop: Workshop, layer: int, mixture: Mixture) -> None:
+        self._router = Linear(shop, f"{layer}.router", precise=True)
+        self._gate_up = shop.parameters.claim(f"{layer}.gate", f"{layer}.up")
+        self._down = shop.parameters.claim(f"{layer}.down")
+        self._parallel = shop.parallel
+        count, hidden, width = self._down.shape
+        routing = RoutingProblem(shop.device, shop.dtype, count, mixture.top_k, mixture.renormalize)
+        self._route = shop.library.bind(ROUTING, routing, shop.max_tokens)
+        problem = ExpertsProblem(shop.device, shop.dtype, count, mixture.top_k, hidden, width)
+        self._run = shop.library.bind(EXPERTS, problem, shop.max_tokens)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        chosen, shares = self._route(self._router(rows))
+        return self._parallel.sum(self._run(rows, chosen, shares, self._gate_up.value, self._down.value))

@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: Apache-2.0
+"""One rank: it loads the model, budgets its memory, and runs the scheduler's plans."""

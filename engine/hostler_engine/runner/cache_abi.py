@@ -1,0 +1,35 @@
+# SPDX-License-Identifier: Apache-2.0
+"""All that shapes the bytes of a KV page. Engines that differ in any of it must not share entries."""
+
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+
+import torch
+
+from hostler_api.models import Decoder
+from hostler_api.reports import EngineReport
+from hostler_engine import models, weights
+from hostler_engine.parallel import ParallelContext
+from hostler_engine.weights.parameters import Source
+from hostler_kernels.compilation import source_digest
+
+
+def cache_abi(
+    model: Decoder, source: Source, report: EngineReport, parallel: ParallelContext
+) -> dict[str, str]:
+    # Sets are sorted, since their order differs between processes.
+    description = json.dumps(dataclasses.asdict(model), default=sorted)
+    return {
+        "weights": source.identity(),
+        "model": hashlib.sha256(description.encode()).hexdigest(),  # rotary settings too
+        "dtype": report.dtype,
+        "layout": str(model.cache_groups[0].block_shape(report.capacity.block_size, parallel.ranks)),
+        "rank": f"{parallel.rank} of {parallel.ranks}",
+        "device": report.device,
+        "torch": torch.__version__,
+        "kernels": source_digest(),
+        "layers": source_digest(*(Path(package.__file__ or "").parent for package in (models, weights))),
+        "routes": " ".join(sorted({f"{route.operator}={route.route}" for route in report.routes})),
+    }

@@ -1,0 +1,59 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The device, number type and threads that the engine runs with."""
+
+import os
+from pathlib import Path
+
+import psutil
+import torch
+
+from hostler_api.engine_config import EngineConfig
+from hostler_api.errors import HostlerError
+from hostler_api.reasons import Reason
+from hostler_kernels.device import CPU, Device, find_gpu
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def choose_device(config: EngineConfig) -> Device:
+    gpu = None if config.device == "CPU" else find_gpu()
+    if config.device == "GPU" and gpu is None:
+        if torch.version.cuda is None:
+            cause = "this build of torch is for the CPU. Use an engine image with the CUDA build"
+        else:
+            cause = "none is visible. Check the node's driver and device plugin, and pod.runtimeClassName"
+        raise HostlerError(Reason.GPU_NOT_FOUND, f"A GPU was asked for, but {cause}.")
+    return gpu or CPU
+
+
+def choose_dtype(asked: str, stored: str | None, device: Device) -> torch.dtype:
+    if asked != "auto":
+        dtype: torch.dtype = getattr(torch, asked)
+        return dtype
+    if not device.capability:
+        return torch.float32
+    return torch.float16 if stored == "float16" or device.capability < 80 else torch.bfloat16
+
+
+def usable_cores(cgroup: Path = _CGROUP) -> int:
+    """Threads past the cgroup's quota are throttled, and the others wait for them."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = _numbers(cgroup / "cpu.max") or _numbers(
+        cgroup / "cpu/cpu.cfs_quota_us", cgroup / "cpu/cpu.cfs_period_us"
+    )
+    return max(1, min(cores, quota[0] // quota[1])) if quota else cores
+
+
+def usable_host_memory(cgroup: Path = _CGROUP) -> int:
+    """Bytes that this process may hold: the cgroup's limit, or what the machine has left."""
+    limit = _numbers(cgroup / "memory.max") or _numbers(cgroup / "memory/memory.limit_in_bytes")
+    return min([psutil.virtual_memory().available + psutil.Process().memory_info().rss, *limit])
+
+
+def _numbers(*files: Path) -> list[int]:
+    """Empty where a file is absent or says that there is no limit."""
+    try:
+        words = [word for file in files for word in file.read_text().split()]
+    except OSError:
+        return []
+    return [int(word) for word in words] if all(word.isdigit() for word in words) else []

@@ -1,0 +1,85 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What a device holds, and may hold."""
+
+import gc
+import resource
+import sys
+from typing import Protocol
+
+import psutil
+import torch
+
+from hostler_engine.runner.hardware import usable_host_memory
+from hostler_kernels.device import Device, limit_allocator
+
+_GPU_SHARE = 0.96
+# The driver's own memory grows a little after warm-up, as libraries load kernels for new shapes.
+_DRIVER_GROWTH = 256 * 2**20
+# The server, its tokenizer and a step's activations.
+_HOST_RESERVE = 768 * 2**20
+
+
+class Memory(Protocol):
+    total: int  # what the engine stays within
+
+    def used(self) -> int:
+        """Held now, after returning what is only cached. It also restarts the peak, where it can."""
+
+    def peak(self) -> int: ...
+
+    def workspace(self, measured: int) -> int:
+        """What to set aside for steps, given what the warm-up needed."""
+
+    def enforce(self) -> None: ...
+
+
+class GPUMemory:
+    """Counts the whole device, so other processes on it shrink the cache."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        limit_allocator(device, None)
+        self.total = int(torch.accelerator.get_memory_info()[1] * _GPU_SHARE)
+
+    def used(self) -> int:
+        gc.collect()
+        torch.accelerator.synchronize()
+        torch.accelerator.empty_cache()
+        torch.accelerator.reset_peak_memory_stats()
+        return self.peak()
+
+    def peak(self) -> int:
+        outside, peak_inside = self._outside_and_peak_inside()
+        return outside + peak_inside
+
+    def workspace(self, measured: int) -> int:
+        return measured * 5 // 4 + _DRIVER_GROWTH  # steps of mixed sizes fragment the allocator
+
+    def enforce(self) -> None:
+        limit_allocator(self._device, self.total - self._outside_and_peak_inside()[0] - _DRIVER_GROWTH)
+
+    def _outside_and_peak_inside(self) -> tuple[int, int]:
+        """Bytes held outside torch's allocator, and the most held inside it."""
+        free, size = torch.accelerator.get_memory_info()
+        stats = torch.accelerator.memory_stats()
+        return size - free - stats.get("reserved_bytes.all.current", 0), stats.get(
+            "reserved_bytes.all.peak", 0
+        )
+
+
+class HostMemory:
+    def __init__(self, set_aside: int) -> None:
+        self.total = usable_host_memory() - set_aside
+
+    def used(self) -> int:
+        gc.collect()
+        return psutil.Process().memory_info().rss
+
+    def peak(self) -> int:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def workspace(self, measured: int) -> int:
+        return _HOST_RESERVE
+
+    def enforce(self) -> None:
+        """The kernel does, through the cgroup."""

@@ -1,0 +1,79 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The engine's sizes: what was asked for, the defaults, and what fits."""
+
+from dataclasses import dataclass
+
+from hostler_api.engine_config import EngineConfig
+from hostler_api.errors import HostlerError
+from hostler_api.models import Decoder
+from hostler_api.reasons import Reason
+from hostler_api.reports import Capacity
+
+
+def gib(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB"
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """The bounds that are known before any memory is measured."""
+
+    config: EngineConfig
+    model: Decoder
+    on_gpu: bool
+
+    def __post_init__(self) -> None:
+        length, blocks = self.config.engine.max_model_len, self.config.kv_cache.blocks
+        if length and length > self.model.max_positions:
+            cause = f"the model has {self.model.max_positions} positions. Lower it"
+        elif length and blocks and length > blocks * self.block_size:
+            cause = f"kvCache.blocks holds {blocks * self.block_size} tokens. Lower it, or add blocks"
+        else:
+            return
+        raise HostlerError(Reason.INVALID_CONFIG, f"engine.maxModelLen is {length}, but {cause}.")
+
+    @property
+    def block_size(self) -> int:
+        return self.config.kv_cache.block_size
+
+    @property
+    def length(self) -> int:
+        return self.config.engine.max_model_len or self.model.max_positions
+
+    @property
+    def sequences(self) -> int:
+        return self.config.engine.max_sequences or (64 if self.on_gpu else 8)
+
+    @property
+    def tokens(self) -> int:
+        asked = self.config.engine.max_batch_tokens or (8192 if self.on_gpu else 256)
+        return min(asked, self.sequences * self.length)
+
+    @property
+    def chunks(self) -> int:
+        return min(self.sequences, self.tokens)
+
+    def capacity(self, room: int, block_bytes: int) -> Capacity:
+        """Sizes the cache from the bytes that are left for it."""
+        asked, length = self.config.kv_cache.blocks, self.config.engine.max_model_len
+        fitting = max(0, room) // block_bytes
+        needed = asked or -(-(length or 1) // self.block_size)
+        if needed > fitting:
+            setting = "kvCache.blocks" if asked else "engine.maxModelLen" if length else "engine.maxSequences"
+            raise HostlerError(
+                Reason.INSUFFICIENT_MEMORY,
+                f"The KV cache needs {gib(needed * block_bytes)}, but {gib(max(0, room))} is left, enough for "
+                f"{fitting * self.block_size} tokens. Lower {setting} or engine.maxBatchTokens, or add memory.",
+            )
+        if not self.on_gpu:
+            # A host's memory is shared, so the default takes half, and no more than full sequences could use.
+            fitting = max(needed, min(fitting // 2, self.sequences * -(-self.length // self.block_size)))
+        blocks = asked or fitting
+        return Capacity(
+            blocks=blocks,
+            block_size=self.block_size,
+            max_model_len=min(self.length, blocks * self.block_size),
+            max_sequences=self.sequences,
+            max_batch_tokens=self.tokens,
+            vocab_size=self.model.vocab_size,
+        )

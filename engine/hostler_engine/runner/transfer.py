@@ -1,0 +1,23 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Copies between host and device that never make the host wait.
+
+torch lends a pinned buffer again only once the copies that read it have ended.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def upload(target: Tensor, values: Sequence[object] | np.ndarray) -> None:
+    """Allocates nothing on the device."""
+    staged = torch.empty(target.shape, dtype=target.dtype, pin_memory=target.device.type != "cpu")
+    staged.numpy()[...] = values
+    target.copy_(staged, non_blocking=True)
+
+
+def download(values: Tensor) -> Tensor:
+    """The result may be read once the work queued so far has ended."""
+    return values.to("cpu", non_blocking=True)

@@ -1,0 +1,30 @@
+# SPDX-License-Identifier: Apache-2.0
+"""SwiGLU: a row holds the gates and then the values that they scale."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.nn.functional import silu
+
+from hostler_kernels.draw import Draw
+from hostler_kernels.routes import Operator, Problem, Route, needs_gpu
+
+
+@dataclass(frozen=True)
+class ActivationProblem(Problem):
+    width: int  # of the result
+
+
+def reference(problem: Problem, gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    return (silu(gate) * up).to(problem.dtype)
+
+
+def _example(problem: ActivationProblem, rows: int, draw: Draw) -> tuple[Any, ...]:
+    return (draw.normal(rows, 2 * problem.width, scale=2),)
+
+
+ACTIVATION = Operator(
+    "activation", reference, (Route("activation.fused", f"{__name__}.fused:activate", needs_gpu),), _example
+)

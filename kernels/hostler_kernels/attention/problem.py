@@ -1,0 +1,21 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The sizes that attention is bound to."""
+
+from dataclasses import dataclass
+
+from hostler_kernels.routes import Problem
+
+
+@dataclass(frozen=True)
+class AttentionProblem(Problem):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    block_size: int
+    scale: float
+    window: int | None
+    max_chunks: int
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.kv_heads

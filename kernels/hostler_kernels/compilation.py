@@ -1,0 +1,76 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Compiling ahead of use, the cache on disk, and the count of compilations that came late."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hostler_kernels.device import Device
+
+
+def source_digest(*packages: Path) -> str:
+    """Of the kernels' sources, or of the given folders."""
+    digest = hashlib.sha256()
+    for root in packages or [Path(__file__).parent]:
+        for path in sorted(root.rglob("*.py")):
+            digest.update(str(path.relative_to(root)).encode() + b"\0" + path.read_bytes())
+    return digest.hexdigest()
+
+
+def cache_namespace(device: Device) -> str:
+    import triton
+
+    parts = (source_digest(), triton.__version__, torch.__version__, torch.version.cuda, device.capability)
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def keep_compiled_in(folder: Path) -> None:
+    import triton
+
+    triton.knobs.cache.dir = str(folder)
+
+
+def compile_in_parallel(calls: Iterable[Callable[[], object]], threads: int) -> list[Any]:
+    """Compiles the Triton kernels that `calls` would launch, and launches none.
+
+    Failures are left for the screen, which meets them again and records the reason.
+    """
+    import triton
+
+    wanted: dict[tuple[Any, str], None] = {}
+
+    def note(*, fn: Any, compile: dict[str, Any], **_: object) -> bool:
+        wanted[fn.jit_function, compile["specialization_data"]] = None
+        return True  # skips the compilation and the launch
+
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.jit_cache_hook = note
+        for call in calls:
+            with contextlib.suppress(Exception):
+                call()
+
+    def build(function: Any, specialization: str) -> Any:
+        kernel = function.preload(specialization)
+        # The launcher is a C module, which the first launch would otherwise compile.
+        triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
+        return kernel
+
+    with ThreadPoolExecutor(threads) as pool:
+        futures = [pool.submit(build, *job) for job in wanted]
+    return [future.result() for future in futures if not future.exception()]
+
+
+class CompilationWatch:
+    """Lists the kernels that this process compiles, or loads from the cache, from now on."""
+
+    def __init__(self, device: Device) -> None:
+        self.kernels: list[str] = []
+        if device.place.type != "cpu":
+            import triton
+
+            triton.knobs.runtime.jit_post_compile_hook = lambda *, repr, **_: self.kernels.append(repr)

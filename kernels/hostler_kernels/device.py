@@ -1,0 +1,44 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What contracts and tile choices may know about a device."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Device:
+    place: torch.device
+    name: str = "cpu"
+    capability: int = 0  # 90 is sm_90, and 0 is no GPU
+    processors: int = 0
+    shared_memory: int = 0  # bytes that one block may use
+    interpreted: bool = False  # Triton's interpreter stands in for the GPU
+
+    @functools.cached_property
+    def overlaps_launches(self) -> bool:
+        """A kernel can be launched while the one before it still runs."""
+        return self.capability >= 90 and not self.interpreted
+
+
+CPU = Device(torch.device("cpu"))
+
+
+def find_gpu() -> Device | None:
+    if not torch.cuda.is_available():
+        return None
+    card = torch.cuda.get_device_properties(0)
+    return Device(
+        torch.device("cuda", 0),
+        card.name,
+        10 * card.major + card.minor,
+        card.multi_processor_count,
+        card.shared_memory_per_block_optin,
+    )
+
+
+def limit_allocator(device: Device, limit: int | None) -> None:
+    """Makes torch reuse its cached blocks, and then fail, rather than hold more than `limit` bytes."""
+    total = torch.cuda.mem_get_info(device.place)[1]
+    torch.cuda.set_per_process_memory_fraction(1.0 if limit is None else limit / total, device.place)

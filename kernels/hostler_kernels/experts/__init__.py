@@ -1,0 +1,70 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Runs each token through its chosen experts, and adds up their results by share.
+
+`gate_up` is [experts, 2 x width, hidden], gates first, and `down` is [experts, hidden, width].
+A pair is one token with one of its experts; its number is token x top_k + place.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from hostler_kernels import activation
+from hostler_kernels.draw import Draw
+from hostler_kernels.routes import Operator, Problem, Route, needs_tensor_cores
+
+UNSORTED_ROWS = 16  # one tile holds every token
+
+
+@dataclass(frozen=True)
+class ExpertsProblem(Problem):
+    experts: int
+    top_k: int
+    hidden: int
+    width: int
+
+
+def reference(
+    problem: ExpertsProblem, rows: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor
+) -> Tensor:
+    out = torch.zeros_like(rows, dtype=torch.float32)
+    for expert in chosen.unique().tolist():
+        tokens, places = torch.where(chosen == expert)
+        inner = activation.reference(problem, linear(rows[tokens], gate_up[expert]))
+        out[tokens] += linear(inner, down[expert]) * shares[tokens, places, None]
+    return out.to(problem.dtype)
+
+
+def _example(problem: ExpertsProblem, rows: int, draw: Draw) -> tuple[Any, ...]:
+    count, hidden, width = problem.experts, problem.hidden, problem.width
+    # Uneven popularity leaves some experts idle and gives others several tiles.
+    scores = draw.normal(rows, count, dtype=torch.float32) + draw.normal(count, dtype=torch.float32)
+    best = scores.topk(problem.top_k)
+    return (
+        draw.normal(rows, hidden),
+        best.indices.int(),
+        best.values.softmax(-1),
+        draw.normal(count, 2 * width, hidden, scale=hidden**-0.5),
+        draw.normal(count, hidden, width, scale=width**-0.5),
+    )
+
+
+def _contract(problem: ExpertsProblem) -> str | None:
+    if problem.hidden % 16 or problem.width % 16:
+        return "needs sizes that are multiples of 16"
+    return needs_tensor_cores(problem)
+
+
+EXPERTS = Operator(
+    "experts",
+    reference,
+    (
+        Route("experts.unsorted", f"{__name__}.unsorted:run_experts", _contract, max_rows=UNSORTED_ROWS),
+        Route("experts.grouped", f"{__name__}.grouped:run_experts", _contract),
+    ),
+    _example,
+    reference_captures=False,
+)

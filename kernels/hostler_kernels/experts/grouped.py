@@ -1,0 +1,122 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Experts for many rows: pairs are listed by expert, and each list is cut into tiles.
+
+Bound by memory until an expert has about 300 pairs, and by the tensor cores past that. The grid covers the
+most tiles that the row count allows, so the host never asks how the tokens were routed.
+"""
+
+from typing import Any
+
+import triton.language as tl
+from torch import Tensor
+
+from hostler_kernels.experts import ExpertsProblem
+from hostler_kernels.experts.product import Tile, multiply_tile, run_passes
+from hostler_kernels.jit import await_inputs, kernel, launch, next_power_of_two
+
+
+def choose_tiles(problem: ExpertsProblem, rows: int) -> tuple[int, Tile, Tile]:
+    """Pairs in a tile, and the tiles going up and down."""
+    pairs_each = next_power_of_two(rows) * problem.top_k / problem.experts
+    depth = 128 // problem.dtype.itemsize
+    if pairs_each <= 8:
+        return 16, Tile(64, 2 * depth, 4, 4), Tile(64, 2 * depth, 4, 4)
+    if pairs_each <= 64 or problem.device.shared_memory < 200 * 1024 or problem.dtype.itemsize > 2:
+        return 64, Tile(128, depth, 4, 3), Tile(128, depth, 4, 3)
+    return 128, Tile(256, depth, 8, 4), Tile(256, depth, 8, 4)
+
+
+@kernel("count")
+def _list_pairs(
+    chosen: tl.tensor,
+    lists: tl.tensor,
+    sizes: tl.tensor,
+    count: tl.tensor,
+    TOP_K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """One block lists one expert's pairs, in order. A token has at most one of them."""
+    expert = tl.program_id(0)
+    places = tl.arange(0, BLOCK_K)[None, :]
+    size = expert * 0
+    await_inputs(OVERLAP)
+    for first in range(0, count, BLOCK):
+        tokens = (first + tl.arange(0, BLOCK))[:, None]
+        every_pair = tokens * TOP_K + places
+        matches = tl.load(chosen + every_pair, (tokens < count) & (places < TOP_K), -1) == expert
+        pairs = tl.max(tl.where(matches, every_pair, -1), 1)
+        found = (pairs >= 0).to(tl.int32)
+        tl.store(lists + expert * count + size + tl.cumsum(found) - 1, pairs, pairs >= 0)
+        size += tl.sum(found)
+    tl.store(sizes + expert, size)
+
+
+@kernel("count")
+def _multiply_grouped(
+    inputs: tl.tensor,
+    weights: tl.tensor,
+    outputs: tl.tensor,
+    lists: tl.tensor,
+    sizes: tl.tensor,
+    count: tl.tensor,
+    UP: tl.constexpr,
+    TOP_K: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    BLOCK_DEPTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    tile = tl.program_id(1)
+    experts = tl.arange(0, BLOCK_EXPERTS)
+    await_inputs(OVERLAP)
+    tile_counts = (tl.load(sizes + experts, experts < EXPERTS, 0) + BLOCK_ROWS - 1) // BLOCK_ROWS
+    earlier = tl.cumsum(tile_counts) <= tile
+    expert = tl.sum(earlier.to(tl.int32))
+    if expert < EXPERTS:
+        entries = (tile - tl.sum(tl.where(earlier, tile_counts, 0))) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+        live = entries < tl.load(sizes + expert)
+        pairs = tl.load(lists + expert * count + entries, live, 0)
+        multiply_tile(
+            inputs, weights, outputs, expert, pairs, live, tl.program_id(0),
+            UP, TOP_K, COLUMNS, DEPTH, BLOCK_ROWS, BLOCK_COLUMNS, BLOCK_DEPTH,
+        )  # fmt: skip
+
+
+def run_experts(
+    problem: ExpertsProblem, rows: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor
+) -> Tensor:
+    count, experts = rows.shape[0], problem.experts
+    lists, sizes = chosen.new_empty(experts, count), chosen.new_empty(experts)
+    launch(
+        _list_pairs,
+        (experts,),
+        problem.device,
+        *(chosen, lists, sizes, count),
+        TOP_K=problem.top_k,
+        BLOCK_K=next_power_of_two(problem.top_k),
+        BLOCK=128 if count <= 128 else 1024,
+        num_warps=4 if count <= 128 else 8,
+    )
+    tile_rows, up_tile, down_tile = choose_tiles(problem, count)
+    pairs = count * problem.top_k
+    row_tiles = min(pairs, pairs // tile_rows + experts)
+
+    def launch_product(column_tiles: int, tensors: tuple[Tensor, ...], constants: dict[str, Any]) -> None:
+        launch(
+            _multiply_grouped,
+            (column_tiles, row_tiles),
+            problem.device,
+            *(*tensors, lists, sizes, count),
+            **constants,
+            EXPERTS=experts,
+            BLOCK_EXPERTS=next_power_of_two(experts),
+            BLOCK_ROWS=tile_rows,
+        )
+
+    return run_passes(problem, rows, shares, (gate_up, down), (up_tile, down_tile), launch_product)

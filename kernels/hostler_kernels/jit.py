@@ -1,0 +1,38 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What every Triton kernel shares."""
+
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from hostler_kernels.device import Device
+
+
+def kernel(*varying: str) -> Callable[[Callable[..., Any]], Any]:
+    """`varying` names the integers that change between calls, so that no value of theirs compiles anew."""
+    return lambda function: triton.jit(function, do_not_specialize=varying)
+
+
+def launch(function: Any, grid: tuple[int, ...], device: Device, *arguments: Any, **constants: Any) -> None:
+    overlap = device.overlaps_launches
+    function[grid](*arguments, **constants, OVERLAP=overlap, launch_pdl=overlap)
+
+
+@kernel()
+def await_inputs(OVERLAP: tl.constexpr) -> None:
+    """Comes before a kernel's first memory access, since it may start while the one before still runs."""
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+# Triton's own versions of these two cost microseconds on the host.
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def next_power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()

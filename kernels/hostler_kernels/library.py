@@ -1,0 +1,75 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The route table, and the kernels that one engine binds from it."""
+
+import functools
+from collections.abc import Collection
+from typing import Any
+
+from hostler_kernels.activation import ACTIVATION
+from hostler_kernels.attention import DECODE_ATTENTION, PREFILL_ATTENTION
+from hostler_kernels.compilation import compile_in_parallel
+from hostler_kernels.experts import EXPERTS
+from hostler_kernels.kernel import Kernel
+from hostler_kernels.linear import LINEAR
+from hostler_kernels.norm import ADD_NORM
+from hostler_kernels.rotary import ROTARY
+from hostler_kernels.routes import Operator, P, Route
+from hostler_kernels.routing import ROUTING
+from hostler_kernels.sampling import SAMPLING
+from hostler_kernels.screen import example
+from hostler_kernels.step import COMMIT, GATHER
+
+OPERATORS: tuple[Operator[Any], ...] = (
+    GATHER,
+    ADD_NORM,
+    LINEAR,
+    ROTARY,
+    PREFILL_ATTENTION,
+    DECODE_ATTENTION,
+    ACTIVATION,
+    ROUTING,
+    EXPERTS,
+    SAMPLING,
+    COMMIT,
+)
+ROUTE_NAMES = tuple(route.name for operator in OPERATORS for route in operator.routes)
+
+
+class Library:
+    """Bind every kernel first, then `settle` once, so that they all compile together."""
+
+    def __init__(self, disabled: Collection[str] = ()) -> None:
+        self._disabled = disabled
+        self._kernels: dict[tuple[str, object, int], Kernel[Any]] = {}
+
+    @property
+    def kernels(self) -> list[Kernel[Any]]:
+        return list(self._kernels.values())
+
+    def bind(self, operator: Operator[P], problem: P, max_rows: int) -> Kernel[P]:
+        key = (operator.name, problem, max_rows)
+        if key not in self._kernels:
+            self._kernels[key] = Kernel(operator, problem, max_rows, self._disabled)
+        return self._kernels[key]
+
+    def compile(self, threads: int) -> list[Any]:
+        calls = [
+            functools.partial(_rehearse, kernel, route, rows)
+            for kernel in self.kernels
+            for route, rows in kernel.trials()
+            if not kernel.problem.device.interpreted
+        ]
+        return compile_in_parallel(calls, threads) if calls else []
+
+    def settle(self, threads: int) -> None:
+        self.compile(threads)
+        for kernel in self.kernels:
+            kernel.settle()
+
+    def captures(self, rows: int) -> bool:
+        """No kernel waits for the device at up to this many rows, so a step can be a graph."""
+        return all(kernel.captures(rows) for kernel in self.kernels)
+
+
+def _rehearse(kernel: Kernel[P], route: Route[P], rows: int) -> None:
+    route.load()(kernel.problem, *example(kernel.operator, kernel.problem, rows))

@@ -1,0 +1,61 @@
+# SPDX-License-Identifier: Apache-2.0
+"""One warp takes one token, and draws its best expert `top_k` times. Bound by the launch."""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from hostler_kernels.jit import await_inputs, kernel, launch, next_power_of_two
+from hostler_kernels.routing import RoutingProblem
+
+
+@kernel()
+def _route(
+    router_scores: tl.tensor,
+    chosen: tl.tensor,
+    shares: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    token = tl.program_id(0)
+    experts, places = tl.arange(0, BLOCK_EXPERTS), tl.arange(0, BLOCK_K)
+    await_inputs(OVERLAP)
+    scores = tl.load(router_scores + token * EXPERTS + experts, experts < EXPERTS, float("-inf"))
+    # Every real expert, even with NaN, ranks above padding and above those already drawn.
+    left = tl.where(experts < EXPERTS, tl.where(scores > -3e38, scores, -3e38), float("-inf"))
+    top = tl.max(left)
+    picks = tl.zeros([BLOCK_K], tl.int32)
+    picked_scores = tl.full([BLOCK_K], float("-inf"), tl.float32)
+    for place in tl.static_range(TOP_K):
+        best = tl.max(left)
+        pick = tl.min(tl.where(left == best, experts, BLOCK_EXPERTS))
+        left = tl.where(experts == pick, float("-inf"), left)
+        picks = tl.where(places == place, pick, picks)
+        picked_scores = tl.where(places == place, best, picked_scores)
+    weights = tl.exp(picked_scores - top)
+    total = tl.sum(weights) if RENORMALIZE else tl.sum(tl.exp(scores - top))
+    tl.store(chosen + token * TOP_K + places, picks, places < TOP_K)
+    tl.store(shares + token * TOP_K + places, weights / total, places < TOP_K)
+
+
+def route(problem: RoutingProblem, scores: Tensor) -> tuple[Tensor, Tensor]:
+    rows = scores.shape[0]
+    chosen = scores.new_empty(rows, problem.top_k, dtype=torch.int32)
+    shares = scores.new_empty(rows, problem.top_k)
+    launch(
+        _route,
+        (rows,),
+        problem.device,
+        *(scores, chosen, shares),
+        EXPERTS=problem.experts,
+        TOP_K=problem.top_k,
+        RENORMALIZE=problem.renormalize,
+        BLOCK_EXPERTS=next_power_of_two(problem.experts),
+        BLOCK_K=next_power_of_two(problem.top_k),
+        num_warps=1,
+    )
+    return chosen, shares

@@ -1,0 +1,77 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Problems for every operator: small and ragged for the interpreter, and at real models' sizes for a GPU."""
+
+import torch
+
+from hostler_kernels.activation import ACTIVATION, ActivationProblem
+from hostler_kernels.attention import DECODE_ATTENTION, PREFILL_ATTENTION
+from hostler_kernels.attention.problem import AttentionProblem
+from hostler_kernels.experts import EXPERTS, ExpertsProblem
+from hostler_kernels.linear import LINEAR, LinearProblem
+from hostler_kernels.norm import ADD_NORM, NormProblem
+from hostler_kernels.rotary import ROTARY, RotaryProblem
+from hostler_kernels.routing import ROUTING, RoutingProblem
+from hostler_kernels.sampling import SAMPLING
+from hostler_kernels.step import COMMIT, GATHER
+from hostler_kernels.step.problem import StepProblem
+
+# Operator, the problem's class and sizes, and row counts.
+SMALL = [
+    (GATHER, StepProblem, (16, 100), (1, 7)),
+    (COMMIT, StepProblem, (16, 100), (1, 9)),
+    (SAMPLING, StepProblem, (16, 4201), (1, 15)),
+    (ADD_NORM, NormProblem, (576, 1e-5), (1, 5)),
+    (LINEAR, LinearProblem, (50, 48, True, None), (3,)),
+    (ACTIVATION, ActivationProblem, (1100,), (1, 3)),
+    (ROTARY, RotaryProblem, (9, 3, 64, 16, None), (1, 19)),
+    (ROTARY, RotaryProblem, (14, 2, 80, 32, 1e-6), (7,)),
+    (PREFILL_ATTENTION, AttentionProblem, (6, 2, 32, 16, 0.2, None, 4), (2, 151)),
+    (PREFILL_ATTENTION, AttentionProblem, (7, 1, 48, 128, 0.1, 70, 4), (97,)),
+    (PREFILL_ATTENTION, AttentionProblem, (1, 1, 16, 64, 0.3, None, 3), (300,)),
+    (DECODE_ATTENTION, AttentionProblem, (6, 2, 32, 16, 0.2, None, 8), (1, 5)),
+    (DECODE_ATTENTION, AttentionProblem, (7, 1, 48, 128, 0.1, 70, 128), (3, 70)),
+    (ROUTING, RoutingProblem, (6, 3, False), (1, 9)),
+    (ROUTING, RoutingProblem, (32, 8, True), (6,)),
+    (EXPERTS, ExpertsProblem, (6, 3, 96, 48), (1, 3, 13, 70, 300)),
+]
+REAL = [
+    (GATHER, StepProblem, (64, 151936), (1, 49)),
+    (COMMIT, StepProblem, (64, 151936), (1, 49)),
+    (SAMPLING, StepProblem, (64, 151936), (1, 49)),
+    (SAMPLING, StepProblem, (64, 49155), (15,)),
+    (ADD_NORM, NormProblem, (4096, 1e-6), (1, 3001)),
+    (LINEAR, LinearProblem, (49155, 1024, False, torch.float32), (1, 49)),
+    (ACTIVATION, ActivationProblem, (12288,), (1, 3001)),
+    (ROTARY, RotaryProblem, (32, 8, 128, 64, 1e-6), (1, 3001)),
+    (PREFILL_ATTENTION, AttentionProblem, (32, 8, 128, 64, 0.088, None, 64), (2, 97, 3001)),
+    (PREFILL_ATTENTION, AttentionProblem, (32, 4, 128, 16, 0.088, 1000, 64), (3001,)),
+    (PREFILL_ATTENTION, AttentionProblem, (8, 2, 256, 256, 0.06, None, 64), (777,)),
+    (DECODE_ATTENTION, AttentionProblem, (32, 8, 128, 64, 0.088, None, 64), (1, 7, 49)),
+    (DECODE_ATTENTION, AttentionProblem, (32, 4, 128, 16, 0.088, 1000, 64), (1, 49)),
+    (DECODE_ATTENTION, AttentionProblem, (8, 2, 256, 256, 0.06, None, 64), (3,)),
+    (ROUTING, RoutingProblem, (128, 8, True), (1, 3001)),
+    (EXPERTS, ExpertsProblem, (128, 8, 2048, 768), (1, 3, 13, 49, 385, 3001)),
+]
+
+
+def problem_of(kind, sizes, device, dtype):
+    if kind is LinearProblem:
+        sizes = (*sizes[:3], sizes[3] or dtype)
+    return kind(device, dtype, *sizes)
+
+
+def trials(cases):
+    """Each route of each case, with the row counts that it serves."""
+    for operator, kind, sizes, row_counts in cases:
+        for route in operator.routes:
+            yield (
+                operator,
+                route,
+                kind,
+                sizes,
+                [rows for rows in row_counts if rows <= (route.max_rows or rows)],
+            )
+
+
+def trial_name(trial):
+    return f"{trial[1].name}-{'-'.join(map(str, trial[3]))}"

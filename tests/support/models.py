@@ -1,0 +1,107 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Real checkpoints from the hub, and tiny random ones that `transformers` writes."""
+
+import functools
+import os
+from pathlib import Path
+
+import pytest
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+_TINY = {
+    "vocab_size": 512,
+    "hidden_size": 96,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.1,
+}
+# Each family turns on the options that it alone has.
+TINY_FAMILIES = {
+    "llama": {
+        "attention_bias": True,
+        "mlp_bias": True,
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 10_000.0,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 256,
+        },
+    },
+    "mistral": {"sliding_window": 24, "head_dim": 32},
+    "qwen2": {
+        "tie_word_embeddings": True,
+        "use_sliding_window": True,
+        "sliding_window": 40,
+        "max_window_layers": 1,
+        "rope_parameters": {"rope_type": "linear", "rope_theta": 10_000.0, "factor": 2.0},
+    },
+    "qwen3": {
+        "head_dim": 32,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 10_000.0,
+            "factor": 4.0,
+            "original_max_position_embeddings": 512,
+        },
+    },
+    "qwen3_moe": {
+        "head_dim": 32,
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 48,
+        "mlp_only_layers": [0],
+    },
+    "granitemoe": {
+        "num_local_experts": 8,
+        "num_experts_per_tok": 3,
+        "embedding_multiplier": 12.0,
+        "residual_multiplier": 0.22,
+        "attention_multiplier": 0.1,
+        "logits_scaling": 6.0,
+    },
+}
+
+
+@functools.cache
+def _from_hub(repository):
+    """A machine with no network names a folder of `owner/name` checkpoints in HOSTLER_TEST_MODELS."""
+    from huggingface_hub import snapshot_download
+
+    if folder := os.environ.get("HOSTLER_TEST_MODELS"):
+        if (Path(folder) / repository).is_dir():
+            return Path(folder) / repository
+    try:
+        return Path(snapshot_download(repository, allow_patterns=["*.json", "*.safetensors", "*.jinja"]))
+    except OSError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{repository} is out of reach: {error}")
+
+
+def smollm2():
+    return _from_hub(SMOLLM2)
+
+
+def granite():
+    return _from_hub(GRANITE)
+
+
+def tiny_model(family, folder, **overrides):
+    """Writes a checkpoint with no tokenizer into `folder`, and returns the folder."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **(_TINY | TINY_FAMILIES[family] | overrides))
+    model = AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():
+        # Norms start at 1 and biases at 0, where ignoring them would go unseen.
+        if parameter.ndim == 1:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return Path(folder)
