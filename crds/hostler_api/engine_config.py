@@ -9,6 +9,7 @@ from hostler_api.engine_settings import EngineSettings
 from hostler_api.kv_cache_settings import KVCacheSettings
 from hostler_api.restart_settings import RestartPolicy
 from hostler_api.schema import Schema
+from hostler_api.server_settings import ServerSettings
 
 
 class ModelConfig(Schema):
@@ -31,6 +32,7 @@ class EngineConfig(Schema):
     """Auto takes a GPU where there is one. GPU fails without one."""
     engine: EngineSettings = EngineSettings()
     kv_cache: KVCacheSettings = KVCacheSettings()
+    server: ServerSettings = ServerSettings()
     restart_policy: RestartPolicy = RestartPolicy()
     api_keys_file: str | None = None
     """A file with one API key on each line, read again when it changes. If it is empty, nobody gets in."""

@@ -15,3 +15,29 @@ class Reason(StrEnum):
     INSUFFICIENT_MEMORY = "InsufficientMemory"
     ENGINE_CRASHED = "EngineCrashed"
     ENGINE_HUNG = "EngineHung"
+
+    # Faults that the operator sees from outside the engine.
+    HOST_OUT_OF_MEMORY = "HostOutOfMemory"
+    STARTUP_TIMED_OUT = "StartupTimedOut"
+    UNSCHEDULABLE = "Unschedulable"
+    IMAGE_PULL_FAILED = "ImagePullFailed"
+    POD_REFUSED = "PodRefused"
+    POD_SETUP_FAILED = "PodSetupFailed"
+    NAME_CONFLICT = "NameConflict"
+    RECONCILE_FAILED = "ReconcileFailed"
+
+    # States with no fault of their own.
+    STARTING = "Starting"
+    SERVING = "Serving"
+    SCALED_TO_ZERO = "ScaledToZero"
+    ROLLING_OUT = "RollingOut"
+    ROLLED_BACK = "RolledBack"
+    SETTLED = "Settled"
+    HEALTHY = "Healthy"
+
+    # What the operator did, in events.
+    REVISION_CREATED = "RevisionCreated"
+    REPLICA_STARTED = "ReplicaStarted"
+    REPLICA_ADMITTED = "ReplicaAdmitted"
+    REPLICA_STOPPED = "ReplicaStopped"
+    DRIFT_REPAIRED = "DriftRepaired"

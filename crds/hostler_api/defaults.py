@@ -1,0 +1,15 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The chart's `defaults`: what every deployment gets unless its spec says otherwise."""
+
+from hostler_api.references import HttpUrl
+from hostler_api.schema import Schema
+from hostler_api.spec.pod import PodSettings
+
+
+class Defaults(Schema):
+    """What every deployment gets unless its spec says otherwise. Running revisions keep what they had."""
+
+    mirror: HttpUrl | None = None
+    """A server to download models from in place of the hub."""
+    pod: PodSettings = PodSettings()
+    """Settings of the engine's pods. The fields are those of spec.pod."""
