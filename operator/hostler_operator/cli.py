@@ -1,0 +1,101 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The `hostler` command. Each command imports what it needs, so that `serve` runs without kopf."""
+
+import os
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+import yaml
+
+from hostler_api.errors import HostlerError
+from hostler_api.reasons import Reason
+from hostler_operator.manifests import read_defaults, read_deployments
+
+app = typer.Typer(
+    help="Serves large language models, on Kubernetes or on this machine.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+_FILE = typer.Option("--file", "-f", help="A manifest, or - for standard input.")
+DefaultsFile = Annotated[Path | None, typer.Option(help="A YAML file that holds the chart's `defaults`.")]
+
+
+class LogLevel(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+@app.command()
+def serve(
+    model: Annotated[str | None, typer.Argument(help="owner/name on the model hub, or a folder.")] = None,
+    file: Annotated[Path | None, _FILE] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")] = 8000,
+) -> None:
+    """Serve a model or a manifest on this machine. The API key, if any, comes from HOSTLER_API_KEY."""
+    from hostler_operator.local.launch import become_engine, deployment_of, plan_launch
+
+    if file is not None and model is None:
+        deployment, *others = read_deployments(file)
+        if others:
+            raise HostlerError(Reason.INVALID_CONFIG, f"{file} holds several deployments; serve takes one.")
+    elif model is not None and file is None:
+        deployment = deployment_of(model)
+    else:
+        raise HostlerError(Reason.INVALID_CONFIG, "Give either MODEL or -f FILE.")
+    launch = plan_launch(deployment, os.environ)
+    if launch.unused_fields:
+        typer.echo(f"Only a cluster applies: {', '.join(launch.unused_fields)}", err=True)
+    become_engine(launch, host, port)
+
+
+@app.command()
+def render(
+    file: Annotated[Path, _FILE],
+    defaults: DefaultsFile = None,
+    namespace: Annotated[str, typer.Option("--namespace", "-n", help="For manifests with none.")] = "default",
+) -> None:
+    """Print the Kubernetes objects that the operator makes of a manifest. Needs no cluster or network."""
+    from hostler_operator.resources.rendering import render_objects
+
+    settings = read_defaults(defaults)
+    for deployment in read_deployments(file):
+        for item in render_objects(deployment, settings, namespace):
+            yaml.safe_dump(item, sys.stdout, sort_keys=False, explicit_start=True, allow_unicode=True)
+
+
+@app.command()
+def operator(
+    namespace: Annotated[
+        list[str] | None, typer.Option("--namespace", "-n", help="Watch only this one. May be repeated.")
+    ] = None,
+    defaults: DefaultsFile = None,
+    health_port: Annotated[int | None, typer.Option(min=1, max=65535, help="Answer /healthz here.")] = None,
+    log_level: Annotated[LogLevel, typer.Option(help="The least that is logged.")] = LogLevel.INFO,
+) -> None:
+    """Run the operator. Outside a cluster it uses KUBECONFIG."""
+    from hostler_operator.cluster.daemon import run
+
+    run(namespace or [], read_defaults(defaults), health_port, log_level.upper())
+
+
+@app.command()
+def chart() -> None:
+    """Print the folder of the Helm chart, for `helm install`."""
+    package = Path(__file__).resolve().parent
+    packaged = package / "chart"
+    typer.echo(packaged if packaged.is_dir() else package.parents[1] / "charts/hostler")
+
+
+def main() -> None:
+    try:
+        app(prog_name="hostler")
+    except HostlerError as error:
+        sys.exit(f"hostler: {error.message}")

@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The only code that knows kopf and the Kubernetes client."""

@@ -1,0 +1,108 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The API server, in plain dictionaries."""
+
+import json
+from http import HTTPStatus
+from typing import Any
+
+from kubernetes.aio.client import ApiClient
+
+from hostler_api import deployment
+from hostler_operator.resources.metadata import Manifest, name_of
+
+CHILD_KINDS = {
+    "ConfigMap": ("v1", "configmaps"),
+    "ControllerRevision": ("apps/v1", "controllerrevisions"),
+    "PersistentVolumeClaim": ("v1", "persistentvolumeclaims"),
+    "Pod": ("v1", "pods"),
+    "PodDisruptionBudget": ("policy/v1", "poddisruptionbudgets"),
+    "Service": ("v1", "services"),
+    "StatefulSet": ("apps/v1", "statefulsets"),
+}
+_KINDS = CHILD_KINDS | {
+    "Event": ("v1", "events"),
+    deployment.KIND: (deployment.API_VERSION, deployment.PLURAL),
+}
+_MANAGER = "hostler"
+_TIMEOUT_SECONDS = 30
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Api:
+    def __init__(self, client: ApiClient) -> None:
+        self._client = client
+
+    async def get(self, kind: str, namespace: str, name: str) -> Manifest | None:
+        try:
+            return await self._request("GET", _path(kind, namespace, name))
+        except ApiError as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                return None
+            raise
+
+    async def find(self, kind: str, namespace: str | None, **query: str) -> list[Manifest]:
+        found = await self._request("GET", _path(kind, namespace), **query)
+        return [{"kind": kind, **item} for item in found["items"]]
+
+    async def create(self, item: Manifest) -> Manifest:
+        return await self._request("POST", _path(item["kind"], item["metadata"]["namespace"]), item)
+
+    async def apply(self, item: Manifest, subresource: str = "") -> Manifest:
+        path = _path_of(item) + subresource
+        return await self._request(
+            "PATCH", path, item, "apply-patch+yaml", fieldManager=_MANAGER, force="true"
+        )
+
+    async def merge(self, item: Manifest, patch: Manifest) -> Manifest:
+        return await self._request("PATCH", _path_of(item), patch, "merge-patch+json", fieldManager=_MANAGER)
+
+    async def delete(self, item: Manifest) -> None:
+        """Deletes this very object: one that is already gone, or has been made anew, is left alone."""
+        options = {"propagationPolicy": "Background", "preconditions": {"uid": item["metadata"]["uid"]}}
+        try:
+            await self._request("DELETE", _path_of(item), options)
+        except ApiError as error:
+            if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
+                raise
+
+    async def _request(
+        self, method: str, path: str, body: Any = None, media: str = "json", **query: str
+    ) -> Manifest:
+        request = await self._client.param_serialize(
+            method,
+            path,
+            query_params=list(query.items()),
+            header_params={"Accept": "application/json", "Content-Type": f"application/{media}"},
+            body=body,
+            auth_settings=["BearerToken"],
+        )
+        response = await self._client.call_api(*request, _request_timeout=_TIMEOUT_SECONDS)
+        content = await response.read()
+        if response.status >= HTTPStatus.BAD_REQUEST:
+            raise ApiError(response.status, _message(content))
+        answer: Manifest = json.loads(content)
+        return answer
+
+
+def _message(content: bytes) -> str:
+    try:
+        return str(json.loads(content)["message"])
+    except (ValueError, KeyError):
+        return content.decode(errors="replace").strip()[:200]
+
+
+def _path(kind: str, namespace: str | None, name: str | None = None) -> str:
+    api_version, plural = _KINDS[kind]
+    root = "apis" if "/" in api_version else "api"
+    return "/" + "/".join(
+        filter(None, [root, api_version, namespace and f"namespaces/{namespace}", plural, name])
+    )
+
+
+def _path_of(item: Manifest) -> str:
+    return _path(item["kind"], item["metadata"]["namespace"], name_of(item))

@@ -1,0 +1,108 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`hostler operator`. kopf watches, and every event wakes the same level-based pass.
+
+Only `on.event` handlers are used: the others would add finalizers and annotations to users' objects.
+"""
+
+import asyncio
+import logging
+import os
+from functools import partial
+from http import HTTPStatus
+from typing import Any
+
+import aiohttp
+import kopf
+from kubernetes.aio import client, config
+
+from hostler_api import deployment
+from hostler_api.defaults import Defaults
+from hostler_api.errors import HostlerError
+from hostler_api.reasons import Reason
+from hostler_operator.cluster.api import CHILD_KINDS, Api, ApiError
+from hostler_operator.cluster.reconciler import reconcile
+from hostler_operator.cluster.work_queue import WorkQueue
+from hostler_operator.resources.metadata import DEPLOYMENT_LABEL
+
+_WATCH_SECONDS = 300  # A watch can go silent without closing, so each one is renewed.
+_log = logging.getLogger(__name__)
+
+
+def run(namespaces: list[str], defaults: Defaults, health_port: int | None, log_level: str) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+    logging.getLogger("hostler_operator").setLevel(log_level)
+    asyncio.run(_operate(namespaces, defaults, health_port))
+
+
+async def _operate(namespaces: list[str], defaults: Defaults, health_port: int | None) -> None:
+    async with client.ApiClient(await _load_credentials()) as connection:
+        api = Api(connection)
+        await _check_access(api, namespaces)
+        queue = WorkQueue(partial(reconcile, api, defaults))
+        _log.info("Watching %s", ", ".join(namespaces) or "every namespace")
+        try:
+            await kopf.operator(
+                registry=_handlers(queue),
+                settings=_settings(),
+                standalone=True,
+                clusterwide=not namespaces,
+                namespaces=namespaces,
+                liveness_endpoint=f"http://0.0.0.0:{health_port}/healthz" if health_port else None,
+            )
+        finally:
+            await queue.close()
+
+
+async def _load_credentials() -> client.Configuration:
+    credentials = client.Configuration()
+    try:
+        if "KUBERNETES_SERVICE_HOST" in os.environ:
+            config.load_incluster_config(client_configuration=credentials)
+        else:
+            await config.load_kube_config(client_configuration=credentials)
+    except (config.ConfigException, OSError) as error:
+        raise HostlerError(
+            Reason.INVALID_CONFIG, f"No cluster is configured: {error} Set KUBECONFIG."
+        ) from None
+    return credentials
+
+
+async def _check_access(api: Api, namespaces: list[str]) -> None:
+    """kopf would wait in silence for a resource that it cannot see."""
+    scopes: list[str | None] = [*namespaces] or [None]
+    try:
+        for namespace in scopes:
+            await api.find(deployment.KIND, namespace, limit="1")
+    except ApiError as error:
+        missing = "The CRD is not installed. Install the chart, or apply crds/inferencedeployments.yaml."
+        message = missing if error.status == HTTPStatus.NOT_FOUND else str(error)
+        raise HostlerError(Reason.INVALID_CONFIG, message) from None
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise HostlerError(Reason.INVALID_CONFIG, f"Cannot reach the API server: {error}") from None
+
+
+def _settings() -> kopf.OperatorSettings:
+    settings = kopf.OperatorSettings()
+    settings.posting.enabled = False
+    settings.scanning.disabled = True  # It needs rights over the whole cluster.
+    settings.watching.server_timeout = _WATCH_SECONDS
+    settings.watching.client_timeout = _WATCH_SECONDS + 30
+    for resource in CHILD_KINDS.values():
+        settings.watching.label_selectors[resource] = DEPLOYMENT_LABEL
+    return settings
+
+
+def _handlers(queue: WorkQueue) -> kopf.OperatorRegistry:
+    async def on_deployment(namespace: str | None, name: str | None, **_: Any) -> None:
+        queue.wake(str(namespace), str(name))
+
+    async def on_child(namespace: str | None, labels: kopf.Labels, **_: Any) -> None:
+        if name := labels.get(DEPLOYMENT_LABEL):
+            queue.wake(str(namespace), name)
+
+    registry = kopf.OperatorRegistry()
+    kopf.on.login(registry=registry)(kopf.login_via_client)
+    kopf.on.event(deployment.API_VERSION, deployment.PLURAL, registry=registry)(on_deployment)
+    for api_version, plural in CHILD_KINDS.values():
+        kopf.on.event(api_version, plural, id=plural, registry=registry)(on_child)
+    return registry

@@ -1,0 +1,84 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Carries a plan out."""
+
+from hostler_api.reasons import Reason
+from hostler_operator.cluster.writer import Writer
+from hostler_operator.resources.metadata import SERVING_LABEL, Manifest, labels_of, name_of
+from hostler_operator.resources.replica import claims, replica_name, stateful_set
+from hostler_operator.resources.revision import Revision, config_map
+from hostler_operator.resources.service import disruption_budget, service
+from hostler_operator.rollout import retention
+from hostler_operator.rollout.observation import Children, slot_of
+from hostler_operator.rollout.state import Observation, Plan, Replica, Start, Stop
+
+
+class Execution:
+    def __init__(self, writer: Writer, children: Children, revisions: dict[str, Revision]) -> None:
+        self._writer = writer
+        self._owner = writer.owner
+        self._children = children
+        self._revisions = revisions
+
+    async def run(self, seen: Observation, plan: Plan) -> None:
+        was_settled = seen.current is not None
+        await self._ensure(service(self._owner), is_repair=was_settled)
+        stuck = sum(replica.fault is not None for replica in plan.kept)
+        await self._ensure(disruption_budget(self._owner, stuck))
+        running = {replica.revision for replica in plan.kept}
+        for name in sorted((running | {plan.wanted}) & self._revisions.keys()):
+            await self._ensure(config_map(self._owner, self._revisions[name]), is_repair=name in running)
+        for replica in plan.kept:
+            await self._maintain(replica, admit=replica in plan.admissions)
+        for stop in plan.stops:
+            await self._stop(stop)
+        for start in plan.starts:
+            await self._start(start)
+        await self._prune(seen, plan)
+
+    async def _ensure(self, wanted: Manifest, is_repair: bool = False) -> Manifest:
+        return await self._writer.ensure(wanted, self._children, is_repair)
+
+    async def _ensure_replica(self, revision: Revision, slot: int, admitted: bool, is_repair: bool) -> None:
+        for claim in claims(self._owner, revision, slot):
+            if name_of(claim) not in self._children["PersistentVolumeClaim"]:  # A user may have grown it.
+                await self._ensure(claim, is_repair)
+        await self._ensure(stateful_set(self._owner, revision, slot, admitted), is_repair)
+
+    async def _maintain(self, replica: Replica, admit: bool) -> None:
+        name, admitted = replica_name(replica.revision, replica.slot), replica.admitted or admit
+        if revision := self._revisions.get(replica.revision):
+            await self._ensure_replica(revision, replica.slot, admitted, is_repair=not admit)
+        pod = self._children.pod_of(self._children["StatefulSet"][name])
+        label = "true" if admitted else None
+        if pod is not None and labels_of(pod).get(SERVING_LABEL) != label:
+            patch = {"metadata": {"uid": pod["metadata"]["uid"], "labels": {SERVING_LABEL: label}}}
+            await self._writer.api.merge(pod, patch)
+        if admit:
+            await self._writer.record(Reason.REPLICA_ADMITTED, f"{name} joins the Service.")
+
+    async def _start(self, start: Start) -> None:
+        name = replica_name(start.revision, start.slot)
+        if name in self._children["StatefulSet"]:
+            return  # Its namesake is still being deleted.
+        await self._ensure_replica(
+            self._revisions[start.revision], start.slot, start.admitted, is_repair=False
+        )
+        await self._writer.record(Reason.REPLICA_STARTED, f"Started {name}: {start.why}.")
+
+    async def _stop(self, stop: Stop) -> None:
+        name = replica_name(stop.replica.revision, stop.replica.slot)
+        await self._writer.api.delete(self._children["StatefulSet"][name])
+        for claim in self._children["PersistentVolumeClaim"].values():
+            if stop.release_claims and slot_of(claim) == stop.replica.slot:
+                await self._writer.api.delete(claim)
+        await self._writer.record(Reason.REPLICA_STOPPED, f"Stopped {name}: {stop.why}.")
+
+    async def _prune(self, seen: Observation, plan: Plan) -> None:
+        in_use = retention.revisions_in_use(seen, plan, self._children)
+        revisions = [revision for name, revision in self._revisions.items() if name in in_use]
+        busy = {replica.slot for replica in plan.kept} | {start.slot for start in plan.starts}
+        for item in [
+            *retention.expired_revisions(self._children, in_use),
+            *retention.spare_claims(self._owner, self._children, revisions, busy),
+        ]:
+            await self._writer.api.delete(item)

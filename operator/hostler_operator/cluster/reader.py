@@ -1,0 +1,59 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Reads a deployment's objects. Watches only say when to look, so no pass acts on a stale cache."""
+
+import asyncio
+
+from hostler_operator.cluster.api import CHILD_KINDS, Api
+from hostler_operator.health.diagnosis import only_events_can_explain
+from hostler_operator.resources.metadata import SLOT_LABEL, Manifest, Owner, labels_of, name_of
+from hostler_operator.rollout.observation import Children
+
+
+async def read_children(api: Api, owner: Owner) -> Children:
+    lists = await asyncio.gather(
+        *(api.find(kind, owner.namespace, labelSelector=owner.selector_text) for kind in CHILD_KINDS)
+    )
+    children = Children(
+        {
+            kind: {name_of(item): item for item in items if _belongs(item, owner)}
+            for kind, items in zip(CHILD_KINDS, lists, strict=True)
+        }
+    )
+    await _recover_unlabelled_replicas(api, owner, children)
+    for stateful_set in children.replica_sets:
+        pod = children.pod_of(stateful_set)
+        if only_events_can_explain(pod) and (event := await _latest_event(api, pod or stateful_set)):
+            children.latest_events[name_of(stateful_set)] = event
+    return children
+
+
+def _belongs(item: Manifest, owner: Owner) -> bool:
+    if (
+        item["kind"] in ("Pod", "PersistentVolumeClaim")
+        and not labels_of(item).get(SLOT_LABEL, "").isdecimal()
+    ):
+        return False
+    return item["kind"] == "Pod" or owner.owns(item)
+
+
+async def _recover_unlabelled_replicas(api: Api, owner: Owner, children: Children) -> None:
+    """A StatefulSet that lost its label is still found through its pod."""
+    for pod in children.leaving_pods:
+        item = await api.get("StatefulSet", owner.namespace, pod["metadata"]["ownerReferences"][0]["name"])
+        if item is not None and owner.owns(item):
+            children.objects["StatefulSet"][name_of(item)] = item
+        elif item is not None:
+            del children.objects["Pod"][name_of(pod)]  # Someone else's, which carries our labels.
+
+
+async def _latest_event(api: Api, subject: Manifest) -> Manifest | None:
+    metadata = subject["metadata"]
+    events = await api.find(
+        "Event", metadata["namespace"], fieldSelector=f"involvedObject.uid={metadata['uid']}"
+    )
+    # Events of the same second are told apart by when they were stored.
+    return max(
+        events,
+        key=lambda event: (event.get("lastTimestamp") or "", int(event["metadata"]["resourceVersion"])),
+        default=None,
+    )

@@ -1,0 +1,126 @@
+# SPDX-License-Identifier: Apache-2.0
+"""From a pod's status and its latest event to the cause, in words that a condition can carry."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from pydantic import ValidationError
+
+from hostler_api.reasons import Reason
+from hostler_api.reports import FailureReport
+from hostler_operator.resources.metadata import Manifest
+
+_IMAGE_FAULTS = {"ErrImagePull", "ErrImageNeverPull", "ImagePullBackOff", "InvalidImageName"}
+_SETUP_FAULTS = {"CreateContainerConfigError", "CreateContainerError", "RunContainerError"}
+# The words of the scheduler and of quota admission for what another pod's end can cure.
+_LACK_OF_ROOM = ("Insufficient ", "Too many pods", "anti-affinity", "exceeded quota")
+_PINNED_BY_VOLUME = ("PersistentVolume's node affinity", "volume node affinity conflict")
+_DOWNLOAD_ATTEMPTS = 3
+_LONGEST_MESSAGE = 900
+
+
+@dataclass(frozen=True)
+class Fault:
+    reason: str
+    message: str
+    final: bool = False
+    """Trying again would end the same way."""
+    blocked: bool = False
+    """The engine has not had its chance to run, and waits for something outside it."""
+
+    @property
+    def lacks_room(self) -> bool:
+        return self.blocked and any(words in self.message for words in _LACK_OF_ROOM)
+
+    @property
+    def pinned_by_volume(self) -> bool:
+        return self.blocked and any(words in self.message for words in _PINNED_BY_VOLUME)
+
+
+def condition_of(pod: Manifest, kind: str) -> Manifest:
+    return next((item for item in pod["status"].get("conditions", []) if item["type"] == kind), {})
+
+
+def is_ready(pod: Manifest) -> bool:
+    return condition_of(pod, "Ready").get("status") == "True" and "deletionTimestamp" not in pod["metadata"]
+
+
+def only_events_can_explain(pod: Manifest | None) -> bool:
+    """A refused pod and a failed mount leave no trace in any status."""
+    if pod is None:
+        return True
+    waiting = {container["state"].get("waiting", {}).get("reason") for container in _containers(pod)}
+    return bool(waiting & {"ContainerCreating", "PodInitializing"})
+
+
+def diagnose(pod: Manifest | None, event: Manifest | None) -> Fault | None:
+    """`event` is the latest about the pod or, where there is no pod, about its StatefulSet."""
+    warning = event["message"] if event and event.get("type") == "Warning" else None
+    if pod is None:
+        return _blocked(Reason.POD_REFUSED, warning) if warning else None
+    if is_ready(pod) or "deletionTimestamp" in pod["metadata"]:
+        return None
+    scheduling = condition_of(pod, "PodScheduled")
+    if scheduling.get("reason") == "Unschedulable":
+        return _blocked(Reason.UNSCHEDULABLE, scheduling["message"].partition(" preemption:")[0])
+    for container in _containers(pod):
+        if fault := _diagnose_container(pod, container):
+            return fault
+    return _blocked(Reason.POD_SETUP_FAILED, warning) if warning else None
+
+
+def _containers(pod: Manifest) -> list[Manifest]:
+    return [*pod["status"].get("initContainerStatuses", []), *pod["status"].get("containerStatuses", [])]
+
+
+def _blocked(reason: Reason, message: str) -> Fault:
+    return Fault(reason, message[:_LONGEST_MESSAGE], blocked=True)
+
+
+def _diagnose_container(pod: Manifest, container: Manifest) -> Fault | None:
+    waiting = container["state"].get("waiting", {})
+    if waiting.get("reason") in _IMAGE_FAULTS:
+        remedy = "Check pod.image and pod.imagePullSecrets; the pod's events have the registry's answer."
+        return _blocked(Reason.IMAGE_PULL_FAILED, f"Cannot pull {container['image']}. {remedy}")
+    if waiting.get("reason") in _SETUP_FAULTS:
+        return _blocked(Reason.POD_SETUP_FAILED, waiting.get("message", waiting["reason"]))
+    # A container that has started since its last exit is over it, and so is an init container that is done.
+    if container.get("started") or container.get("ready"):
+        return None
+    ended = container["state"].get("terminated") or container.get("lastState", {}).get("terminated")
+    return _diagnose_exit(pod["spec"]["containers"][0], ended, container["restartCount"]) if ended else None
+
+
+def _diagnose_exit(engine: Manifest, ended: Manifest, restarts: int) -> Fault:
+    message = ended.get("message", "").strip()
+    if ended.get("reason") == "OOMKilled":
+        limit = engine.get("resources", {}).get("limits", {}).get("memory")
+        cause = f"passed its memory limit of {limit}" if limit else "ran its node out of memory"
+        remedy = "Raise resources.limits.memory, or lower kvCache.dram.size."
+        return Fault(Reason.HOST_OUT_OF_MEMORY, f"The engine {cause}. {remedy}", final=True)
+    if report := _failure_report(message):
+        may_pass = report.reason == Reason.MODEL_DOWNLOAD_FAILED and restarts < _DOWNLOAD_ATTEMPTS
+        return Fault(report.reason, report.message[:_LONGEST_MESSAGE], final=not may_pass)
+    if _was_stopped_by_startup_probe(engine["startupProbe"], ended):
+        return Fault(
+            Reason.STARTUP_TIMED_OUT, "The engine was not ready within pod.startupTimeout.", final=True
+        )
+    last_words = f": {message.splitlines()[-1][:_LONGEST_MESSAGE]}" if message else "."
+    message = f"The engine exited with status {ended['exitCode']}{last_words}"
+    return Fault(Reason.ENGINE_CRASHED, message, final=restarts > 0)
+
+
+def _failure_report(message: str) -> FailureReport | None:
+    try:
+        return FailureReport.model_validate_json(message)
+    except ValidationError:
+        return None
+
+
+def _was_stopped_by_startup_probe(probe: Manifest, ended: Manifest) -> bool:
+    """The kubelet says so only in an event. It shows in the time: the engine ended as its budget did."""
+    if not ended.get("startedAt") or not ended.get("finishedAt"):
+        return False
+    lifetime = datetime.fromisoformat(ended["finishedAt"]) - datetime.fromisoformat(ended["startedAt"])
+    overrun = lifetime.total_seconds() - probe["periodSeconds"] * (probe["failureThreshold"] - 1)
+    return bool(0 <= overrun <= 60 and ended["exitCode"] in (0, 143))

@@ -1,0 +1,103 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Turns a manifest, or a model's name alone, into an engine process."""
+
+import hashlib
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+from hostler_api.deployment import API_VERSION, KIND, InferenceDeployment
+from hostler_api.engine_config import EngineConfig
+from hostler_api.errors import HostlerError
+from hostler_api.reasons import Reason
+from hostler_operator.engine_config import Surroundings, engine_config
+from hostler_operator.manifests import parse
+
+
+@dataclass(frozen=True)
+class Launch:
+    config: EngineConfig
+    environment: dict[str, str]
+    unused_fields: list[str]
+    """Fields of the manifest that mean something only on a cluster."""
+
+
+def deployment_of(model: str) -> InferenceDeployment:
+    """The manifest that `hostler serve MODEL` stands for. The model is served under the name as typed."""
+    if "://" in model:
+        source = model
+    elif Path(model).is_dir():
+        source = f"file://{Path(model).resolve()}"
+    elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) and not model.endswith((".yaml", ".yml")):
+        source = f"hf://{model}"
+    else:
+        remedy = "For a manifest, use -f FILE."
+        raise HostlerError(Reason.MODEL_NOT_FOUND, f"{model} is neither a folder nor owner/name. {remedy}")
+    document = {
+        "apiVersion": API_VERSION,
+        "kind": KIND,
+        "metadata": {"name": "local"},
+        "spec": {"model": {"source": source, "names": [model.removeprefix("hf://")]}},
+    }
+    return parse(InferenceDeployment, document, "MODEL")
+
+
+def plan_launch(deployment: InferenceDeployment, environment: Mapping[str, str]) -> Launch:
+    name, spec = deployment.metadata.name, deployment.spec
+    if spec.model.scheme == "pvc":
+        message = "spec.model.source: a claim exists only on a cluster. Use file:// or hf:// here."
+        raise HostlerError(Reason.INVALID_CONFIG, message)
+    if spec.auth is not None and not environment.get("HOSTLER_API_KEY"):
+        message = "spec.auth: the manifest asks for an API key. Set it in HOSTLER_API_KEY."
+        raise HostlerError(Reason.INVALID_CONFIG, message)
+    nvme_path = spec.kv_cache.nvme.path if spec.kv_cache.nvme else None
+    surroundings = Surroundings(spec.model.source, nvme_path, device_without_gpu="Auto")
+    config = engine_config(name, spec, surroundings)
+    if "drain_delay" not in spec.server.model_fields_set:  # No router has to learn that this engine stops.
+        config = config.model_copy(update={"server": config.server.model_copy(update={"drain_delay": "0s"})})
+    variables = {"HF_ENDPOINT": spec.model.mirror} if spec.model.mirror else {}
+    variables |= {entry.name: entry.value or "" for entry in spec.pod.env if entry.value_from is None}
+    return Launch(config, {**environment, **variables}, _unused_fields(deployment))
+
+
+def become_engine(launch: Launch, host: str, port: int) -> NoReturn:
+    """Replaces this process, so that signals and the exit status need no go-between."""
+    if importlib.util.find_spec("torch") is None:
+        message = "The engine is not installed. Install Hostler with its `engine` extra."
+        raise HostlerError(Reason.INVALID_CONFIG, message)
+    text = launch.config.to_json()
+    folder = _cache_folder(launch.environment) / "configs"
+    path = folder / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.json"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        draft = path.with_suffix(f".{os.getpid()}")  # An engine with the same config may be reading it.
+        draft.write_text(text)
+        draft.replace(path)
+    except OSError as error:
+        message = f"Cannot write to {folder}: {error.strerror}. Set HOSTLER_CACHE_DIR to a writable folder."
+        raise HostlerError(Reason.INVALID_CONFIG, message) from None
+    arguments = ["serve", "--config", str(path), "--host", host, "--port", str(port)]
+    os.execve(sys.executable, [sys.executable, "-m", "hostler_engine", *arguments], launch.environment)
+
+
+def _cache_folder(environment: Mapping[str, str]) -> Path:
+    return Path(environment.get("HOSTLER_CACHE_DIR") or Path.home() / ".cache/hostler").absolute()
+
+
+def _unused_fields(deployment: InferenceDeployment) -> list[str]:
+    spec = deployment.spec
+    written = spec.model_dump(exclude_unset=True)
+    fields = [f"model.{field}" for field in written["model"] if field in ("cache", "tokenSecretRef")]
+    fields += [f"pod.{field}" for field in written.get("pod", {}) if field != "env"]
+    fields += [f"pod.env[{entry.name}]" for entry in spec.pod.env if entry.value_from is not None]
+    fields += [field for field in ("resources", "rollout") if field in written]
+    if spec.replicas != 1:
+        fields.append("replicas")
+    if spec.kv_cache.nvme and spec.kv_cache.nvme.storage_class_name:
+        fields.append("kvCache.nvme.storageClassName")
+    return fields

@@ -1,0 +1,33 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Pins a revision to the commit that its branch names today, so that all its pods load the same weights."""
+
+import logging
+import re
+from urllib.parse import quote
+
+import httpx
+
+from hostler_api.spec.model import ModelSpec
+
+_HUB = "https://huggingface.co"
+_COMMIT = re.compile("[0-9a-f]{40}")
+_log = logging.getLogger(__name__)
+
+
+async def resolve_commit(model: ModelSpec, chart_mirror: str | None) -> str | None:
+    """None where the hub will not say. The engine then resolves the branch, and reports any fault."""
+    revision = model.revision or "main"
+    if _COMMIT.fullmatch(revision):
+        return revision
+    # The operator calls no address that a manifest gives it, and reads no token.
+    if model.scheme != "hf" or model.mirror not in (None, chart_mirror):
+        return None
+    hub = (chart_mirror or _HUB).rstrip("/")
+    url = f"{hub}/api/models/{model.location}/revision/{quote(revision, safe='')}"
+    try:
+        async with httpx.AsyncClient(timeout=5) as client:
+            commit = (await client.get(url)).raise_for_status().json()["sha"]
+        return commit if _COMMIT.fullmatch(commit) else None
+    except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, KeyError, TypeError) as error:
+        _log.info("Cannot pin %s to a commit: %s", model.source, type(error).__name__)
+        return None

@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Pure builders: a spec goes in, Kubernetes objects come out."""

@@ -1,0 +1,67 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The names, labels and ownership that a deployment's objects share."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from hostler_api.deployment import API_VERSION, GROUP, KIND
+
+Manifest = dict[str, Any]
+
+DEPLOYMENT_LABEL = f"{GROUP}/deployment"
+REVISION_LABEL = f"{GROUP}/revision"
+SLOT_LABEL = f"{GROUP}/slot"
+SERVING_LABEL = f"{GROUP}/serving"
+RESTART_ANNOTATION = f"{GROUP}/restart"
+PORT = 8000
+
+
+@dataclass(frozen=True)
+class Owner:
+    """The InferenceDeployment that objects are made for. It has no uid when they are only printed."""
+
+    name: str
+    namespace: str
+    uid: str | None = None
+
+    @property
+    def selector(self) -> dict[str, str]:
+        return {DEPLOYMENT_LABEL: self.name}
+
+    @property
+    def selector_text(self) -> str:
+        return f"{DEPLOYMENT_LABEL}={self.name}"
+
+    @property
+    def labels(self) -> dict[str, str]:
+        standard = {"app.kubernetes.io/name": "hostler-engine", "app.kubernetes.io/managed-by": "hostler"}
+        return standard | self.selector
+
+    @property
+    def reference(self) -> Manifest:
+        return {"apiVersion": API_VERSION, "kind": KIND, "name": self.name, "uid": self.uid}
+
+    def child(self, api_version: str, kind: str, name: str, labels: dict[str, str] | None = None) -> Manifest:
+        metadata: Manifest = {
+            "name": name,
+            "namespace": self.namespace,
+            "labels": self.labels | (labels or {}),
+        }
+        if self.uid is not None:
+            metadata["ownerReferences"] = [self.reference | {"controller": True, "blockOwnerDeletion": True}]
+        return {"apiVersion": api_version, "kind": kind, "metadata": metadata}
+
+    def owns(self, item: Manifest) -> bool:
+        return any(reference["uid"] == self.uid for reference in item["metadata"].get("ownerReferences", []))
+
+
+def name_of(item: Manifest) -> str:
+    return str(item["metadata"]["name"])
+
+
+def labels_of(item: Manifest) -> dict[str, str]:
+    return dict(item.get("metadata", {}).get("labels") or {})
+
+
+def without_empty(fields: Manifest) -> Manifest:
+    return {name: value for name, value in fields.items() if value not in (None, [], {})}

@@ -1,0 +1,113 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The pod that runs an engine."""
+
+import math
+
+from hostler_api.deployment import DeploymentSpec
+from hostler_api.durations import seconds
+from hostler_api.spec.pod import PodSettings
+from hostler_api.spec.resources import GPU
+from hostler_operator.resources.metadata import PORT, Manifest, without_empty
+from hostler_operator.resources.pod_settings import last_of_each
+from hostler_operator.resources.volumes import CA_FILE, CACHE_FOLDER, CONFIG_FILE, shared_mounts
+
+ENGINE_CONTAINER = "engine"
+CONTAINER_SECURITY = {
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "readOnlyRootFilesystem": True,
+}
+_USER = 10001
+_STARTUP_TIMEOUT = "1h"
+_STARTUP_PERIOD_SECONDS = 5
+_GRACE_SECONDS = 300
+_EXIT_SECONDS = 15  # Of the grace period, for the engine to flush its tiers and exit.
+_COPIED_FIELDS = ("affinity", "imagePullSecrets", "nodeSelector", "priorityClassName", "runtimeClassName")
+
+
+def drain_seconds(pod: PodSettings) -> int:
+    return (pod.termination_grace_period_seconds or _GRACE_SECONDS) - _EXIT_SECONDS
+
+
+def pod_template(spec: DeploymentSpec, pod: PodSettings, mirror: str | None, config_map: str) -> Manifest:
+    """`pod` is the spec's, already merged with the chart's defaults."""
+    written = pod.model_dump(exclude_unset=True)
+    mounts = shared_mounts(spec, pod, config_map)
+    volume_mounts = [*(mount.volume_mount for mount in mounts), *written.get("volumeMounts", [])]
+    gpu_toleration = {"key": GPU, "operator": "Exists", "effect": "NoSchedule"}
+    container = {
+        "name": ENGINE_CONTAINER,
+        "image": pod.image,
+        "imagePullPolicy": pod.image_pull_policy,
+        "command": ["hostler-engine", "serve"],
+        "args": [
+            *(f"--config={CONFIG_FILE}", f"--port={PORT}"),
+            "--termination-log=/dev/termination-log",
+        ],
+        "ports": [{"name": "http", "containerPort": PORT}],
+        "env": last_of_each([*_environment(spec, pod, mirror), *written.get("env", [])], "name"),
+        "resources": spec.resources.model_dump(exclude_unset=True),
+        "volumeMounts": last_of_each(volume_mounts, "mountPath"),
+        **_probes(pod),
+        "securityContext": CONTAINER_SECURITY,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    pod_spec = {
+        "containers": [without_empty(container)],
+        "volumes": [*(mount.volume for mount in mounts), *written.get("volumes", [])],
+        "tolerations": [
+            *written.get("tolerations", []),
+            *([gpu_toleration] if spec.resources.has_gpu else []),
+        ],
+        **{field: written.get(field) for field in _COPIED_FIELDS},
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": pod.termination_grace_period_seconds or _GRACE_SECONDS,
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": pod.run_as_user or _USER,
+            "runAsGroup": pod.fs_group or _USER,
+            "fsGroup": pod.fs_group or _USER,
+            "fsGroupChangePolicy": "OnRootMismatch",  # Or each start would visit every file of the caches.
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+    }
+    metadata = {"labels": pod.labels, "annotations": pod.annotations}
+    return {"metadata": without_empty(metadata), "spec": without_empty(pod_spec)}
+
+
+def _environment(spec: DeploymentSpec, pod: PodSettings, mirror: str | None) -> list[Manifest]:
+    values = {
+        # The user has no entry in /etc/passwd, and torch asks for its name and home.
+        "USER": "hostler",
+        "HOME": "/tmp",
+        "HF_HOME": f"{CACHE_FOLDER}/huggingface",
+        "HOSTLER_CACHE_DIR": f"{CACHE_FOLDER}/engine",
+    }
+    if mirror is not None and spec.model.scheme == "hf":
+        values["HF_ENDPOINT"] = mirror
+    if pod.proxy is not None:
+        direct = ",".join(["localhost", "127.0.0.1", *pod.proxy.no_proxy])
+        values |= {"HTTP_PROXY": pod.proxy.url, "HTTPS_PROXY": pod.proxy.url, "NO_PROXY": direct}
+    if pod.ca_bundle is not None:
+        values["SSL_CERT_FILE"] = str(CA_FILE)
+    # The kubelet would expand $(NAME) in a value, and turns $$ back into $.
+    variables: list[Manifest] = [
+        {"name": name, "value": value.replace("$", "$$")} for name, value in values.items()
+    ]
+    if token := spec.model.token_secret_ref:
+        variables.append({"name": "HF_TOKEN", "valueFrom": {"secretKeyRef": token.model_dump()}})
+    return variables
+
+
+def _probes(pod: PodSettings) -> Manifest:
+    def probe(path: str, period: int, failures: int) -> Manifest:
+        timing = {"periodSeconds": period, "timeoutSeconds": 5, "failureThreshold": failures}
+        return {"httpGet": {"path": path, "port": "http"}, **timing}
+
+    attempts = math.ceil(seconds(pod.startup_timeout or _STARTUP_TIMEOUT) / _STARTUP_PERIOD_SECONDS)
+    return {
+        "startupProbe": probe("/ready", _STARTUP_PERIOD_SECONDS, min(attempts, 2**31 - 1)),
+        "readinessProbe": probe("/ready", period=2, failures=2),
+        "livenessProbe": probe("/health", period=10, failures=15),  # Outlasts a restart in place.
+    }

@@ -1,0 +1,18 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`hostler render`: the objects of a deployment that has settled."""
+
+from hostler_api.defaults import Defaults
+from hostler_api.deployment import InferenceDeployment
+from hostler_operator.resources.metadata import Manifest, Owner
+from hostler_operator.resources.replica import claims, stateful_set
+from hostler_operator.resources.revision import config_map, controller_revision, make_revision
+from hostler_operator.resources.service import disruption_budget, service
+
+
+def render_objects(deployment: InferenceDeployment, defaults: Defaults, namespace: str) -> list[Manifest]:
+    owner = Owner(deployment.metadata.name, deployment.metadata.namespace or namespace)
+    revision = make_revision(deployment, defaults)
+    objects = [controller_revision(owner, revision, number=1), config_map(owner, revision)]
+    for slot in range(deployment.spec.replicas):
+        objects += [*claims(owner, revision, slot), stateful_set(owner, revision, slot, admitted=True)]
+    return [*objects, service(owner), disruption_budget(owner)]

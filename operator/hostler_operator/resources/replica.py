@@ -1,0 +1,99 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A replica: one StatefulSet, and the storage of its slot.
+
+No two pods of a deployment hold the same slot at once. Claims and node folders are named after the slot,
+which is how they outlive pods and revisions, and yet serve one pod at a time.
+"""
+
+import copy
+from pathlib import PurePosixPath
+
+from hostler_operator.resources.comparison import digest
+from hostler_operator.resources.metadata import (
+    REVISION_LABEL,
+    SERVING_LABEL,
+    SLOT_LABEL,
+    Manifest,
+    Owner,
+    labels_of,
+    without_empty,
+)
+from hostler_operator.resources.pod_settings import last_of_each
+from hostler_operator.resources.pod_template import CONTAINER_SECURITY
+from hostler_operator.resources.revision import Revision
+from hostler_operator.resources.volumes import LentVolume, Mount
+
+
+def replica_name(revision: str, slot: int) -> str:
+    return f"{revision}-{slot}"
+
+
+def stateful_set(owner: Owner, revision: Revision, slot: int, admitted: bool) -> Manifest:
+    identity = {REVISION_LABEL: revision.name, SLOT_LABEL: str(slot)}
+    template = copy.deepcopy(revision.pod_template)
+    own_labels = {key: value for key, value in labels_of(template).items() if key != SERVING_LABEL}
+    # With the label in the template, a pod that is made anew serves even while the operator is down.
+    serving = {SERVING_LABEL: "true"} if admitted else {}
+    template["metadata"]["labels"] = own_labels | owner.labels | identity | serving
+    for volume in revision.lent_volumes:
+        _lend(template["spec"], owner, volume, slot)
+    return owner.child("apps/v1", "StatefulSet", replica_name(revision.name, slot), identity) | {
+        "spec": {
+            "replicas": 1,
+            "serviceName": owner.name,
+            "podManagementPolicy": "Parallel",
+            "updateStrategy": {"type": "OnDelete"},  # Admitting or repairing a replica must not restart it.
+            "selector": {"matchLabels": owner.selector | identity},
+            "template": template,
+        }
+    }
+
+
+def claims(owner: Owner, revision: Revision, slot: int) -> list[Manifest]:
+    return [_claim(owner, volume, slot) for volume in revision.lent_volumes if volume.node_path is None]
+
+
+def _claim(owner: Owner, volume: LentVolume, slot: int) -> Manifest:
+    spec = {
+        "accessModes": ["ReadWriteOnce"],
+        "storageClassName": volume.storage_class_name,
+        "resources": {"requests": {"storage": volume.size}},
+    }
+    claim = owner.child(
+        "v1", "PersistentVolumeClaim", _claim_name(owner, volume, slot), {SLOT_LABEL: str(slot)}
+    )
+    return claim | {"spec": without_empty(spec)}
+
+
+def _claim_name(owner: Owner, volume: LentVolume, slot: int) -> str:
+    """A claim's class cannot change, nor often its size, so other settings mean another claim."""
+    settings = digest({"size": volume.size, "class": volume.storage_class_name})
+    return f"{owner.name}-{volume.purpose}-{settings}-{slot}"
+
+
+def _lend(pod: Manifest, owner: Owner, volume: LentVolume, slot: int) -> None:
+    if volume.node_path is None:
+        source = {"persistentVolumeClaim": {"claimName": _claim_name(owner, volume, slot)}}
+    else:
+        folder = PurePosixPath(volume.node_path, owner.namespace, f"{owner.name}-{slot}")
+        source = {"hostPath": {"path": str(folder), "type": "DirectoryOrCreate"}}
+    mount = Mount(volume.purpose, volume.mount_path, source)
+    engine = pod["containers"][0]
+    pod["volumes"].append(mount.volume)
+    engine["volumeMounts"] = last_of_each([mount.volume_mount, *engine["volumeMounts"]], "mountPath")
+    if volume.node_path is not None:
+        pod.setdefault("initContainers", []).append(_hand_over(pod, mount))
+
+
+def _hand_over(pod: Manifest, mount: Mount) -> Manifest:
+    """The kubelet makes a node's folder for root, and fsGroup does not apply to it."""
+    engine, security = pod["containers"][0], pod["securityContext"]
+    as_root = {"runAsNonRoot": False, "runAsUser": 0, "capabilities": {"drop": ["ALL"], "add": ["CHOWN"]}}
+    return {
+        "name": f"own-{mount.purpose}",
+        **{field: engine[field] for field in ("image", "imagePullPolicy", "resources") if field in engine},
+        "command": ["chown", f"{security['runAsUser']}:{security['runAsGroup']}", str(mount.path)],
+        "volumeMounts": [mount.volume_mount],
+        "securityContext": CONTAINER_SECURITY | as_root,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }

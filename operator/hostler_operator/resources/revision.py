@@ -1,0 +1,84 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A revision: all that decides what a pod runs, worked out once and stored in the cluster.
+
+Repair, scaling and rollback build from this record, so a newer operator or chart restarts nothing.
+"""
+
+import json
+from typing import Any, Literal
+
+from hostler_api.defaults import Defaults
+from hostler_api.deployment import DeploymentSpec, InferenceDeployment
+from hostler_api.errors import HostlerError
+from hostler_api.reasons import Reason
+from hostler_api.reports import Report
+from hostler_operator.engine_config import Surroundings, engine_config
+from hostler_operator.resources import volumes
+from hostler_operator.resources.comparison import digest
+from hostler_operator.resources.metadata import RESTART_ANNOTATION, REVISION_LABEL, Manifest, Owner, name_of
+from hostler_operator.resources.pod_settings import merge_settings
+from hostler_operator.resources.pod_template import drain_seconds, pod_template
+
+
+class Revision(Report):
+    version: Literal[1] = 1
+    name: str
+    spec: dict[str, Any]
+    """The hashed fields, as they were written."""
+    image: str
+    model_commit: str | None = None
+    pod_template: Manifest
+    engine_config: dict[str, Any]
+    lent_volumes: list[volumes.LentVolume]
+
+
+def revision_name(deployment: InferenceDeployment) -> str:
+    restart = deployment.metadata.annotations.get(RESTART_ANNOTATION)
+    return (
+        f"{deployment.metadata.name}-{digest({'spec': _hashed_fields(deployment.spec), 'restart': restart})}"
+    )
+
+
+def make_revision(deployment: InferenceDeployment, defaults: Defaults, commit: str | None = None) -> Revision:
+    name, spec = revision_name(deployment), deployment.spec
+    pod = merge_settings(defaults.pod, spec.pod)
+    surroundings = Surroundings(
+        source=volumes.source_in_pod(spec.model),
+        nvme_path=volumes.NVME_FOLDER,
+        device_without_gpu="CPU",  # Some runtimes show a pod the GPUs that it never asked for.
+        commit=commit,
+        api_keys_file=str(volumes.API_KEYS_FILE) if spec.auth else None,
+        drain_seconds=drain_seconds(pod),
+    )
+    return Revision(
+        name=name,
+        spec=_hashed_fields(spec),
+        image=str(pod.image),
+        model_commit=commit,
+        pod_template=pod_template(spec, pod, spec.model.mirror or defaults.mirror, config_map=name),
+        engine_config=json.loads(engine_config(deployment.metadata.name, spec, surroundings).to_json()),
+        lent_volumes=volumes.lent_volumes(spec),
+    )
+
+
+def controller_revision(owner: Owner, revision: Revision, number: int) -> Manifest:
+    stored = owner.child("apps/v1", "ControllerRevision", revision.name, {REVISION_LABEL: revision.name})
+    return stored | {"revision": number, "data": revision.model_dump(exclude_none=True)}
+
+
+def read_revision(stored: Manifest) -> Revision:
+    if (version := stored["data"].get("version")) != 1:
+        message = (
+            f"Revision {name_of(stored)} has format {version}. Upgrade the operator, which reads only 1."
+        )
+        raise HostlerError(Reason.RECONCILE_FAILED, message)
+    return Revision.model_validate(stored["data"])
+
+
+def config_map(owner: Owner, revision: Revision) -> Manifest:
+    data = {volumes.CONFIG_FILE.name: json.dumps(revision.engine_config, sort_keys=True)}
+    return owner.child("v1", "ConfigMap", revision.name, {REVISION_LABEL: revision.name}) | {"data": data}
+
+
+def _hashed_fields(spec: DeploymentSpec) -> dict[str, Any]:
+    return spec.model_dump(exclude={"replicas", "rollout"}, exclude_unset=True)

@@ -1,0 +1,104 @@
+# SPDX-License-Identifier: Apache-2.0
+"""From the objects in the cluster to what the planner is told."""
+
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+
+from hostler_api.deployment import InferenceDeployment
+from hostler_api.durations import seconds
+from hostler_operator.health.diagnosis import condition_of, diagnose, is_ready
+from hostler_operator.resources.metadata import (
+    REVISION_LABEL,
+    SERVING_LABEL,
+    SLOT_LABEL,
+    Manifest,
+    labels_of,
+    name_of,
+)
+from hostler_operator.resources.revision import Revision
+from hostler_operator.rollout.state import Observation, Replica
+
+_OVERDUE = timedelta(seconds=60)
+
+
+@dataclass
+class Children:
+    """A deployment's objects, by kind and name."""
+
+    objects: dict[str, dict[str, Manifest]]
+    latest_events: dict[str, Manifest] = field(default_factory=dict)
+    """By the name of the StatefulSet that each one explains."""
+
+    def __getitem__(self, kind: str) -> dict[str, Manifest]:
+        return self.objects.get(kind, {})
+
+    def pod_of(self, stateful_set: Manifest) -> Manifest | None:
+        pod = self["Pod"].get(f"{name_of(stateful_set)}-0")
+        owners = pod["metadata"].get("ownerReferences", []) if pod else []
+        return pod if any(owner["uid"] == stateful_set["metadata"]["uid"] for owner in owners) else None
+
+    @property
+    def replica_sets(self) -> list[Manifest]:
+        return [item for item in self["StatefulSet"].values() if "deletionTimestamp" not in item["metadata"]]
+
+    @property
+    def leaving_pods(self) -> list[Manifest]:
+        """Pods whose replica has been stopped."""
+        held = [name_of(pod) for item in self.replica_sets if (pod := self.pod_of(item))]
+        return [
+            pod
+            for name, pod in self["Pod"].items()
+            if name not in held and pod["metadata"].get("ownerReferences") and SLOT_LABEL in labels_of(pod)
+        ]
+
+
+def observe(
+    deployment: InferenceDeployment, target: Revision, children: Children, now: datetime
+) -> Observation:
+    spec, current = deployment.spec, deployment.status.current_revision
+    stalled_since = now - timedelta(seconds=min(seconds(spec.rollout.stall_timeout), 1e9))
+    leaving = children.leaving_pods
+    return Observation(
+        desired=spec.replicas,
+        target=target.name,
+        current=current if current in children["ControllerRevision"] else None,
+        failed=deployment.status.failed_revision,
+        strategy=spec.rollout.strategy,
+        replicas=tuple(_replica(item, children, now, stalled_since) for item in children.replica_sets),
+        draining_slots=frozenset(slot_of(pod) for pod in leaving if not _is_lost(pod, now)),
+        lost_slots=frozenset(slot_of(pod) for pod in leaving if _is_lost(pod, now)),
+        lends_volumes=bool(target.lent_volumes),
+    )
+
+
+def slot_of(item: Manifest) -> int:
+    return int(labels_of(item)[SLOT_LABEL])
+
+
+def _replica(stateful_set: Manifest, children: Children, now: datetime, stalled_since: datetime) -> Replica:
+    identity = stateful_set["spec"]["selector"]["matchLabels"]  # Unlike labels, nobody can change it.
+    pod = children.pod_of(stateful_set)
+    fault = diagnose(pod, children.latest_events.get(name_of(stateful_set)))
+    born = datetime.fromisoformat((pod or stateful_set)["metadata"]["creationTimestamp"])
+    ready = pod is not None and is_ready(pod)
+    return Replica(
+        revision=identity[REVISION_LABEL],
+        slot=int(identity[SLOT_LABEL]),
+        admitted=labels_of(stateful_set["spec"]["template"]).get(SERVING_LABEL) == "true",
+        ready=ready,
+        serving=ready and labels_of(pod or {}).get(SERVING_LABEL) == "true",
+        fault=fault,
+        stalled=fault is not None and fault.blocked and born < stalled_since,
+        lost=pod is not None and _is_lost(pod, now),
+    )
+
+
+def _is_lost(pod: Manifest, now: datetime) -> bool:
+    """No kubelet confirms the end of a pod on a lost node, so its StatefulSet would wait for ever."""
+    deadline = pod["metadata"].get("deletionTimestamp")
+    if deadline is None:
+        return False
+    node_is_gone = condition_of(pod, "Ready").get("status") != "True" and (
+        condition_of(pod, "DisruptionTarget").get("reason") == "DeletionByTaintManager"
+    )
+    return node_is_gone or now > datetime.fromisoformat(deadline) + _OVERDUE

@@ -1,0 +1,99 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Decides the next step from what is observed alone, so the operator may stop between any two actions."""
+
+from itertools import count, islice
+
+from hostler_api.status import FailedRevision
+from hostler_operator.rollout.state import Observation, Plan, Replica, Start
+
+
+def make_plan(seen: Observation) -> Plan:
+    failed = _failure_of_target(seen)
+    wanted = seen.current if failed and seen.current else seen.target
+    plan = Plan(wanted, seen.current, failed, kept=list(seen.replicas))
+    _stop_hopeless(plan)
+    _stop_surplus(seen, plan)
+    if not plan.stops and not seen.draining_slots:
+        _make_room(seen, plan)
+    if not plan.stops:
+        _start_missing(seen, plan)
+    if not plan.old and any(replica.serving for replica in plan.new):
+        plan.current = wanted
+    plan.admissions = [replica for replica in plan.kept if not replica.admitted and _is_proven(replica, plan)]
+    return plan
+
+
+def _is_proven(replica: Replica, plan: Plan) -> bool:
+    """The one gate in front of the Service."""
+    return replica.ready or replica.revision == plan.current
+
+
+def _failure_of_target(seen: Observation) -> FailedRevision | None:
+    """A revision is given up only where there is another to return to. A first one keeps trying."""
+    if seen.current in (None, seen.target):
+        return None
+    if seen.failed is not None and seen.failed.name == seen.target:
+        return seen.failed
+    for replica in seen.replicas:
+        if replica.revision != seen.target or (fault := replica.fault) is None:
+            continue
+        if fault.final or (replica.stalled and not _can_make_room(seen, replica)):
+            return FailedRevision(name=seen.target, reason=fault.reason, message=fault.message)
+    return None
+
+
+def _stop_hopeless(plan: Plan) -> None:
+    for replica in list(plan.kept):
+        if replica.lost:
+            plan.stop(replica, "its node is lost")
+        elif replica.revision not in (plan.wanted, plan.current) and not replica.admitted:
+            plan.stop(
+                replica, "its revision has failed" if plan.failed else "the spec changed before it served"
+            )
+        elif replica.stalled and replica.fault is not None and replica.fault.pinned_by_volume:
+            plan.stop(replica, "its claims tie it to a node that cannot run it", release_claims=True)
+
+
+def _stop_surplus(seen: Observation, plan: Plan) -> None:
+    for replica in _least_useful(plan.new)[: max(0, len(plan.new) - seen.desired)]:
+        plan.stop(replica, f"spec.replicas is {seen.desired}")
+    surplus = len(plan.old) + sum(replica.serving for replica in plan.new) - seen.desired
+    for replica in _least_useful(plan.old)[: max(0, surplus)]:
+        plan.stop(replica, f"{plan.wanted} takes its place")
+
+
+def _make_room(seen: Observation, plan: Plan) -> None:
+    if not plan.old:
+        return
+    yielding = _least_useful(plan.old)[0]
+    if seen.strategy == "StopFirst":
+        if len(plan.kept) >= seen.desired and all(replica.serving for replica in plan.new):
+            plan.stop(yielding, "rollout.strategy is StopFirst")
+    elif waiting := next((replica for replica in plan.new if _can_make_room(seen, replica)), None):
+        plan.stop(yielding, f"the cluster has no room for {plan.wanted} beside it")
+        plan.stop(waiting, "it starts again once there is room, with the storage of the replica that yields")
+
+
+def _can_make_room(seen: Observation, waiting: Replica) -> bool:
+    """Only a surplus replica may push an old one out, so a revision that never fits costs at most one."""
+    lacks_room = waiting.fault is not None and waiting.fault.lacks_room
+    return seen.strategy == "Auto" and lacks_room and len(seen.replicas) > seen.desired
+
+
+def _start_missing(seen: Observation, plan: Plan) -> None:
+    rolling = bool(plan.old) or plan.wanted != plan.current
+    if seen.draining_slots and (rolling or seen.lends_volumes):
+        return  # The draining pod holds the device and the volumes that its successor needs.
+    missing = seen.desired - len(plan.new)
+    why = f"{len(plan.new)} of {seen.desired} replicas of {plan.wanted} exist"
+    if plan.old:
+        most = seen.desired + (seen.strategy != "StopFirst")
+        one_more = len(plan.kept) < most and all(replica.serving for replica in plan.new)
+        missing = min(missing, int(one_more))
+    taken = {replica.slot for replica in seen.replicas} | seen.draining_slots | seen.lost_slots
+    for slot in islice((slot for slot in count() if slot not in taken), missing):
+        plan.starts.append(Start(plan.wanted, slot, admitted=plan.wanted == plan.current, why=why))
+
+
+def _least_useful(replicas: list[Replica]) -> list[Replica]:
+    return sorted(replicas, key=lambda replica: (replica.serving, replica.fault is None, -replica.slot))

@@ -1,0 +1,50 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Which stored revisions and lent claims a deployment no longer needs."""
+
+from collections.abc import Iterable
+
+from hostler_operator.resources.metadata import REVISION_LABEL, Manifest, Owner, labels_of, name_of
+from hostler_operator.resources.replica import claims
+from hostler_operator.resources.revision import Revision
+from hostler_operator.rollout.observation import Children, slot_of
+from hostler_operator.rollout.state import Observation, Plan
+
+HISTORY = 5
+
+
+def revisions_in_use(seen: Observation, plan: Plan, children: Children) -> set[str]:
+    running = {labels_of(pod).get(REVISION_LABEL) for pod in children["Pod"].values()}
+    named = {seen.target, seen.current, plan.current, *(replica.revision for replica in seen.replicas)}
+    return {name for name in running | named if name}
+
+
+def expired_revisions(children: Children, in_use: set[str]) -> list[Manifest]:
+    """The ControllerRevisions past the history, and the ConfigMaps that no pod can need."""
+    unused = [item for name, item in children["ControllerRevision"].items() if name not in in_use]
+    unused.sort(key=lambda item: item["revision"], reverse=True)
+    configs = [item for name, item in children["ConfigMap"].items() if name not in in_use]
+    return [
+        *unused[HISTORY:],
+        *(item for item in configs if labels_of(item).get(REVISION_LABEL) == name_of(item)),
+    ]
+
+
+def spare_claims(
+    owner: Owner, children: Children, in_use: Iterable[Revision], busy: set[int]
+) -> list[Manifest]:
+    """A claim that is not lent stays only if it holds something that a revision in use could take over."""
+    revisions = list(in_use)
+    mounted = {
+        volume.get("persistentVolumeClaim", {}).get("claimName")
+        for pod in children["Pod"].values()
+        for volume in pod["spec"].get("volumes", [])
+    }
+    spare = []
+    for name, claim in children["PersistentVolumeClaim"].items():
+        if name in mounted or "deletionTimestamp" in claim["metadata"]:
+            continue
+        slot = slot_of(claim)
+        fits = any(name_of(item) == name for revision in revisions for item in claims(owner, revision, slot))
+        if not fits or (slot not in busy and claim["status"].get("phase") != "Bound"):
+            spare.append(claim)
+    return spare

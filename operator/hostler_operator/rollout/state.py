@@ -1,0 +1,81 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What the planner is told, and what it answers."""
+
+from dataclasses import dataclass, field
+
+from hostler_api.deployment import Strategy
+from hostler_api.status import FailedRevision
+from hostler_operator.health.diagnosis import Fault
+
+
+@dataclass(frozen=True)
+class Replica:
+    revision: str
+    slot: int
+    admitted: bool = False
+    """It may take traffic whenever it is ready."""
+    ready: bool = False
+    serving: bool = False
+    """It is ready, and the Service selects it."""
+    fault: Fault | None = None
+    stalled: bool = False
+    """Its fault has blocked it for longer than rollout.stallTimeout."""
+    lost: bool = False
+    """Its node no longer answers."""
+
+
+@dataclass(frozen=True)
+class Observation:
+    desired: int
+    target: str
+    """The revision that the spec asks for."""
+    current: str | None = None
+    """The last revision that served alone, if it is still stored."""
+    failed: FailedRevision | None = None
+    strategy: Strategy = "Auto"
+    replicas: tuple[Replica, ...] = ()
+    draining_slots: frozenset[int] = frozenset()
+    """Slots of pods whose replica is gone, but which still finish their streams."""
+    lost_slots: frozenset[int] = frozenset()
+    """Slots of such pods on lost nodes. They may never end."""
+    lends_volumes: bool = False
+
+
+@dataclass(frozen=True)
+class Start:
+    revision: str
+    slot: int
+    admitted: bool
+    why: str
+
+
+@dataclass(frozen=True)
+class Stop:
+    replica: Replica
+    why: str
+    release_claims: bool = False
+
+
+@dataclass
+class Plan:
+    wanted: str
+    """The revision that should serve: the target, or the current one if the target has failed."""
+    current: str | None
+    failed: FailedRevision | None
+    starts: list[Start] = field(default_factory=list)
+    admissions: list[Replica] = field(default_factory=list)
+    stops: list[Stop] = field(default_factory=list)
+    kept: list[Replica] = field(default_factory=list)
+    """The replicas that are not stopped."""
+
+    def stop(self, replica: Replica, why: str, release_claims: bool = False) -> None:
+        self.kept.remove(replica)
+        self.stops.append(Stop(replica, why, release_claims))
+
+    @property
+    def new(self) -> list[Replica]:
+        return [replica for replica in self.kept if replica.revision == self.wanted]
+
+    @property
+    def old(self) -> list[Replica]:
+        return [replica for replica in self.kept if replica.revision != self.wanted]
