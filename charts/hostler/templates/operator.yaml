@@ -1,0 +1,72 @@
+{{- /* SPDX-License-Identifier: Apache-2.0 */ -}}
+{{- $pod := .Values.defaults.pod | default dict -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "hostler.metadata" . | nindent 2 }}
+spec:
+  # Two operators must never act at once. Models go on serving while there is none.
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {{- include "hostler.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "hostler.labels" . | nindent 8 }}
+      annotations:
+        hostler.dev/defaults-checksum: {{ toYaml .Values.defaults | sha256sum | quote }}
+        {{- with .Values.podAnnotations }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+    spec:
+      serviceAccountName: {{ include "hostler.name" . }}
+      enableServiceLinks: false
+      securityContext: {{ toJson .Values.podSecurityContext }}
+      {{- range $field := list "affinity" "imagePullSecrets" "nodeSelector" "priorityClassName" "tolerations" }}
+      {{- with get $.Values $field }}
+      {{ $field }}: {{ toJson . }}
+      {{- end }}
+      {{- end }}
+      containers:
+        - name: operator
+          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command: [hostler, operator]
+          args:
+            - --defaults=/etc/hostler/defaults/defaults.yaml
+            - --health-port=8080
+            - --log-level={{ .Values.logLevel }}
+            {{- range .Values.namespaces | uniq }}
+            - --namespace={{ . }}
+            {{- end }}
+          env:
+            - {name: USER, value: hostler}
+            {{- with $pod.proxy }}
+            - {name: HTTP_PROXY, value: {{ quote .url }}}
+            - {name: HTTPS_PROXY, value: {{ quote .url }}}
+            - {name: NO_PROXY, value: {{ prepend (.noProxy | default list) "$(KUBERNETES_SERVICE_HOST)" | join "," | quote }}}
+            {{- end }}
+            {{- if $pod.caBundle }}
+            - {name: SSL_CERT_FILE, value: /etc/hostler/ca/ca.crt}
+            {{- end }}
+          ports:
+            - {name: health, containerPort: 8080}
+          startupProbe: {httpGet: {path: /healthz, port: health}, periodSeconds: 2, failureThreshold: 90}
+          livenessProbe: {httpGet: {path: /healthz, port: health}, periodSeconds: 20, timeoutSeconds: 10}
+          resources: {{ toJson .Values.resources }}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            readOnlyRootFilesystem: true
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: defaults, mountPath: /etc/hostler/defaults, readOnly: true}
+            {{- if $pod.caBundle }}
+            - {name: ca, mountPath: /etc/hostler/ca, readOnly: true}
+            {{- end }}
+      volumes:
+        - name: defaults
+          configMap: {name: {{ include "hostler.name" . }}}
+        {{- with $pod.caBundle }}
+        - name: ca
+          configMap: {name: {{ quote .name }}, items: [{key: {{ quote .key }}, path: ca.crt}]}
+        {{- end }}

@@ -1,0 +1,57 @@
+{{- /* SPDX-License-Identifier: Apache-2.0 */ -}}
+{{- $name := include "hostler.name" . -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{- include "hostler.metadata" . | nindent 2 }}
+{{- range $namespace := .Values.namespaces | uniq | default (list "") }}
+{{- $kind := $namespace | empty | ternary "ClusterRole" "Role" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata:
+  name: {{ $name }}
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels: {{- include "hostler.labels" $ | nindent 4 }}
+rules:
+  - apiGroups: [hostler.dev]
+    resources: [inferencedeployments]
+    verbs: [get, list, watch]
+  - apiGroups: [hostler.dev]
+    resources: [inferencedeployments/status]
+    verbs: [patch]
+  # Strict clusters ask for this before they accept blockOwnerDeletion. The operator sets no finalizer.
+  - apiGroups: [hostler.dev]
+    resources: [inferencedeployments/finalizers]
+    verbs: [update]
+  - apiGroups: [apps]
+    resources: [controllerrevisions, statefulsets]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [configmaps, persistentvolumeclaims, services]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [get, list, watch, create, patch, delete]
+  # The patch sets the serving label.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch, patch]
+  # A refused pod and a failed mount show only in events.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [list, create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata:
+  name: {{ $name }}
+  {{- with $namespace }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels: {{- include "hostler.labels" $ | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ quote $.Release.Namespace }}}
+{{- end }}

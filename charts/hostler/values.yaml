@@ -1,0 +1,40 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# The operator's image. docs/install.md shows how to build and push it.
+image:
+  repository: localhost/hostler-operator
+  tag: "" # Default: the chart's appVersion.
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# With a list, the operator watches only those namespaces, and gets a Role in each instead of a ClusterRole.
+namespaces: []
+
+crd:
+  # `helm upgrade` updates the CRD and `helm uninstall` keeps it. Turn this off if someone else installs it.
+  install: true
+
+# What every deployment gets unless its spec says otherwise. A change restarts nothing: it applies to the
+# next revision of each deployment.
+defaults:
+  # A server to download models from in place of the hub.
+  # mirror: https://models.example.com
+
+  # Any field of spec.pod; see `kubectl explain infd.spec.pod`. The operator also uses `proxy` and `caBundle`
+  # itself, to ask the hub for a model's commit.
+  pod:
+    image: localhost/hostler-engine:0.1.0
+
+# The rest is for the operator's own pod.
+logLevel: info
+resources:
+  requests: {cpu: 50m, memory: 128Mi}
+  limits: {memory: 512Mi}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+# priorityClassName: system-cluster-critical
+podAnnotations: {}
+podSecurityContext:
+  runAsNonRoot: true
+  seccompProfile: {type: RuntimeDefault}

@@ -1,0 +1,100 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Images, built with buildah from Debian's packages alone and handed to each node as archives."""
+
+import os
+import platform
+import shutil
+import ssl
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from hack.testcluster import layout
+from hack.testcluster.commands import run, succeeds
+from hack.testcluster.node import PAUSE_IMAGE, nodes
+
+BASE_IMAGE = "localhost/python:dev"
+OPERATOR_IMAGE = "localhost/hostler-operator:dev"
+ENGINE_IMAGE = "localhost/hostler-engine:dev"
+_BUILDAH = (
+    "buildah",
+    "--storage-driver=overlay",
+    "--root",
+    layout.IMAGES,
+    "--runroot",
+    layout.HOME / "locks",
+)
+
+
+def build(show: bool = False) -> None:
+    """Builds both targets of the Containerfile. Layers that did not change are reused."""
+    if not _exists(BASE_IMAGE):
+        _build_base()
+    with tempfile.TemporaryDirectory(dir=layout.HOME) as scratch:
+        for target, image in (("operator", OPERATOR_IMAGE), ("engine", ENGINE_IMAGE)):
+            run(
+                *(*_BUILDAH, "build", "--layers", "--isolation=chroot", "--pull-never"),
+                *("--build-arg", f"BASE={BASE_IMAGE}", "--build-arg", "TORCH=cpu"),
+                *_host_package_settings(Path(scratch)),
+                *("--target", target, "--tag", image, layout.CHECKOUT),
+                show=show,
+            )
+
+
+def load(*images: str) -> None:
+    for image in images:
+        with tempfile.TemporaryDirectory(dir=layout.HOME) as scratch, ThreadPoolExecutor() as pool:
+            archive = Path(scratch, "image.tar")
+            run(*_BUILDAH, "push", image, f"docker-archive:{archive}:{image}")
+            for loading in [pool.submit(node.load_image, archive) for node in nodes()]:
+                loading.result()
+
+
+def load_pause() -> None:
+    """Every pod starts with a container that only waits. Debian's catatonit is a static one."""
+    if not _exists(PAUSE_IMAGE):
+        program = Path(shutil.which("catatonit", path=layout.PATH) or "catatonit").resolve()
+        _build_from_scratch(PAUSE_IMAGE, program, "/pause", '--entrypoint=["/pause", "-P"]', "--user=65535")
+    load(PAUSE_IMAGE)
+
+
+def _exists(image: str) -> bool:
+    return succeeds(*_BUILDAH, "inspect", "--type=image", image)
+
+
+def _build_from_scratch(image: str, content: Path, destination: str, *settings: str) -> None:
+    container = run(*_BUILDAH, "from", "scratch").strip()
+    run(*_BUILDAH, "add", container, content, destination)
+    run(*_BUILDAH, "config", *settings, container)
+    run(*_BUILDAH, "commit", "--rm", container, image)
+
+
+def _build_base() -> None:
+    """Stands in for python:3.11-slim: this host's release, from this host's package sources."""
+    release = platform.freedesktop_os_release()
+    apt = Path("/etc/apt")
+    candidates = [apt / "sources.list", apt / f"sources.list.d/{release['ID']}.sources"]
+    sources = [path for path in candidates if path.exists() and release["ID"] in path.read_text()]
+    with tempfile.TemporaryDirectory(dir=layout.HOME) as scratch:
+        root = Path(scratch, "root.tar")
+        run(
+            *("unshare", "--mount", "mmdebstrap", "--variant=apt", "--include=python3-venv,ca-certificates"),
+            *(release["VERSION_CODENAME"], root, *sources),
+        )
+        _build_from_scratch(BASE_IMAGE, root, "/", "--env=PATH=/usr/local/bin:/usr/sbin:/usr/bin")
+
+
+def _host_package_settings(scratch: Path) -> list[str]:
+    """Lets a build's pip trust the host's authorities and use its local wheels. The image keeps neither."""
+    mounts = {scratch / "pip.conf": "/etc/pip.conf"}
+    settings = ["[global]", "timeout = 180"]
+    if bundle := ssl.get_default_verify_paths().cafile:
+        mounts[Path(bundle).resolve()] = "/run/host-ca.crt"
+        settings.append("cert = /run/host-ca.crt")
+    if (wheels := os.environ.get("PIP_FIND_LINKS")) and Path(wheels).is_dir():
+        mounts[Path(wheels)] = "/run/host-wheels"
+        settings.append("find-links = /run/host-wheels")
+    if index := os.environ.get("PIP_INDEX_URL"):
+        settings.append(f"index-url = {index}")
+    (scratch / "pip.conf").write_text("\n".join(settings) + "\n")
+    return [f"--volume={source}:{target}:ro" for source, target in mounts.items()]

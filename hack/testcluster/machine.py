@@ -1,0 +1,98 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A machine of the cluster: a set of network, mount, PID and UTS namespaces.
+
+The network namespace has a name, and its processes are found through it, so there are no PID files.
+Killing the first process of the PID namespace ends all the others and drops their mounts.
+"""
+
+import contextlib
+import os
+import signal
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from hack.testcluster import layout
+from hack.testcluster.commands import ClusterError, run, wait_until
+
+_PREFIX = "hostler-"
+_INIT = "catatonit"
+
+
+@dataclass(frozen=True)
+class Machine:
+    name: str
+
+    @property
+    def namespace(self) -> str:
+        return _PREFIX + self.name
+
+    def boot(self) -> None:
+        run("ip", "netns", "add", self.namespace)
+        self.ip("link set lo up")
+        isolate = ["unshare", "--mount", "--uts", "--pid", "--fork", "--mount-proc"]
+        self._detach(_INIT, ["nsenter", f"--net=/run/netns/{self.namespace}", *isolate, _INIT, "-P"])
+        wait_until(f"{self.name} is up", lambda: self.is_up)
+        self.run("hostname", self.name)
+        self.run("sysctl", "net.ipv4.ip_forward=1", "net.ipv4.conf.all.send_redirects=0")
+
+    @property
+    def is_up(self) -> bool:
+        return bool(self._processes(_INIT))
+
+    def ip(self, *commands: str) -> None:
+        run("ip", "-netns", self.namespace, "-batch", "-", stdin="\n".join(commands) + "\n")
+
+    def enter(self) -> list[str]:
+        """The words that make a command run on this machine."""
+        if not (init := self._processes(_INIT)):
+            raise ClusterError(f"{self.name} is not running. Start the cluster with `hack/cluster up`.")
+        return ["nsenter", f"--target={init[0]}", "--mount", "--net", "--pid", "--uts"]
+
+    def run(self, *command: object) -> str:
+        return run(*self.enter(), *command)
+
+    def start(self, *command: object, **flags: object) -> None:
+        """Starts a daemon. A keyword `bind_address` becomes the flag `--bind-address`."""
+        options = [f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items()]
+        self._detach(Path(str(command[0])).name, [*self.enter(), *map(str, command), *options])
+
+    def stop(self, program: str) -> None:
+        for pid in self._processes(program):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        wait_until(f"{program} has ended on {self.name}", lambda: not self._processes(program))
+
+    def destroy(self) -> None:
+        self.stop(_INIT)
+        wait_until(f"{self.name} is down", lambda: not run("ip", "netns", "pids", self.namespace).strip())
+        run("ip", "netns", "delete", self.namespace)
+
+    def _detach(self, log_name: str, command: list[str]) -> None:
+        with (layout.LOGS / f"{self.name}-{log_name}.log").open("ab") as log:
+            subprocess.run(
+                ["setsid", "--fork", *command],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env={"PATH": layout.PATH},
+                check=True,
+            )
+
+    def _processes(self, program: str) -> list[int]:
+        if self not in machines():
+            return []
+        found = []
+        for pid in run("ip", "netns", "pids", self.namespace).split():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                if Path("/proc", pid, "comm").read_text().strip() == program:
+                    found.append(int(pid))
+        return found
+
+
+def machines() -> list[Machine]:
+    paths = sorted(Path("/run/netns").glob(f"{_PREFIX}*"))
+    return [Machine(path.name.removeprefix(_PREFIX)) for path in paths]
+
+
+CONTROL = Machine("control")

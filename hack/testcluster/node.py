@@ -1,0 +1,168 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A worker machine: containerd, a kubelet and kube-proxy."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from hack.testcluster import layout
+from hack.testcluster.commands import ClusterError, run, succeeds, wait_until
+from hack.testcluster.machine import CONTROL, Machine, machines
+
+PAUSE_IMAGE = "localhost/pause:dev"
+# A kubelet sets these for the whole kernel when it starts, so each one is given copies to write to.
+_KERNEL_SETTINGS = [
+    *("kernel/keys/root_maxbytes", "kernel/keys/root_maxkeys", "kernel/panic"),
+    *("kernel/panic_on_oops", "vm/overcommit_memory", "vm/panic_on_oom"),
+]
+_CONTAINERD_CONFIG = """
+version = 2
+disabled_plugins = ["io.containerd.internal.v1.opt"]
+
+[plugins."io.containerd.grpc.v1.cri"]
+disable_apparmor = true
+restrict_oom_score_adj = true
+sandbox_image = "{pause}"
+
+[plugins."io.containerd.grpc.v1.cri".cni]
+bin_dir = "{plugins}"
+conf_dir = "{folder}/cni"
+"""
+
+
+@dataclass(frozen=True)
+class Node:
+    number: int
+
+    @classmethod
+    def named(cls, name: str) -> "Node":
+        for node in nodes():
+            if node.machine.name == name:
+                return node
+        raise ClusterError(f"The cluster has no node named {name}.")
+
+    @property
+    def machine(self) -> Machine:
+        return Machine(f"node{self.number}")
+
+    @property
+    def folder(self) -> Path:
+        return layout.STATE / self.machine.name
+
+    def start(self) -> None:
+        self.machine.boot()
+        self._connect()
+        self._isolate_files()
+        self._start_containerd()
+        self.start_kubelet()
+        self.machine.start(
+            "kube-proxy",
+            kubeconfig=layout.KUBECONFIG,
+            cluster_cidr=layout.POD_NETWORK,
+            proxy_mode="iptables",
+            conntrack_max_per_core=0,
+            oom_score_adj=0,
+        )
+
+    def start_kubelet(self) -> None:
+        for cgroup in self._cgroups():
+            cgroup.mkdir(exist_ok=True)
+            for limit in ("cpuset.cpus", "cpuset.mems"):  # Under cgroup v1 a new cpuset starts empty.
+                if (cgroup.parent / limit).exists():
+                    (cgroup / limit).write_text((cgroup.parent / limit).read_text())
+        config = {
+            "apiVersion": "kubelet.config.k8s.io/v1beta1",
+            "kind": "KubeletConfiguration",
+            "authentication": {"x509": {"clientCAFile": str(layout.CA)}},
+            "cgroupRoot": f"/{self.machine.namespace}",
+            "clusterDNS": [layout.CONTROL_IP],
+            "clusterDomain": "cluster.local",
+            "evictionHard": {"memory.available": "64Mi"},
+            "failSwapOn": False,
+            "imageGCHighThresholdPercent": 100,  # No registry could bring an image back.
+            "nodeLeaseDurationSeconds": 20,
+            "oomScoreAdj": 0,
+            "resolvConf": "",
+            "syncFrequency": "10s",
+            "tlsCertFile": str(layout.CERTIFICATE),
+            "tlsPrivateKeyFile": str(layout.KEY),
+            "volumePluginDir": str(self.folder / "flex"),
+        }
+        path = self.folder / "kubelet.json"
+        path.write_text(json.dumps(config))
+        self.machine.start(
+            "kubelet", config=path, kubeconfig=layout.KUBECONFIG, node_ip=layout.node_ip(self.number)
+        )
+
+    def stop_kubelet(self) -> None:
+        self.machine.stop("kubelet")
+
+    def load_image(self, archive: Path) -> None:
+        self.machine.run("ctr", "--namespace=k8s.io", "images", "import", archive)
+
+    def advertise_gpus(self, count: int) -> None:
+        """The scheduler counts them, but no device appears in a pod."""
+        node = f"node/{self.machine.name}"
+        patch = json.dumps({"status": {"capacity": {"nvidia.com/gpu": str(count)}}})
+        run("kubectl", "patch", node, "--subresource=status", "--type=merge", "--patch", patch)
+        allocatable = rf"jsonpath={{.status.allocatable.nvidia\.com/gpu}}={count}"
+        run("kubectl", "wait", node, "--for", allocatable, "--timeout=90s")
+
+    def destroy(self) -> None:
+        self.machine.destroy()
+        remove = ("-depth", "-type", "d", "-delete")
+        wait_until(
+            f"the cgroups of {self.machine.name} are empty",
+            lambda: all(succeeds("find", path, *remove) for path in self._cgroups() if path.exists()),
+        )
+
+    def _cgroups(self) -> list[Path]:
+        mounts = run("findmnt", "--list", "--noheadings", "--types=cgroup,cgroup2", "--output=TARGET")
+        return [Path(mount, self.machine.namespace) for mount in mounts.split()]
+
+    def _connect(self) -> None:
+        name, address = self.machine.name, layout.node_ip(self.number)
+        CONTROL.ip(
+            f"link add {name} type veth peer name eth0 netns {self.machine.namespace}",
+            f"link set {name} master nodes up",
+            f"route add {layout.node_pod_network(self.number)} via {address}",
+        )
+        self.machine.ip(
+            f"address add {address}/24 dev eth0",
+            "link set eth0 up",
+            f"route add {layout.NETWORK} via {layout.CONTROL_IP}",
+            f"route add {layout.SERVICE_NETWORK} dev eth0",
+        )
+        self.machine.run("sysctl", "net.bridge.bridge-nf-call-iptables=1")
+
+    def _isolate_files(self) -> None:
+        self.machine.run("mount", "--types=tmpfs", "run", "/run")
+        for target in ("var/lib", "var/log"):
+            (self.folder / target).mkdir(parents=True)
+            self.machine.run("mount", "--bind", self.folder / target, f"/{target}")
+        for setting in _KERNEL_SETTINGS:
+            original, copy = Path("/proc/sys", setting), self.folder / setting.replace("/", ".")
+            copy.write_text(original.read_text())
+            self.machine.run("mount", "--bind", copy, original)
+        self.machine.run("mount", "--make-rshared", "/")
+
+    def _start_containerd(self) -> None:
+        addresses = {"subnet": layout.node_pod_network(self.number), "routes": [{"dst": layout.NETWORK}]}
+        bridge = {"type": "bridge", "isGateway": True, "hairpinMode": True}
+        plugins = [{**bridge, "ipam": {"type": "host-local", **addresses}}]
+        (self.folder / "cni").mkdir()
+        (self.folder / "cni/pods.conflist").write_text(
+            json.dumps({"cniVersion": "1.0.0", "name": "pods", "plugins": plugins})
+        )
+        config = self.folder / "containerd.toml"
+        config.write_text(
+            _CONTAINERD_CONFIG.format(pause=PAUSE_IMAGE, plugins=layout.TOOLS / "lib/cni", folder=self.folder)
+        )
+        self.machine.start("containerd", config=config)
+        wait_until("containerd answers", lambda: succeeds(*self.machine.enter(), "ctr", "version"))
+
+
+def nodes() -> list[Node]:
+    matches = [re.fullmatch(r"node(\d+)", machine.name) for machine in machines()]
+    return [Node(int(match[1])) for match in matches if match]
