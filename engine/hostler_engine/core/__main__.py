@@ -64,6 +64,10 @@ def serve(config: EngineConfig, model_dir: Path, channel: Channel, serving: thre
     runner = start_runner(config, model_dir)
     grammars = GrammarCompiler(model_dir, runner.report.capacity.vocab_size, channel.wake)
     tiers = None
+    if config.kv_cache.dram_bytes:
+        from hostler_engine.cache.tiers.tiers import Tiers  # lmcache takes a second to import
+
+        tiers = Tiers(config.kv_cache, runner.pages, runner.cache_abi, channel.wake)
     grammars.wait_ready()
     gc.freeze()  # a full collection would otherwise walk all of torch between two steps
     sys.setswitchinterval(0.0005)  # the loop waits this long for a worker thread; the default is a whole step
@@ -71,6 +75,8 @@ def serve(config: EngineConfig, model_dir: Path, channel: Channel, serving: thre
     with contextlib.suppress(ConnectionError):
         channel.send(Ready(runner.report.model_dump(mode="json")))
         Service(channel, runner, grammars, tiers).run()
+    if tiers is not None:
+        tiers.close()
 
 
 def _exit_when_closed(channel: Channel, serving: threading.Event) -> None:

@@ -1,0 +1,124 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The NVMe tier's folder: its lock, the index of its files, and the bound on their size."""
+
+import contextlib
+import fcntl
+import os
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+from pathlib import Path
+
+from hostler_engine.cache.tiers.entry import NAMESPACE_PREFIX, PAGE, EntryFormat
+from hostler_engine.cache.tiers.library import file_name
+
+_NAME_BYTES = 512  # charged for a file's name, so that the bound covers the directory too
+_OURS = re.compile(rf"{NAMESPACE_PREFIX}[0-9a-f]+@\w+@\w+@(?P<key>(?:[0-9a-f]{{2}})+)\.(?P<kind>data|tmp).*")
+
+
+class Folder:
+    """Files that Hostler did not write are left alone. `key in folder` takes no lock."""
+
+    def __init__(self, path: Path, size: int, entries: EntryFormat) -> None:
+        self.path = path
+        self.size = size
+        self.used = self.evictions = self.rejected = 0
+        self.slots = (size - PAGE) // (entries.size + _NAME_BYTES)
+        self._entries = entries
+        self._index: OrderedDict[bytes, None] = OrderedDict()  # least recently used first
+        self._stale: list[tuple[str, int]] = []  # of other namespaces, newest first, with their charges
+        self._lock = threading.Lock()
+        self._lock_file: int | None = None
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._index
+
+    def acquire(self) -> bool:
+        """Takes the folder's lock, unless another engine has it, and indexes what earlier runs left."""
+        if self._lock_file is None:
+            self.path.mkdir(parents=True, exist_ok=True, mode=0o770)
+            self._lock_file = os.open(self.path / "hostler.lock", os.O_RDWR | os.O_CREAT, 0o660)
+        try:
+            fcntl.flock(self._lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        self._scan()
+        self.make_room(0)  # the bound may have shrunk
+        return True
+
+    def release(self) -> None:
+        if self._lock_file is not None:
+            os.close(self._lock_file)
+            self._lock_file = None
+
+    def allows_direct_io(self) -> bool:
+        try:
+            os.close(os.open(self.path / "hostler.lock", os.O_RDONLY | os.O_DIRECT))
+        except OSError:
+            return False
+        return True
+
+    def make_room(self, count: int) -> None:
+        """Deletes files until `count` more fit, those of other namespaces first. For the one writer."""
+        while self.used + count * self._charge > self.size - PAGE:
+            with self._lock:
+                if self._stale:
+                    name, charge = self._stale.pop()
+                else:
+                    name, charge = self._name(self._index.popitem(last=False)[0]), self._charge
+                (self.path / name).unlink(missing_ok=True)
+                self.used -= charge
+                self.evictions += 1
+
+    def add(self, keys: Sequence[bytes]) -> None:
+        with self._lock:
+            self._index.update(dict.fromkeys(keys))
+            self.used += len(keys) * self._charge
+
+    def reject(self, key: bytes) -> None:
+        """Removes a damaged entry, so that the block can be written anew."""
+        with self._lock:
+            if key in self._index:  # else it was evicted under the reader
+                (self.path / self._name(key)).unlink(missing_ok=True)
+                del self._index[key]
+                self.used -= self._charge
+                self.rejected += 1
+
+    def abandon(self, keys: Sequence[bytes]) -> None:
+        """Removes what a failed write left."""
+        for key in keys:
+            for suffix in (".data", ".tmp"):
+                with contextlib.suppress(OSError):
+                    (self.path / self._name(key)).with_suffix(suffix).unlink()
+
+    def touch(self, chain: Sequence[bytes]) -> None:
+        """Marks a chain as used, its head last, since a tail is useless without it."""
+        with self._lock:
+            for key in reversed(chain):
+                if key in self._index:
+                    self._index.move_to_end(key)
+
+    @property
+    def _charge(self) -> int:
+        return self._entries.size + _NAME_BYTES
+
+    def _name(self, key: bytes) -> str:
+        return file_name(self._entries.namespace, key)
+
+    def _scan(self) -> None:
+        with os.scandir(self.path) as listing:
+            files = [(item.stat(), match) for item in listing if (match := _OURS.fullmatch(item.name))]
+        for status, match in sorted(files, key=lambda file: file[0].st_mtime_ns):
+            name, key = match[0], bytes.fromhex(match["key"])
+            if not name.endswith(".data"):
+                (self.path / name).unlink()
+            elif name != self._name(key):
+                self._stale.append((name, status.st_size + _NAME_BYTES))
+                self.used += status.st_size + _NAME_BYTES
+            elif status.st_size == self._entries.size:
+                self.add([key])
+            else:
+                (self.path / name).unlink()
+                self.rejected += 1
+        self._stale.reverse()

@@ -1,0 +1,136 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Everything that is used of lmcache, whose API moves between versions.
+
+Its storage manager evicts late and forgets old files, so its two tiers are driven directly, under our bounds.
+"""
+
+import os
+
+os.environ["LMCACHE_TRACK_USAGE"] = "false"
+os.environ.setdefault("LMCACHE_LOG_LEVEL", "ERROR")
+
+import contextlib
+import select
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from lmcache.v1.distributed.api import MemoryLayoutDesc, ObjectKey
+from lmcache.v1.distributed.config import L1ManagerConfig, L1MemoryManagerConfig
+from lmcache.v1.distributed.error import L1Error
+from lmcache.v1.distributed.key_codec import encode_fs_filename
+from lmcache.v1.distributed.l1_manager.dram import DramL1Manager
+from lmcache.v1.distributed.l2_adapters import create_l2_adapter
+from lmcache.v1.distributed.l2_adapters.fs_native_l2_adapter import FSNativeL2AdapterConfig
+
+from hostler_engine.cache.tiers.entry import PAGE, EntryFormat
+
+DISK_TIMEOUT_SECONDS = 30.0
+_LOCK_SECONDS = 10**8  # a lock that expired would hand out a slot that a stuck read may still fill
+
+
+@dataclass(frozen=True)
+class Slot:
+    """An entry's place in host memory, locked until it is given back."""
+
+    key: bytes
+    data: torch.Tensor
+    handle: Any
+
+
+def file_name(namespace: str, key: bytes) -> str:
+    return str(encode_fs_filename(ObjectKey(key, namespace, 0)))
+
+
+class Arena:
+    """A run of slots, pinned where there is a GPU. It takes `size` bytes, and never evicts."""
+
+    def __init__(self, size: int, entries: EntryFormat) -> None:
+        self.free = (size - PAGE) // entries.size  # lmcache adds a page, for alignment
+        memory = L1MemoryManagerConfig(self.free * entries.size, use_lazy=False, shm_name="")
+        config = L1ManagerConfig(memory, write_ttl_seconds=_LOCK_SECONDS, read_ttl_seconds=_LOCK_SECONDS)
+        self._manager = DramL1Manager(config)
+        self._layout = MemoryLayoutDesc([torch.Size([entries.size])], [torch.uint8])
+        self._namespace = entries.namespace
+
+    def reserve(self, key: bytes) -> Slot:
+        slot = self._slot(key, self._manager.reserve_write(self._name(key), [False], self._layout))
+        self.free -= 1
+        return slot
+
+    def commit(self, key: bytes) -> None:
+        """Makes a reserved slot readable, and leaves it locked as after `lock`."""
+        self._manager.finish_write_and_reserve_read(self._name(key))
+
+    def discard(self, key: bytes) -> None:
+        self._manager.finish_write_and_delete(self._name(key))
+        self.free += 1
+
+    def lock(self, key: bytes) -> Slot:
+        return self._slot(key, self._manager.reserve_read(self._name(key)))
+
+    def unlock(self, key: bytes) -> None:
+        self._manager.finish_read(self._name(key))
+
+    def delete(self, key: bytes) -> bool:
+        """False while the entry is locked."""
+        deleted = L1Error.SUCCESS in self._manager.delete(self._name(key)).values()
+        self.free += deleted
+        return deleted
+
+    def _name(self, key: bytes) -> list[Any]:
+        return [ObjectKey(key, self._namespace, 0)]
+
+    @staticmethod
+    def _slot(key: bytes, results: dict[Any, Any]) -> Slot:
+        ((status, handle),) = results.values()
+        if handle is None:
+            raise RuntimeError(f"lmcache refused a slot: {status}")
+        return Slot(key, handle.tensor, handle)
+
+
+class Files:
+    """One file for each entry, moved by native threads. A wait that runs out raises `TimeoutError`."""
+
+    def __init__(self, folder: Path, namespace: str, *, direct: bool) -> None:
+        config = FSNativeL2AdapterConfig(str(folder), num_workers=4, use_odirect=direct, num_read_workers=16)
+        self._adapter = create_l2_adapter(config, None)
+        self._namespace = namespace
+
+    def write(self, slots: Sequence[Slot]) -> bool:
+        """For one thread at a time. A file gets its name only once it is whole."""
+        task = self._adapter.submit_store_task(*self._arguments(slots))
+        ready = self._adapter.get_store_event_fd()
+        return bool(_wait(ready, lambda: self._adapter.pop_completed_store_tasks().get(task)).is_successful())
+
+    def read(self, slots: Sequence[Slot]) -> Callable[[], list[bool]]:
+        """Starts to fill the slots. The function that it returns waits, and tells which were filled."""
+        task = self._adapter.submit_load_task(*self._arguments(slots))
+
+        def finish() -> list[bool]:
+            filled = _wait(self._adapter.get_load_event_fd(), lambda: self._adapter.query_load_result(task))
+            return [filled.test(index) for index in range(len(slots))]
+
+        return finish
+
+    def close(self) -> None:
+        self._adapter.close()
+
+    def _arguments(self, slots: Sequence[Slot]) -> tuple[list[Any], list[Any]]:
+        return [ObjectKey(slot.key, self._namespace, 0) for slot in slots], [slot.handle for slot in slots]
+
+
+def _wait(descriptor: int, result: Callable[[], Any]) -> Any:
+    poll = select.poll()
+    poll.register(descriptor, select.POLLIN)
+    deadline = time.monotonic() + DISK_TIMEOUT_SECONDS
+    while (value := result()) is None:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"the disk has not answered for {DISK_TIMEOUT_SECONDS:.0f} s")
+        if poll.poll(10):  # briefly, since another reader may take the signal that was meant for this one
+            with contextlib.suppress(BlockingIOError):
+                os.read(descriptor, 8)
+    return value
