@@ -1,0 +1,88 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Measures prefill, decode and the cache tiers over HTTP, and prints each row beside its limit."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from benchmarks import limits, throughput, tiers
+from benchmarks.cases import CASES, DEFAULT_CASES, DEFAULT_TIER_CASE
+from benchmarks.client import Client
+from benchmarks.engine import serve
+from benchmarks.results import Results
+from hostler_api.metrics import Metric
+
+TIERS = "tiers"
+
+
+def select(filters: list[str]) -> dict[str, list[str]]:
+    """The rows of each case. A filter is the start of a case's or a row's name."""
+    speed_rows = list(CASES[DEFAULT_TIER_CASE].rows)
+    names = [*CASES, *speed_rows, TIERS]
+    for each in filters:
+        if not any(name.startswith(each) for name in names):
+            raise ValueError(f"no case or row starts with {each!r}; they are {', '.join(names)}")
+    named = [name for name in names if name.startswith(tuple(filters))]
+    cases = [name for name in named if name in CASES]
+    rows = [name for name in named if name not in CASES] or speed_rows
+    chosen = {case: [row for row in rows if row != TIERS] for case in cases or DEFAULT_CASES}
+    if TIERS in rows or not filters:
+        for case in cases or [DEFAULT_TIER_CASE]:
+            chosen[case].append(TIERS)
+    return {case: each for case, each in chosen.items() if each}
+
+
+def run_rows(client: Client, name: str, rows: list[str], results: Results) -> None:
+    case = CASES[name]
+    client.complete(throughput.fresh_prompt(case, 16), 2)  # the first request pays for imports in the server
+    for row in rows:
+        workload = case.rows[row]
+        with results.attempt(name, row):
+            notes = {}
+            if workload.steps and "num_experts" in case.config:
+                notes["expected_experts"] = limits.experts_touched(case, workload.sequences)
+            runs = throughput.measure(client, case, workload)
+            results.add(
+                name, row, runs, limits.tokens_per_second(case, workload), case.vllm.get(row), **notes
+            )
+
+
+def run_engine(name: str, rows: list[str], results: Results) -> None:
+    with serve(CASES[name], results.folder / f"bench-{name}.log") as (client, seconds):
+        results.gpu = client.get_json("/hostler/report")["device"]
+        run_rows(client, name, rows, results)
+        figures = map(client.metric, (Metric.COMPILATIONS, Metric.PEAK_MEMORY, Metric.MEMORY_BUDGET))
+        results.add_engine(name, seconds, *figures)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("filters", nargs="*", metavar="FILTER", help="such as moe, decode-c8 or tiers")
+    parser.add_argument("--url", help="measure this server, which runs the one named case, and start none")
+    parser.add_argument("--model", help="the model to ask --url for (default: the first that it lists)")
+    parser.add_argument("--out", type=Path, default=Path("build/bench.json"), help="default: %(default)s")
+    arguments = parser.parse_args()
+    try:
+        chosen = select(arguments.filters)
+    except ValueError as error:
+        parser.error(str(error))
+    if arguments.url and (len(chosen) != 1 or TIERS in next(iter(chosen.values()))):
+        parser.error(
+            "with --url, name the one case that the server runs; the tier rows need their own engine"
+        )
+
+    results = Results(arguments.out)
+    for name, rows in chosen.items():
+        with results.attempt(name, "engine"):
+            if arguments.url:
+                run_rows(Client(arguments.url, arguments.model), name, rows, results)
+            elif rows != [TIERS]:
+                run_engine(name, [row for row in rows if row != TIERS], results)
+    for name in (name for name, rows in chosen.items() if TIERS in rows):
+        with results.attempt(name, TIERS):
+            tiers.run(name, CASES[name], results)
+    return 1 if results.failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

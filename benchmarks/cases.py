@@ -1,0 +1,90 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The models that are measured, their workloads, and vLLM's figures for them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompt: int
+    sequences: int = 1
+    steps: int = 0  # decode steps to time; with none, the prefill is timed
+    repeats: int = 3
+
+
+@dataclass(frozen=True)
+class Case:
+    config: dict[str, Any]  # the model's config.json
+    rows: dict[str, Workload]
+    engine: dict[str, Any]
+    prefix: int  # tokens that the tier rows restore
+    value_bytes: int = 2
+    vllm: dict[str, float] = field(default_factory=dict)  # tokens a second: version 0.26.0 on an H100
+
+
+def _rows(short: int, long: int, context: int, steps: int) -> dict[str, Workload]:
+    return {
+        "prefill-3k": Workload(short, repeats=15),
+        "prefill-32k": Workload(long),
+        "decode-c1": Workload(context, 1, steps),
+        "decode-c8": Workload(context, 8, steps),
+        "decode-c64": Workload(context, 64, steps),
+        "decode-32k": Workload(long, 1, steps),
+    }
+
+
+def _qwen3(layers: int, hidden: int, kv_heads: int, **rest: Any) -> dict[str, Any]:
+    return {
+        "model_type": "qwen3",
+        "architectures": ["Qwen3ForCausalLM"],
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "num_attention_heads": 32,
+        "num_key_value_heads": kv_heads,
+        "head_dim": 128,
+        "vocab_size": 151936,
+        "eos_token_id": 151645,
+        "max_position_embeddings": 40960,
+        "rope_theta": 1e6,
+        "rms_norm_eps": 1e-6,
+        "hidden_act": "silu",
+        "tie_word_embeddings": False,
+        "torch_dtype": "bfloat16",
+        **rest,
+    }
+
+
+DENSE = _qwen3(36, 4096, 8, intermediate_size=12288)  # the shape of Qwen3-8B
+MOE = _qwen3(48, 2048, 4, intermediate_size=6144) | {  # the shape of Qwen3-30B-A3B
+    "model_type": "qwen3_moe",
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+_TINY = _qwen3(2, 64, 2, intermediate_size=128, num_attention_heads=4, vocab_size=512, eos_token_id=2)
+
+_FULL_ROWS = _rows(3072, 32768, 1024, 256)
+_FULL_ENGINE = {"dtype": "bfloat16", "maxModelLen": 33280, "maxSequences": 64, "maxBatchTokens": 8192}
+
+
+def _full(config: dict[str, Any], *vllm: float) -> Case:
+    return Case(config, _FULL_ROWS, _FULL_ENGINE, 32768, vllm=dict(zip(_FULL_ROWS, vllm, strict=True)))
+
+
+CASES = {
+    "dense-bf16": _full(DENSE, 39364, 25777, 146, 1086, 5853, 118),
+    "moe-bf16": _full(MOE, 51058, 28049, 213, 676, 2499, 170),
+    # Proves the benchmark itself on a CPU. It runs only when it is named.
+    "tiny": Case(
+        _TINY,
+        _rows(96, 512, 8, 48),
+        {"dtype": "float32", "maxModelLen": 1088, "maxSequences": 64, "maxBatchTokens": 256},
+        prefix=1024,
+        value_bytes=4,
+    ),
+}
+DEFAULT_CASES = ("dense-bf16", "moe-bf16")
+DEFAULT_TIER_CASE = "dense-bf16"

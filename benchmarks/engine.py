@@ -1,0 +1,71 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Starts Hostler's engine on a case's shape, with random weights."""
+
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from benchmarks.cases import Case
+from benchmarks.client import BenchmarkError, Client
+
+_START_SECONDS = 300
+_STOP_SECONDS = 20
+
+
+def write_model(config: dict[str, Any], folder: Path) -> None:
+    """A model with no weights, whose tokenizer has a word for each token, so that each shows in a stream."""
+    words = {f"t{token}": token for token in range(config["vocab_size"])}
+    model = {"type": "WordLevel", "vocab": words, "unk_token": "t0"}
+    tokenizer = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "WhitespaceSplit"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer | {"model": model}))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+
+
+@contextmanager
+def serve(case: Case, log: Path, kv_cache: dict[str, Any] | None = None) -> Iterator[tuple[Client, float]]:
+    """Yields a client once the engine is ready, and the seconds that took."""
+    with tempfile.TemporaryDirectory() as name, log.open("w") as output:
+        folder = Path(name)
+        write_model(case.config, folder)
+        config = {
+            "version": 1,
+            "model": {"source": folder.as_uri(), "names": ["bench"]},
+            "device": "GPU" if case.vllm else "Auto",
+            "engine": case.engine | {"loadFormat": "Dummy"},
+            "kvCache": kv_cache or {},
+            "restartPolicy": {"maxRestarts": 0},
+            "server": {"drainDelay": "0s"},
+        }
+        (folder / "engine.json").write_text(json.dumps(config))
+        port, fault = _free_port(), folder / "fault.json"
+        command = [sys.executable, "-m", "hostler_engine", "serve", "--config", str(folder / "engine.json")]
+        command += ["--host", "127.0.0.1", "--port", str(port), "--termination-log", str(fault)]
+        began = time.monotonic()
+        process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT)
+        try:
+            client = Client(f"http://127.0.0.1:{port}", "bench")
+            while not client.is_ready():
+                if process.poll() is not None or time.monotonic() > began + _START_SECONDS:
+                    cause = json.loads(fault.read_text())["message"] if fault.exists() else "no cause given"
+                    raise BenchmarkError(f"the engine did not start: {cause}; see {log}")
+                time.sleep(0.1)
+            yield client, time.monotonic() - began
+        finally:
+            process.terminate()
+            try:
+                process.wait(_STOP_SECONDS)
+            except subprocess.TimeoutExpired:
+                process.kill()
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])

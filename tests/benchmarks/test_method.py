@@ -1,0 +1,72 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The benchmark's arithmetic, against streams whose speed is known and limits worked out elsewhere."""
+
+import json
+
+import pytest
+
+from benchmarks import limits
+from benchmarks.__main__ import select
+from benchmarks.cases import CASES
+from benchmarks.client import BenchmarkError, parse_stream
+from benchmarks.throughput import decode_rate
+
+ROWS = list(CASES["tiny"].rows)
+
+
+def stream(times, per_event=1, running_count=True):
+    def line(**event):
+        return b"data: " + json.dumps(event).encode()
+
+    usages = [{"completion_tokens": per_event * number} for number in range(1, len(times) + 1)]
+    chunks = [line(choices=[{"text": "x"}], usage=usage if running_count else None) for usage in usages]
+    ending = [(99.0, line(choices=[], usage=usages[-1])), (99.0, b"\n"), (99.0, b"data: [DONE]")]
+    return parse_stream(0.0, [*zip(times, chunks, strict=True), *ending], per_event * len(times))
+
+
+@pytest.mark.parametrize(("per_event", "running_count"), [(1, True), (4, True), (4, False)])
+def test_decode_speed_leaves_out_the_time_when_some_still_prefill_or_have_ended(per_event, running_count):
+    early = [0.0, 1.0, 2.0] + [3 + step / 100 for step in range(97)]  # slowed by the other's prefill
+    late = [3 + step / 100 for step in range(97)] + [3.961, 3.962, 3.963]  # faster once alone
+    streams = [stream(times, per_event, running_count) for times in (early, late)]
+    assert decode_rate(streams) == pytest.approx(200 * per_event)
+
+
+def test_streams_that_ran_one_after_the_other_are_no_measurement():
+    with pytest.raises(BenchmarkError, match="2 sequences at once"):
+        decode_rate([stream(range(20)), stream(range(20, 40))])
+
+
+@pytest.mark.parametrize("line", [b'data: {"error": {"message": "x"}}', b'data: {"choices": [{}]}', b""])
+def test_a_stream_that_failed_or_fell_short_is_no_measurement(line):
+    with pytest.raises(BenchmarkError):
+        parse_stream(0.0, [(1.0, line)], 5)
+
+
+@pytest.mark.parametrize(
+    ("case", "shares"), [("dense-bf16", [86, 90, 70, 70, 75, 73]), ("moe-bf16", [50, 76, 41, 71, 82, 50])]
+)
+def test_the_limits_give_vllm_the_shares_that_were_recorded_with_its_figures(case, shares):
+    case = CASES[case]
+    found = [100 * case.vllm[row] / limits.tokens_per_second(case, case.rows[row]) for row in ROWS]
+    assert found == pytest.approx(shares, abs=1)
+
+
+@pytest.mark.parametrize(
+    ("filters", "chosen"),
+    [
+        ([], {"dense-bf16": [*ROWS, "tiers"], "moe-bf16": ROWS}),
+        (["dense", "moe"], {"dense-bf16": ROWS, "moe-bf16": ROWS}),
+        (["moe", "decode-c1", "prefill-3k"], {"moe-bf16": ["prefill-3k", "decode-c1"]}),
+        (["prefill"], {"dense-bf16": ROWS[:2], "moe-bf16": ROWS[:2]}),
+        (["tiers"], {"dense-bf16": ["tiers"]}),
+        (["tiny", "tiers"], {"tiny": ["tiers"]}),
+    ],
+)
+def test_filters(filters, chosen):
+    assert select(filters) == chosen
+
+
+def test_a_filter_that_names_nothing_lists_the_names():
+    with pytest.raises(ValueError, match=r"'dence'.*dense-bf16"):
+        select(["dence"])
