@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """What an engine says about itself. Readers ignore unknown keys, since the engine may be newer."""
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
 from hostler_api.schema import Schema
 
@@ -25,7 +25,7 @@ class RouteReport(Report):
     route: str
     min_rows: int
     max_rows: int | None
-    refusals: dict[str, str] = {}
+    refusals: dict[str, str] = Field(default={})
     """Why each preferred route was passed over."""
 
 

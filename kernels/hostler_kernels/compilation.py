@@ -3,7 +3,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -35,34 +35,42 @@ def keep_compiled_in(folder: Path) -> None:
     triton.knobs.cache.dir = str(folder)
 
 
-def compile_in_parallel(calls: Iterable[Callable[[], object]], threads: int) -> list[Any]:
-    """Compiles the Triton kernels that `calls` would launch, and launches none.
+@contextlib.contextmanager
+def find_launches() -> Iterator[set[tuple[Any, str]]]:
+    """Inside it no Triton kernel runs, and each specialization that is not yet compiled is noted."""
+    import triton
+
+    launches: set[tuple[Any, str]] = set()
+
+    def note(*, fn: Any, compile: dict[str, Any], **_: object) -> bool:
+        launches.add((fn.jit_function, compile["specialization_data"]))
+        return True  # skips the compilation and the launch
+
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.jit_cache_hook = note
+        yield launches
+
+
+def compile_in_parallel(calls: Iterable[Callable[[], object]], threads: int) -> None:
+    """Compiles the Triton kernels that `calls` would launch.
 
     Failures are left for the screen, which meets them again and records the reason.
     """
     import triton
 
-    wanted: dict[tuple[Any, str], None] = {}
-
-    def note(*, fn: Any, compile: dict[str, Any], **_: object) -> bool:
-        wanted[fn.jit_function, compile["specialization_data"]] = None
-        return True  # skips the compilation and the launch
-
-    with triton.knobs.runtime.scope():
-        triton.knobs.runtime.jit_cache_hook = note
+    with find_launches() as launches:
         for call in calls:
             with contextlib.suppress(Exception):
                 call()
 
-    def build(function: Any, specialization: str) -> Any:
+    def build(function: Any, specialization: str) -> None:
         kernel = function.preload(specialization)
         # The launcher is a C module, which the first launch would otherwise compile.
         triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
-        return kernel
 
     with ThreadPoolExecutor(threads) as pool:
-        futures = [pool.submit(build, *job) for job in wanted]
-    return [future.result() for future in futures if not future.exception()]
+        for launch in launches:
+            pool.submit(build, *launch)
 
 
 class CompilationWatch:

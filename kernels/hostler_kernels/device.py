@@ -34,7 +34,7 @@ def find_gpu() -> Device | None:
         card.name,
         10 * card.major + card.minor,
         card.multi_processor_count,
-        card.shared_memory_per_block_optin,
+        card.shared_memory_per_block_optin,  # type: ignore[attr-defined]
     )
 
 

@@ -18,7 +18,9 @@ def kernel(*varying: str) -> Callable[[Callable[..., Any]], Any]:
 
 def launch(function: Any, grid: tuple[int, ...], device: Device, *arguments: Any, **constants: Any) -> None:
     overlap = device.overlaps_launches
-    function[grid](*arguments, **constants, OVERLAP=overlap, launch_pdl=overlap)
+    # Under `find_launches` nothing may run: a kernel's inputs could be owed by one that is not compiled yet.
+    only_noting = triton.knobs.runtime.jit_cache_hook is not None
+    function.run(*arguments, **constants, OVERLAP=overlap, launch_pdl=overlap, grid=grid, warmup=only_noting)
 
 
 @kernel()

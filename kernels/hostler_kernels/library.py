@@ -52,17 +52,15 @@ class Library:
             self._kernels[key] = Kernel(operator, problem, max_rows, self._disabled)
         return self._kernels[key]
 
-    def compile(self, threads: int) -> list[Any]:
+    def settle(self, threads: int) -> None:
         calls = [
             functools.partial(_rehearse, kernel, route, rows)
             for kernel in self.kernels
             for route, rows in kernel.trials()
             if not kernel.problem.device.interpreted
         ]
-        return compile_in_parallel(calls, threads) if calls else []
-
-    def settle(self, threads: int) -> None:
-        self.compile(threads)
+        if calls:
+            compile_in_parallel(calls, threads)
         for kernel in self.kernels:
             kernel.settle()
 

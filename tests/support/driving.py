@@ -44,7 +44,7 @@ def run(runner, plan):
 
 
 def logits_at_chunk_ends(runner, sequences, counts):
-    """Row r runs `sequences[r]` in chunks of `counts[r]`, beside the others. Returns {position: logits} for each."""
+    """Row r runs `sequences[r]` in chunks of `counts[r]`. Returns {position: logits} for each row."""
     starts, grants = zip(*(admit(runner, row, tokens) for row, tokens in enumerate(sequences)), strict=True)
     results, done = [{} for _ in sequences], [0] * len(sequences)
     for step in range(max(map(len, counts))):

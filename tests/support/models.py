@@ -74,9 +74,8 @@ def _from_hub(repository):
     """A machine with no network names a folder of `owner/name` checkpoints in HOSTLER_TEST_MODELS."""
     from huggingface_hub import snapshot_download
 
-    if folder := os.environ.get("HOSTLER_TEST_MODELS"):
-        if (Path(folder) / repository).is_dir():
-            return Path(folder) / repository
+    if (folder := os.environ.get("HOSTLER_TEST_MODELS")) and (Path(folder) / repository).is_dir():
+        return Path(folder) / repository
     try:
         return Path(snapshot_download(repository, allow_patterns=["*.json", "*.safetensors", "*.jinja"]))
     except OSError as error:

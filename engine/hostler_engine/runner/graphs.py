@@ -23,7 +23,7 @@ def padding(first: int, last: int) -> list[list[int]]:
 
 
 class DecodeGraphs:
-    """Each size also has a graph of the forward pass alone, for steps that need the host before they commit."""
+    """Each size also has its forward pass alone, for steps that need the host before they commit."""
 
     def __init__(self, phases: Phases, sizes: Sequence[int]) -> None:
         self.sizes = list(sizes)

@@ -2,6 +2,7 @@
 """Writes the scheduler's changes into the device's rows."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hostler_engine.protocol.step import PageGrant, RowStart
 from hostler_engine.runner.transfer import upload
@@ -27,7 +28,7 @@ def start_row(rows: Rows, start: RowStart) -> None:
         _fill_tables(rows, start, tokens)
 
 
-def _fill_tables(rows: Rows, start: RowStart, tokens: np.ndarray) -> None:
+def _fill_tables(rows: Rows, start: RowStart, tokens: NDArray[np.int32]) -> None:
     vocab_size = rows.marks.shape[1]
     marks = np.bincount(tokens[start.prompt_length :], minlength=vocab_size) * GENERATED
     marks[tokens[: start.prompt_length]] |= IN_PROMPT

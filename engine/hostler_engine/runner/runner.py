@@ -61,6 +61,8 @@ class Runner:
                 self._score_prompts(step, self.phases.forward(chunks, step.shape))
             if not plan.masked:
                 self._finish(step)
+        if not graphed:  # reading it takes long enough to show in a decode step
+            self._peak = max(self._peak, self._measure_peak())
 
     def sample(self, masks: Mapping[int, bytes]) -> None:
         step = self._queue[-1]
@@ -94,7 +96,6 @@ class Runner:
             step.scored = Scored.measure(self.phases.logits[:chunks], sampled, max(step.logprobs.values()))
         self.phases.commit(chunks, sampled)
         self._send_back(step, sampled)
-        self._peak = max(self._peak, self._measure_peak())
 
     def _send_back(self, step: QueuedStep, sampled: Tensor) -> None:
         step.sampled = download(sampled)

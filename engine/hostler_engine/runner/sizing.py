@@ -59,11 +59,12 @@ class Sizing:
         fitting = max(0, room) // block_bytes
         needed = asked or -(-(length or 1) // self.block_size)
         if needed > fitting:
-            setting = "kvCache.blocks" if asked else "engine.maxModelLen" if length else "engine.maxSequences"
+            setting = "kvCache.blocks" if asked else "engine.maxModelLen"
             raise HostlerError(
                 Reason.INSUFFICIENT_MEMORY,
-                f"The KV cache needs {gib(needed * block_bytes)}, but {gib(max(0, room))} is left, enough for "
-                f"{fitting * self.block_size} tokens. Lower {setting} or engine.maxBatchTokens, or add memory.",
+                f"The KV cache needs {gib(needed * block_bytes)}, but {gib(max(0, room))} is left, enough "
+                f"for {fitting * self.block_size} tokens. Lower {setting} or engine.maxBatchTokens, "
+                "or add memory.",
             )
         if not self.on_gpu:
             # A host's memory is shared, so the default takes half, and no more than full sequences could use.

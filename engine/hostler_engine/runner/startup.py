@@ -55,7 +55,7 @@ def start_runner(config: EngineConfig, model_dir: Path, device: Device | None = 
     except (torch.OutOfMemoryError, StepOutOfMemoryError):
         raise HostlerError(
             Reason.INSUFFICIENT_MEMORY,
-            f"The {device.name} ran out of memory at start. Lower engine.maxBatchTokens or engine.maxSequences, "
+            f"The {device.name} ran out of memory at start. Lower engine.maxBatchTokens, "
             "stop other processes on it, or use a larger device.",
         ) from None
 

@@ -4,14 +4,12 @@
 torch lends a pinned buffer again only once the copies that read it have ended.
 """
 
-from collections.abc import Sequence
-
-import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 
-def upload(target: Tensor, values: Sequence[object] | np.ndarray) -> None:
+def upload(target: Tensor, values: ArrayLike) -> None:
     """Allocates nothing on the device."""
     staged = torch.empty(target.shape, dtype=target.dtype, pin_memory=target.device.type != "cpu")
     staged.numpy()[...] = values

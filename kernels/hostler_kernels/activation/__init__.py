@@ -25,6 +25,6 @@ def _example(problem: ActivationProblem, rows: int, draw: Draw) -> tuple[Any, ..
     return (draw.normal(rows, 2 * problem.width, scale=2),)
 
 
-ACTIVATION = Operator(
+ACTIVATION = Operator[ActivationProblem](
     "activation", reference, (Route("activation.fused", f"{__name__}.fused:activate", needs_gpu),), _example
 )

@@ -65,7 +65,7 @@ def _example(problem: RotaryProblem, rows: int, draw: Draw) -> tuple[Any, ...]:
     )
 
 
-ROTARY = Operator(
+ROTARY = Operator[RotaryProblem](
     "rotary",
     reference,
     (Route("rotary.fused", f"{__name__}.fused:rotate_and_cache", needs_gpu),),

@@ -33,6 +33,6 @@ def _example(problem: RoutingProblem, rows: int, draw: Draw) -> tuple[Any, ...]:
     return (scores,)
 
 
-ROUTING = Operator(
+ROUTING = Operator[RoutingProblem](
     "routing", reference, (Route("routing.top-k", f"{__name__}.top_k:route", needs_gpu),), _example
 )

@@ -41,7 +41,7 @@ def _example(problem: StepProblem, chunks: int, draw: Draw) -> tuple[Any, ...]:
     return draw.normal(chunks, problem.vocab_size, scale=3, dtype=torch.float32), plan, rows
 
 
-SAMPLING = Operator(
+SAMPLING = Operator[StepProblem](
     "sampling",
     sample,
     (Route("sampling.gumbel", f"{__name__}.gumbel:sample", needs_gpu),),

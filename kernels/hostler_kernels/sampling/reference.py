@@ -70,7 +70,7 @@ def _mix(state: Tensor) -> Tensor:
 
 
 def _shift_right(bits: Tensor, count: int) -> Tensor:
-    return (bits >> count) & (2 ** (64 - count) - 1)
+    return (bits >> count) & ((1 << (64 - count)) - 1)
 
 
 def _noise(seed: Tensor, position: int, size: int) -> Tensor:

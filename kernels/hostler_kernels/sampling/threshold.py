@@ -50,7 +50,7 @@ def _raise_threshold(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The highest threshold that keeps `wanted`. Both ends snap to real scores, so the search ends exactly."""
+    """The highest threshold that keeps `wanted`. Both ends snap to real scores, so it is exact."""
     high = best
     while low < high:
         middle = 0.5 * (low + high)

@@ -1,0 +1,44 @@
+# SPDX-License-Identifier: Apache-2.0
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+FILTER ?=
+export FILTER
+
+INSTALLED := .venv/.installed
+# For the targets that use the Python at hand, where the project need not be installed.
+FROM_SOURCE := PYTHONPATH="$(CURDIR)/crds:$(CURDIR)/engine:$(CURDIR)/kernels:$(CURDIR)/operator$${PYTHONPATH:+:$$PYTHONPATH}"
+
+.PHONY: help demo test check lint test-gpu bench
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1	\2/p' Makefile | expand -t 16
+
+demo: $(INSTALLED) ## Deploy a small model, stream an answer, and clean up
+	@hack/demo
+
+test: lint ## Run the linters and every test that needs no GPU
+	.venv/bin/pytest -ra --durations=10
+
+check: lint ## Run the linters and the quick tests
+	.venv/bin/pytest -q -m 'not (gpu or slow or cluster)'
+
+lint: $(INSTALLED) ## Run the linters
+	hack/lint
+
+test-gpu: ## Run the GPU tests in the Python at hand; FILTER is a pytest -k expression
+	$(FROM_SOURCE) $(PYTHON) -m pytest -rP --show-capture=stdout -m gpu -k "$$FILTER" tests/gpu tests/kernels
+
+bench: ## Run the benchmark in the Python at hand; FILTER names cases or rows
+	$(FROM_SOURCE) $(PYTHON) -m benchmarks $$FILTER
+
+$(INSTALLED): pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info[:2] <= (3, 12) else \
+	  "Hostler needs Python 3.11 or 3.12. Name one, as in: make PYTHON=python3.12")'
+	@echo "Installing Hostler, $(TORCH) and the development tools into .venv/ (a few GB)."
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --upgrade pip
+	.venv/bin/pip install --quiet '$(TORCH)'
+	@# A CUDA build of torch brings its own Triton. A CPU build gets the release that the kernels are tuned with.
+	.venv/bin/pip install --quiet --editable '.[engine,dev]' \
+	  "$$(.venv/bin/pip freeze | grep '^triton==' || echo 'triton==3.6.0; sys_platform == "linux"')"
+	touch $@

@@ -1,0 +1,45 @@
+# SPDX-License-Identifier: Apache-2.0
+import pytest
+
+from benchmarks.cases import DENSE, MOE
+from hostler_api.errors import HostlerError
+from hostler_api.models import describe
+from hostler_api.reasons import Reason
+
+
+@pytest.mark.parametrize("config", [DENSE, MOE], ids=["dense", "moe"])
+def test_the_parameter_count_is_that_of_transformers(config):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with torch.device("meta"):
+        oracle = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
+    assert sum(weight.size for weight in describe(config).weights()) == oracle.num_parameters()
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"model_type": "gpt2"}, "'gpt2' is not supported. Use one of: llama, "),
+        ({"model_type": ["llama"]}, "is not supported"),
+        ({"architectures": ["Qwen3ForSequenceClassification"]}, "does not generate text"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"hidden_size": None}, "hidden_size"),
+        ({"num_key_value_heads": 5}, "must divide"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_parameters.type"),
+        ({"rope_scaling": "yarn"}, "must be an object"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"num_experts_per_tok": 200}, "num_experts_per_tok"),
+    ],
+)
+def test_what_cannot_run_is_named(change, words):
+    with pytest.raises(HostlerError) as caught:
+        describe(MOE | change)
+    assert caught.value.reason == Reason.UNSUPPORTED_MODEL
+    assert words in caught.value.message
+
+
+def test_yarn_extends_the_positions():
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    assert describe(DENSE | {"rope_scaling": scaling}).max_positions == 131072

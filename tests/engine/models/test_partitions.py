@@ -1,0 +1,68 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A model cut across ranks, or into ranges of layers, computes what the whole does."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from hostler_api.models import describe
+from hostler_engine.models.decoder import DecoderModel
+from hostler_engine.models.workshop import Workshop
+from hostler_engine.parallel import ParallelContext
+from hostler_engine.weights.checkpoint import Checkpoint
+from hostler_engine.weights.parameters import Parameters
+from hostler_kernels.device import CPU
+from hostler_kernels.draw import Draw
+from hostler_kernels.library import Library
+from hostler_kernels.step.examples import random_step
+from hostler_kernels.step.problem import StepProblem
+from hostler_kernels.step.reference import gather
+from tests.support.models import tiny_model
+
+
+def logits(folder, ranges, parallel):
+    description = describe(json.loads((folder / "config.json").read_text()))
+    problem = StepProblem(CPU, torch.float32, 16, 512)
+    batch = gather(problem, *random_step(problem, [1, 20], [0, 0], Draw(CPU.place, torch.float32, 0)))
+    stream = None
+    for layers in ranges:
+        parameters = Parameters(description.weights(), torch.float32, parallel)
+        sizes = {"block_size": 16, "max_length": 32, "max_tokens": 32, "max_chunks": 2}
+        shop = Workshop(
+            device=CPU,
+            dtype=torch.float32,
+            library=Library(),
+            parameters=parameters,
+            parallel=parallel,
+            **sizes,
+        )
+        model = DecoderModel(shop, description, layers)
+        shop.library.settle(threads=1)
+        parameters.load(Checkpoint(folder, description.weights()), CPU.place)
+        cache = torch.zeros(3, *description.cache_groups[0].block_shape(16, parallel.ranks))
+        stream = model(stream or model.embed(batch.tokens), batch, [cache[:, layer] for layer in layers])
+    return model.logits(model.features(stream))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "granitemoe"])
+def test_two_ranks_of_two_stages_match_the_whole(family, tmp_path):
+    folder = tiny_model(family, tmp_path)
+    shares, barrier = [None, None], threading.Barrier(2, timeout=60)
+
+    def run_rank(rank):
+        def add_up(share):
+            shares[rank] = share
+            barrier.wait()
+            total = shares[0] + shares[1]
+            barrier.wait()
+            return total
+
+        return logits(folder, [range(1), range(1, 2)], ParallelContext(rank, 2, add_up))
+
+    whole = logits(folder, [range(2)], ParallelContext())
+    with ThreadPoolExecutor(2) as pool:
+        for result in pool.map(run_rank, range(2)):
+            torch.testing.assert_close(result, whole)

@@ -1,0 +1,71 @@
+# SPDX-License-Identifier: Apache-2.0
+"""In bfloat16, through our kernels and graphs, we stay about as close to float32 as `transformers` does."""
+
+import re
+import zlib
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.cases import CASES, DEFAULT_CASES
+from hostler_engine.protocol.step import Chunk, StepPlan
+from tests.support.driving import admit, logits_at_chunk_ends, run, runner_for
+from tests.support.models import smollm2
+from tests.support.prose import PROSE
+from tests.support.shapes import dummy_oracle, write_config
+
+pytestmark = pytest.mark.gpu
+TOKENS = 1000
+SIZES = {"max_model_len": 1024, "max_batch_tokens": 1024, "kv_cache": {"blocks": 64}, "dtype": "bfloat16"}
+
+
+def mean_kl(exact, logits):
+    exact, ours = exact.double().log_softmax(-1), logits.double().log_softmax(-1)
+    return float((exact.exp() * (exact - ours)).sum(-1).mean())
+
+
+def prefilled_logits(runner, tokens, monkeypatch):
+    """In two chunks, so that the second attends to a prefix."""
+    features, forward = [], runner.phases.forward
+    start, grant = admit(runner, 1, tokens)
+    with monkeypatch.context() as patch:
+        patch.setattr(runner.phases, "forward", lambda *arguments: features.append(forward(*arguments)))
+        run(runner, StepPlan([Chunk(1, 0, 601, False)], [start], [grant]))
+        run(runner, StepPlan([Chunk(1, 601, len(tokens) - 601, False)]))
+    return torch.cat([runner.phases.model.logits(part) for part in torch.cat(features).split(256)])
+
+
+def check(runner, tokens, oracle, monkeypatch):
+    assert len(tokens) == TOKENS
+    assert "reference" not in {route.route for route in runner.report.routes}
+    assert runner.report.graph_sizes
+    prefilled = prefilled_logits(runner, tokens, monkeypatch)
+    decoded = torch.stack(list(logits_at_chunk_ends(runner, [tokens], [[1] * TOKENS])[0].values()))
+    assert runner.watch.kernels == []
+    with torch.no_grad():
+        inputs = torch.tensor([tokens], device=runner.device)
+        exact, theirs = (oracle(dtype)(inputs).logits[0] for dtype in (torch.float32, torch.bfloat16))
+    figures = [mean_kl(exact, logits) for logits in (theirs, prefilled, decoded)]
+    print("mean KL: transformers {:.3e}, prefilled {:.3e}, decoded {:.3e}".format(*figures))
+    assert figures[1] <= 1.5 * figures[0]
+    assert figures[2] <= 1.5 * figures[0]
+
+
+def test_smollm2(monkeypatch):
+    runner = runner_for(smollm2(), device="GPU", **SIZES)
+    tokens = AutoTokenizer.from_pretrained(smollm2()).encode(PROSE)[:TOKENS]
+
+    def oracle(dtype):
+        return AutoModelForCausalLM.from_pretrained(smollm2(), dtype=dtype).to(runner.device)
+
+    check(runner, tokens, oracle, monkeypatch)
+
+
+@pytest.mark.parametrize("case", DEFAULT_CASES)
+def test_four_layers_of_a_benchmark_shape(case, tmp_path, monkeypatch):
+    config = write_config(CASES[case].config, tmp_path)
+    runner = runner_for(tmp_path, device="GPU", load_format="Dummy", **SIZES)
+    # These shapes have no tokenizer, so each word of the prose stands for a token.
+    tokens = [zlib.crc32(word.encode()) % config["vocab_size"] for word in re.findall(r"\w+|\S", PROSE)]
+    check(runner, tokens[:TOKENS], lambda dtype: dummy_oracle(config, dtype, runner.device), monkeypatch)

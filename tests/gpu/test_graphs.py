@@ -1,0 +1,117 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Graphs, run ahead of the host and padded, yield what single eager steps do."""
+
+import pytest
+import torch
+
+from benchmarks.cases import MOE
+from hostler_engine.protocol.sampling import Sampling
+from hostler_engine.protocol.step import Chunk, StepPlan
+from hostler_kernels.library import ROUTE_NAMES
+from tests.support.driving import admit, generate, logits_at_chunk_ends, runner_for
+from tests.support.models import tiny_model
+from tests.support.shapes import write_config
+
+pytestmark = pytest.mark.gpu
+STEPS = 40
+SETTINGS = [Sampling(), Sampling(temperature=1, top_k=20, top_p=0.9, seed=3), Sampling(frequency_penalty=1)]
+PROMPTS = [list(range(5, 40)), [9], list(range(100, 117))]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tiny_model("qwen3_moe", tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def runner(folder):
+    return runner_for(folder, device="GPU", dtype="float32")
+
+
+@pytest.fixture(scope="module")
+def expected(folder):
+    on_cpu = runner_for(folder)
+    return [
+        [output.tokens[0] for output in generate(on_cpu, p, STEPS, s)]
+        for p, s in zip(PROMPTS, SETTINGS, strict=True)
+    ]
+
+
+def run_ahead(runner, masked=False):
+    starts, grants = zip(*(admit(runner, row, PROMPTS[row], SETTINGS[row]) for row in range(3)), strict=True)
+    runner.submit(StepPlan([Chunk(row, 0, len(PROMPTS[row]), True) for row in range(3)], starts, grants))
+    results = []
+    for step in range(STEPS - 1):
+        runner.submit(
+            StepPlan([Chunk(row, len(PROMPTS[row]) + step, 1, True) for row in range(3)], masked=masked)
+        )
+        results.append(runner.collect())
+        if masked:
+            runner.sample({1: b"\xff" * 64})
+    results.append(runner.collect())
+    assert results[-1].compilations == 0
+    assert 0 < results[-1].peak_memory <= runner.report.budget.total
+    return [[result.outputs[row].tokens[0] for result in results] for row in range(3)]
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_three_rows_in_a_graph_of_four_match_the_cpu(runner, expected, masked):
+    assert runner.report.graph_sizes == [1, 2, 4]
+    assert run_ahead(runner, masked) == expected
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_no_step_makes_the_host_wait(runner):
+    start, grant = admit(runner, 0, PROMPTS[0], Sampling(logprobs=2, prompt_logprobs=2, min_tokens=3))
+    torch.cuda.set_sync_debug_mode("error")  # noqa: TID251
+    try:
+        runner.submit(StepPlan([Chunk(0, 0, 35, True)], [start], [grant]))
+        runner.submit(StepPlan([Chunk(0, 35, 1, True)]))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")  # noqa: TID251
+    assert [len(runner.collect().outputs[0].prompt_logprobs) for _ in range(2)] == [34, 0]
+
+
+def test_a_late_compilation_is_counted(folder):
+    from hostler_kernels.activation import ACTIVATION, ActivationProblem
+    from hostler_kernels.device import find_gpu
+
+    runner = runner_for(folder, device="GPU", dtype="float32")
+    ACTIVATION.routes[0].load()(
+        ActivationProblem(find_gpu(), torch.float32, 7), torch.ones(1, 14, device=runner.device)
+    )
+    start, grant = admit(runner, 0, [1])
+    runner.submit(StepPlan([Chunk(0, 0, 1, True)], [start], [grant]))
+    assert runner.collect().compilations == 1
+
+
+def test_with_every_route_off_the_references_serve(folder, expected):
+    runner = runner_for(folder, device="GPU", dtype="float32", kernels={"disable": ROUTE_NAMES})
+    assert ({route.route for route in runner.report.routes}, runner.report.graph_sizes) == ({"reference"}, [])
+    assert run_ahead(runner) == expected
+
+
+def test_dummy_weights_spread_tokens_over_the_experts(tmp_path, monkeypatch):
+    from hostler_kernels.kernel import Kernel
+
+    write_config(MOE, tmp_path)
+    sizes = {"max_model_len": 64, "max_sequences": 64, "kv_cache": {"blocks": 64}}
+    runner, routed, call = (
+        runner_for(tmp_path, device="GPU", load_format="Dummy", **sizes),
+        [],
+        Kernel.__call__,
+    )
+
+    def record(kernel, *arguments):
+        if kernel.operator.name == "experts":
+            routed.append(arguments[1][63::64])
+        return call(kernel, *arguments)
+
+    monkeypatch.setattr(Kernel, "__call__", record)
+    prompts = torch.randint(MOE["vocab_size"], (64, 64), generator=torch.Generator().manual_seed(0)).tolist()
+    logits_at_chunk_ends(runner, prompts, [[64]] * 64)
+    for count in (1, 8, 64):
+        touched = [len(group.unique()) for layer in routed for group in layer.split(count)]
+        mean, uniform = sum(touched) / len(touched), 128 * (1 - (1 - 8 / 128) ** count)
+        print(f"{count} sequences touch {mean:.1f} experts; uniform routing would touch {uniform:.1f}")
+        assert mean >= 0.95 * uniform

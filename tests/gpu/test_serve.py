@@ -1,0 +1,72 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`hostler serve` on real weights, as a user starts it."""
+
+import json
+import socket
+import subprocess
+import sys
+import time
+
+import httpx
+import pytest
+
+from tests.support.models import smollm2
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def client(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    spec = {"model": {"source": smollm2().as_uri()}}
+    manifest = {
+        "apiVersion": "hostler.dev/v1alpha1",
+        "kind": "InferenceDeployment",
+        "metadata": {"name": "smol"},
+    }
+    (tmp_path / "smol.yaml").write_text(json.dumps(manifest | {"spec": spec}))
+    command = [
+        sys.executable,
+        "-m",
+        "hostler_operator",
+        "serve",
+        "-f",
+        tmp_path / "smol.yaml",
+        "--port",
+        str(port),
+    ]
+    with subprocess.Popen(command) as process, httpx.Client(base_url=f"http://127.0.0.1:{port}") as http:
+        try:
+            while not is_ready(http):
+                assert process.poll() is None
+                time.sleep(0.2)
+            yield http
+        finally:
+            process.terminate()
+
+
+def is_ready(http):
+    try:
+        return http.get("/ready").is_success
+    except httpx.TransportError:
+        return False
+
+
+def test_smollm2_streams_a_right_answer_through_our_kernels_and_graphs(client):
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    request = {"model": "smol", "messages": question, "temperature": 0, "max_tokens": 60, "stream": True}
+    with client.stream("POST", "/v1/chat/completions", json=request) as response:
+        events = [json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {")]
+    answer = "".join(event["choices"][0]["delta"].get("content") or "" for event in events)
+    report = client.get("/hostler/report").json()
+    print(report["device"], report["graphSizes"], repr(answer))
+    assert answer.startswith("The capital of France is Paris.")
+    assert "reference" not in {route["route"] for route in report["routes"]}
+    assert report["graphSizes"][-1] == report["capacity"]["maxSequences"]
+    samples = dict(
+        line.rsplit(" ", 1) for line in client.get("/metrics").text.splitlines() if line[:8] == "hostler_"
+    )
+    metrics = {name.partition("{")[0]: float(value) for name, value in samples.items()}
+    assert metrics["hostler_compilations_after_warmup_total"] == 0
+    assert 0 < metrics["hostler_device_memory_peak_bytes"] <= report["budget"]["total"]

@@ -1,0 +1,30 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The routes compile for GPUs that we do not have, within each one's shared memory."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from hostler_kernels.library import ROUTE_NAMES
+
+SHARED_MEMORY = {70: 96 * 1024, 80: 163 * 1024, 90: 227 * 1024, 120: 99 * 1024}
+NEED_TENSOR_CORES = {"attention.prefill", "attention.split-kv", "experts.unsorted", "experts.grouped"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "limit"), SHARED_MEMORY.items())
+def test_routes_compile_and_fit(capability, limit, pytestconfig):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.kernels.compile_for", str(capability), str(limit)]
+    result = subprocess.run(
+        command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    shared = json.loads(result.stdout)
+    assert set(shared) == set(ROUTE_NAMES) - {"linear.cublas"} - (
+        NEED_TENSOR_CORES if capability < 80 else set()
+    )
+    assert {route: max(sizes) for route, sizes in shared.items() if max(sizes) > limit} == {}

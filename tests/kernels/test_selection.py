@@ -1,0 +1,91 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A route serves only what its contract admits and the screen passes; otherwise the next one does."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from hostler_kernels.device import CPU
+from hostler_kernels.experts import EXPERTS, ExpertsProblem
+from hostler_kernels.kernel import Kernel
+from hostler_kernels.routes import Operator, Problem, Route
+from hostler_kernels.routing import ROUTING, RoutingProblem
+from tests.support.driving import INTERPRETED_H100, kernel_device
+
+
+def double(problem, rows, record):
+    record += 1
+    return 2 * rows
+
+
+def spoiled(spoil):
+    def function(problem, rows, record):
+        result = double(problem, rows, record)
+        if len(rows) > 20:
+            spoil(result, record)
+        return result
+
+    return function
+
+
+@dataclasses.dataclass(frozen=True)
+class LocalRoute(Route):
+    def load(self):
+        return self.entry
+
+
+def settled(*routes, disabled=()):
+    operator = Operator(
+        "double", double, routes, lambda _, rows, draw: (draw.normal(rows, 4096), draw.normal(3)), (1,)
+    )
+    kernel = Kernel(operator, Problem(CPU, torch.bfloat16), 100, disabled)
+    kernel.settle()
+    return kernel
+
+
+def test_each_row_count_goes_to_the_first_route_that_admits_it():
+    calls = []
+    few = LocalRoute("few", lambda *arguments: calls.append(1) or double(*arguments), lambda _: None, 16)
+    kernel = settled(LocalRoute("other", None, lambda _: "needs sm_200"), few)
+    assert list(kernel.spans()) == [("few", 1, 16), ("reference", 17, 100)]
+    assert kernel.refusals == {"other": "needs sm_200"}
+    for rows, served in ((16, [1]), (17, [])):
+        calls.clear()
+        kernel(torch.ones(rows, 2), torch.ones(3))
+        assert calls == served
+    assert list(settled(few, disabled=["few"]).spans()) == [("reference", 1, 100)]
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda result, record: result.mul_(1.03),
+        lambda result, record: result[-1, -1].add_(1),
+        lambda result, record: result[0, 0].fill_(torch.nan),
+        lambda result, record: record.zero_(),
+        lambda result, record: 1 / 0,
+    ],
+    ids=["drift", "one element", "nan", "what it writes", "error"],
+)
+def test_a_route_that_is_wrong_at_some_size_serves_none(spoil):
+    kernel = settled(
+        LocalRoute("fast", spoiled(spoil), lambda _: None), LocalRoute("safe", double, lambda _: None)
+    )
+    assert list(kernel.spans()) == [("safe", 1, 100)]
+    assert kernel.refusals["fast"].startswith("failed the screen: ")
+
+
+def test_a_graph_needs_routes_where_the_reference_waits_for_the_device():
+    problem = ExpertsProblem(INTERPRETED_H100, torch.float16, 4, 2, 32, 32)
+    kernel = Kernel(EXPERTS, problem, 100, ["experts.grouped"])
+    assert (kernel.captures(16), kernel.captures(17)) == (True, False)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_routing_names_distinct_real_experts_whatever_the_scores(value):
+    device = kernel_device()
+    scores = torch.full((1, 6), value, device=device.place)
+    chosen, _ = ROUTING.routes[0].load()(RoutingProblem(device, torch.float16, 6, 3, True), scores)
+    assert chosen.tolist() == [[0, 1, 2]]

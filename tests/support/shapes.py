@@ -1,0 +1,31 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A few layers of a benchmark's model, on dummy weights, for us and for `transformers`."""
+
+import json
+
+import torch
+
+from hostler_api.models import describe
+from hostler_engine.parallel import ParallelContext
+from hostler_engine.weights.dummy import DummyWeights
+
+
+def write_config(config, folder, layers=4):
+    config = config | {"num_hidden_layers": layers}
+    (folder / "config.json").write_text(json.dumps(config))
+    return config
+
+
+def dummy_oracle(config, dtype, place):
+    """The `transformers` model that holds what `loadFormat: Dummy` draws in bfloat16 on that device."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+
+    description, tensors = describe(config), {}
+    for weight in description.weights():
+        values = torch.empty(weight.shape, dtype=torch.bfloat16, device=place)
+        DummyWeights(description.layers).read_into(values, weight, ParallelContext())
+        parts = values if "{expert}" in weight.stored.name else [values]
+        tensors |= {weight.stored.name.format(expert=index): part for index, part in enumerate(parts)}
+    settings = AutoConfig.for_model(**config)
+    family = MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)]
+    return family.from_pretrained(None, config=settings, state_dict=tensors, dtype=dtype, device_map=place)
