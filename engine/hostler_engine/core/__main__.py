@@ -39,12 +39,8 @@ def main() -> None:
     serving = threading.Event()
     threading.Thread(target=_exit_when_closed, args=(channel, serving), daemon=True).start()
     try:
-        serve(
-            EngineConfig.model_validate_json(arguments.config.read_bytes()),
-            arguments.model_dir,
-            channel,
-            serving,
-        )
+        config = EngineConfig.model_validate_json(arguments.config.read_bytes())
+        serve(config, arguments.model_dir, channel, serving)
     except HostlerError as error:
         failure = Failed(error.reason, error.message)
     except Exception as error:
@@ -59,12 +55,20 @@ def main() -> None:
 
 def serve(config: EngineConfig, model_dir: Path, channel: Channel, serving: threading.Event) -> None:
     """Starts the engine and runs it until the channel closes."""
-    from hostler_engine.runner.startup import start_runner  # torch may fail to import, which is reported too
+    # Imported here, since torch may fail to import, which is reported too.
+    from hostler_engine.runner.hardware import usable_host_memory
+    from hostler_engine.runner.startup import start_runner
 
+    if (dram := config.kv_cache.dram_bytes) >= (usable := usable_host_memory()):
+        raise HostlerError(  # else the kernel would kill the process, minutes later and with no word
+            Reason.INSUFFICIENT_MEMORY,
+            f"The DRAM tier needs {dram / 2**30:.2f} GiB, but the engine may use {usable / 2**30:.2f} GiB of"
+            " host memory in all. Lower kvCache.dram.size, or add memory.",
+        )
     runner = start_runner(config, model_dir)
     grammars = GrammarCompiler(model_dir, runner.report.capacity.vocab_size, channel.wake)
     tiers = None
-    if config.kv_cache.dram_bytes:
+    if dram:
         from hostler_engine.cache.tiers.tiers import Tiers  # lmcache takes a second to import
 
         tiers = Tiers(config.kv_cache, runner.pages, runner.cache_abi, channel.wake)

@@ -49,7 +49,7 @@ class GrammarState:
         self._compiled = compiled
         self._after = after
         self._recent: tuple[int, ...] = ()
-        self._stop_tokens = stop_tokens
+        self._stop_tokens = tuple(token for token in stop_tokens if token < vocab_size)
         self._vocab_size = vocab_size
 
     @property

@@ -69,11 +69,14 @@ def test_a_grammar_starts_where_thinking_ends(core, tokenizer):
     assert (text[:6], text[6:].isdigit(), len(text)) == (" Paris", True, 9)
 
 
-def test_a_fault_at_start_is_reported_with_its_reason(tmp_path):
+@pytest.mark.parametrize(
+    ("kv_cache", "reason"), [({}, "UnsupportedModel"), ({"dram": {"size": "1Pi"}}, "InsufficientMemory")]
+)
+def test_a_fault_at_start_is_reported_with_its_reason(tmp_path, kv_cache, reason):
     (tmp_path / "config.json").write_text('{"model_type": "unheard_of"}')
-    with CoreProcess(tmp_path, tmp_path) as core:
+    with CoreProcess(tmp_path, tmp_path, kvCache=kv_cache) as core:
         core.wait(lambda: core.failure)
-        assert (core.failure.reason, core.process.wait(30)) == ("UnsupportedModel", 1)
+        assert (core.failure.reason, core.process.wait(30)) == (reason, 1)
 
 
 def test_it_exits_when_its_socket_closes_during_the_start(tmp_path):

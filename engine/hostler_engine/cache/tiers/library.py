@@ -104,14 +104,16 @@ class Files:
         """For one thread at a time. A file gets its name only once it is whole."""
         task = self._adapter.submit_store_task(*self._arguments(slots))
         ready = self._adapter.get_store_event_fd()
-        return bool(_wait(ready, lambda: self._adapter.pop_completed_store_tasks().get(task)).is_successful())
+        result = _wait(ready, lambda: self._adapter.pop_completed_store_tasks().get(task), time.monotonic())
+        return bool(result.is_successful())
 
     def read(self, slots: Sequence[Slot]) -> Callable[[], list[bool]]:
         """Starts to fill the slots. The function that it returns waits, and tells which were filled."""
         task = self._adapter.submit_load_task(*self._arguments(slots))
+        ready, began = self._adapter.get_load_event_fd(), time.monotonic()
 
         def finish() -> list[bool]:
-            filled = _wait(self._adapter.get_load_event_fd(), lambda: self._adapter.query_load_result(task))
+            filled = _wait(ready, lambda: self._adapter.query_load_result(task), began)
             return [filled.test(index) for index in range(len(slots))]
 
         return finish
@@ -123,12 +125,11 @@ class Files:
         return [ObjectKey(slot.key, self._namespace, 0) for slot in slots], [slot.handle for slot in slots]
 
 
-def _wait(descriptor: int, result: Callable[[], Any]) -> Any:
+def _wait(descriptor: int, result: Callable[[], Any], began: float) -> Any:
     poll = select.poll()
     poll.register(descriptor, select.POLLIN)
-    deadline = time.monotonic() + DISK_TIMEOUT_SECONDS
     while (value := result()) is None:
-        if time.monotonic() > deadline:
+        if time.monotonic() > began + DISK_TIMEOUT_SECONDS:
             raise TimeoutError(f"the disk has not answered for {DISK_TIMEOUT_SECONDS:.0f} s")
         if poll.poll(10):  # briefly, since another reader may take the signal that was meant for this one
             with contextlib.suppress(BlockingIOError):
