@@ -61,7 +61,7 @@ def main() -> int:
     parser.add_argument("--url", help="measure this server, which runs the one named case, and start none")
     parser.add_argument("--model", help="the model to ask --url for (default: the first that it lists)")
     parser.add_argument("--out", type=Path, default=Path("build/bench.json"), help="default: %(default)s")
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     try:
         chosen = select(arguments.filters)
     except ValueError as error:

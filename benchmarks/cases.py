@@ -80,7 +80,7 @@ CASES = {
     # Proves the benchmark itself on a CPU. It runs only when it is named.
     "tiny": Case(
         _TINY,
-        _rows(96, 512, 8, 48),
+        _rows(96, 512, 8, 96),
         {"dtype": "float32", "maxModelLen": 1088, "maxSequences": 64, "maxBatchTokens": 256},
         prefix=1024,
         value_bytes=4,
