@@ -55,6 +55,8 @@ class DeploymentStatus(Report):
     """The last revision that served alone. A failed rollout returns to it."""
     failed_revision: FailedRevision | None = None
     """Set when the target revision was given up. It is not tried again until the spec changes."""
+    warm_slot: int | None = None
+    """The slot of the serving replica that was stopped last. The next replica takes over its storage."""
     image: str | None = None
     """The engine image of the revision that should be serving."""
     available_image: str | None = None

@@ -400,6 +400,10 @@ spec:
               pod:
                 description: Settings of the engine's pods, over the chart's defaults.
                 type: object
+                x-kubernetes-validations:
+                - fieldPath: .labels
+                  message: must not start with hostler.dev/, which marks Hostler's own labels
+                  rule: '!has(self.labels) || self.labels.all(key, !key.startsWith(''hostler.dev/''))'
                 properties:
                   image:
                     maxLength: 1024
@@ -1470,6 +1474,9 @@ spec:
                   message:
                     description: Why, for a person.
                     type: string
+              warmSlot:
+                type: integer
+                description: The slot of the serving replica that was stopped last. The next replica takes over its storage.
               image:
                 type: string
                 description: The engine image of the revision that should be serving.

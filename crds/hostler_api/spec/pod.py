@@ -69,7 +69,7 @@ class Proxy(Schema):
 UserId = Annotated[int, Field(ge=1, le=2**31 - 1)]
 
 
-class PodSettings(Schema):
+class PodSettings(RuledSchema):
     """Settings of the engine's pods."""
 
     image: str | None = Field(default=None, pattern=r"^\S+$", max_length=1024)
@@ -110,3 +110,12 @@ class PodSettings(Schema):
     """How long the engine may take to download and load the model. Default: 1h."""
     termination_grace_period_seconds: int | None = Field(default=None, ge=30, le=86400)
     """How long a pod that is told to stop may take to finish its streams. Default: 300."""
+
+    rules: ClassVar = (
+        Rule(
+            "labels",
+            "must not start with hostler.dev/, which marks Hostler's own labels",
+            "!has(self.labels) || self.labels.all(key, !key.startsWith('hostler.dev/'))",
+            lambda pod: not any(key.startswith("hostler.dev/") for key in pod.labels),
+        ),
+    )

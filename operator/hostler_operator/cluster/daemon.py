@@ -13,6 +13,7 @@ from typing import Any
 
 import aiohttp
 import kopf
+import yaml
 from kubernetes.aio import client, config
 
 from hostler_api import deployment
@@ -60,10 +61,13 @@ async def _load_credentials() -> client.Configuration:
             config.load_incluster_config(client_configuration=credentials)
         else:
             await config.load_kube_config(client_configuration=credentials)
-    except (config.ConfigException, OSError) as error:
-        raise HostlerError(
-            Reason.INVALID_CONFIG, f"No cluster is configured: {error} Set KUBECONFIG."
-        ) from None
+    except (config.ConfigException, OSError, TypeError, yaml.YAMLError) as error:  # TypeError: an empty file.
+        # A YAML error quotes the line, which may hold a credential.
+        cause = (
+            error if isinstance(error, config.ConfigException | OSError) else "the file is not a kubeconfig"
+        )
+        message = f"No cluster is configured ({cause}). Set KUBECONFIG."
+        raise HostlerError(Reason.INVALID_CONFIG, message) from None
     return credentials
 
 

@@ -71,8 +71,8 @@ class _Pass:
         plan = make_plan(seen)
         chart_image = str(merge_settings(self._defaults.pod, deployment.spec.pod).image)
         self.status = describe(owner, deployment, seen, plan, revisions[plan.wanted], chart_image, self._now)
-        if (plan.current, plan.failed) != (seen.current, seen.failed):
-            await self._writer.set_status(self.status)  # A verdict is stored before its evidence is deleted.
+        if (plan.current, plan.failed, plan.warm_slot) != (seen.current, seen.failed, seen.warm_slot):
+            await self._writer.set_status(self.status)  # What it rests on is about to be deleted.
         self._starts_candidate = bool(plan.starts) and plan.current not in (None, plan.wanted)
         await Execution(self._writer, children, revisions).run(seen, plan)
         at_rest = not (plan.starts or plan.stops or seen.draining_slots)

@@ -31,10 +31,9 @@ def replica_name(revision: str, slot: int) -> str:
 def stateful_set(owner: Owner, revision: Revision, slot: int, admitted: bool) -> Manifest:
     identity = {REVISION_LABEL: revision.name, SLOT_LABEL: str(slot)}
     template = copy.deepcopy(revision.pod_template)
-    own_labels = {key: value for key, value in labels_of(template).items() if key != SERVING_LABEL}
     # With the label in the template, a pod that is made anew serves even while the operator is down.
     serving = {SERVING_LABEL: "true"} if admitted else {}
-    template["metadata"]["labels"] = own_labels | owner.labels | identity | serving
+    template["metadata"]["labels"] = owner.labels | labels_of(template) | identity | serving
     for volume in revision.lent_volumes:
         _lend(template["spec"], owner, volume, slot)
     return owner.child("apps/v1", "StatefulSet", replica_name(revision.name, slot), identity) | {

@@ -63,6 +63,7 @@ def observe(
         target=target.name,
         current=current if current in children["ControllerRevision"] else None,
         failed=deployment.status.failed_revision,
+        warm_slot=deployment.status.warm_slot,
         strategy=spec.rollout.strategy,
         replicas=tuple(_replica(item, children, now, stalled_since) for item in children.replica_sets),
         draining_slots=frozenset(slot_of(pod) for pod in leaving if not _is_lost(pod, now)),

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Decides the next step from what is observed alone, so the operator may stop between any two actions."""
 
+from collections.abc import Iterator
 from itertools import count, islice
 
 from hostler_api.status import FailedRevision
@@ -10,7 +11,7 @@ from hostler_operator.rollout.state import Observation, Plan, Replica, Start
 def make_plan(seen: Observation) -> Plan:
     failed = _failure_of_target(seen)
     wanted = seen.current if failed and seen.current else seen.target
-    plan = Plan(wanted, seen.current, failed, kept=list(seen.replicas))
+    plan = Plan(wanted, seen.current, failed, seen.warm_slot, kept=list(seen.replicas))
     _stop_hopeless(plan)
     _stop_surplus(seen, plan)
     if not plan.stops and not seen.draining_slots:
@@ -91,8 +92,14 @@ def _start_missing(seen: Observation, plan: Plan) -> None:
         one_more = len(plan.kept) < most and all(replica.serving for replica in plan.new)
         missing = min(missing, int(one_more))
     taken = {replica.slot for replica in seen.replicas} | seen.draining_slots | seen.lost_slots
-    for slot in islice((slot for slot in count() if slot not in taken), missing):
+    for slot in islice(_free_slots(taken, first_choice=plan.warm_slot), missing):
         plan.starts.append(Start(plan.wanted, slot, admitted=plan.wanted == plan.current, why=why))
+
+
+def _free_slots(taken: set[int], first_choice: int | None) -> Iterator[int]:
+    if first_choice is not None and first_choice not in taken:
+        yield first_choice
+    yield from (slot for slot in count() if slot not in taken and slot != first_choice)
 
 
 def _least_useful(replicas: list[Replica]) -> list[Replica]:

@@ -32,6 +32,7 @@ class Observation:
     current: str | None = None
     """The last revision that served alone, if it is still stored."""
     failed: FailedRevision | None = None
+    warm_slot: int | None = None
     strategy: Strategy = "Auto"
     replicas: tuple[Replica, ...] = ()
     draining_slots: frozenset[int] = frozenset()
@@ -62,6 +63,8 @@ class Plan:
     """The revision that should serve: the target, or the current one if the target has failed."""
     current: str | None
     failed: FailedRevision | None
+    warm_slot: int | None
+    """The slot whose storage was in use most recently, of those that were given up."""
     starts: list[Start] = field(default_factory=list)
     admissions: list[Replica] = field(default_factory=list)
     stops: list[Stop] = field(default_factory=list)
@@ -70,6 +73,8 @@ class Plan:
 
     def stop(self, replica: Replica, why: str, release_claims: bool = False) -> None:
         self.kept.remove(replica)
+        if replica.serving:
+            self.warm_slot = replica.slot
         self.stops.append(Stop(replica, why, release_claims))
 
     @property

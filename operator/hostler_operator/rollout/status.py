@@ -47,6 +47,7 @@ def describe(
         target_revision=seen.target,
         current_revision=plan.current,
         failed_revision=plan.failed,
+        warm_slot=plan.warm_slot,
         image=wanted.image,
         available_image=chart_image if chart_image != wanted.image else None,
         model_commit=wanted.model_commit,
