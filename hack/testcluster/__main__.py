@@ -21,7 +21,8 @@ def parse_arguments() -> argparse.Namespace:
     up = add("up", help="install the tools and start an empty cluster")
     up.add_argument("nodes", type=int, nargs="?", default=1, choices=range(1, layout.MAX_NODES + 1))
     add("env", help="print the variables that kubectl and helm need, for eval")
-    add("images", help="build Hostler's images and load them into every node")
+    build = add("images", help="build Hostler's images and load them into every node")
+    build.add_argument("target", nargs="?", choices=images.TARGETS)
     add("values", help="print the chart's values for this cluster")
     gpus = add("gpus", help="make a node advertise GPUs that it does not have")
     gpus.add_argument("node")
@@ -50,12 +51,11 @@ def main(arguments: argparse.Namespace) -> None:
             for name, value in layout.client_environment().items():
                 print(f"export {name}={shlex.quote(value)}")
         case "images":
-            images.build(show=True)
-            images.load(images.OPERATOR_IMAGE, images.ENGINE_IMAGE)
+            images.build_and_load([arguments.target] if arguments.target else images.TARGETS, show=True)
         case "values":
             print(json.dumps(lifecycle.chart_values(), indent=2))
         case "gpus":
-            Node.named(arguments.node).advertise_gpus(arguments.count)
+            Node.named(arguments.node).advertise("nvidia.com/gpu", arguments.count)
         case "kubelet":
             node = Node.named(arguments.node)
             node.stop_kubelet()

@@ -6,6 +6,7 @@ import platform
 import shutil
 import ssl
 import tempfile
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from hack.testcluster.node import PAUSE_IMAGE, nodes
 BASE_IMAGE = "localhost/python:dev"
 OPERATOR_IMAGE = "localhost/hostler-operator:dev"
 ENGINE_IMAGE = "localhost/hostler-engine:dev"
+TARGETS = {"operator": OPERATOR_IMAGE, "engine": ENGINE_IMAGE}
 _BUILDAH = (
     "buildah",
     "--storage-driver=overlay",
@@ -26,28 +28,20 @@ _BUILDAH = (
 )
 
 
-def build(show: bool = False) -> None:
-    """Builds both targets of the Containerfile. Layers that did not change are reused."""
+def build_and_load(targets: Iterable[str] = TARGETS, show: bool = False) -> None:
+    """Builds targets of the Containerfile. Layers that did not change are reused."""
     if not _exists(BASE_IMAGE):
         _build_base()
     with tempfile.TemporaryDirectory(dir=layout.HOME) as scratch:
-        for target, image in (("operator", OPERATOR_IMAGE), ("engine", ENGINE_IMAGE)):
+        for target in targets:
             run(
                 *(*_BUILDAH, "build", "--layers", "--isolation=chroot", "--pull-never"),
                 *("--build-arg", f"BASE={BASE_IMAGE}", "--build-arg", "TORCH=cpu"),
                 *_host_package_settings(Path(scratch)),
-                *("--target", target, "--tag", image, layout.CHECKOUT),
+                *("--target", target, "--tag", TARGETS[target], layout.CHECKOUT),
                 show=show,
             )
-
-
-def load(*images: str) -> None:
-    for image in images:
-        with tempfile.TemporaryDirectory(dir=layout.HOME) as scratch, ThreadPoolExecutor() as pool:
-            archive = Path(scratch, "image.tar")
-            run(*_BUILDAH, "push", image, f"docker-archive:{archive}:{image}")
-            for loading in [pool.submit(node.load_image, archive) for node in nodes()]:
-                loading.result()
+            _load(TARGETS[target])
 
 
 def load_pause() -> None:
@@ -55,7 +49,15 @@ def load_pause() -> None:
     if not _exists(PAUSE_IMAGE):
         program = Path(shutil.which("catatonit", path=layout.PATH) or "catatonit").resolve()
         _build_from_scratch(PAUSE_IMAGE, program, "/pause", '--entrypoint=["/pause", "-P"]', "--user=65535")
-    load(PAUSE_IMAGE)
+    _load(PAUSE_IMAGE)
+
+
+def _load(image: str) -> None:
+    with tempfile.TemporaryDirectory(dir=layout.HOME) as scratch, ThreadPoolExecutor() as pool:
+        archive = Path(scratch, "image.tar")
+        run(*_BUILDAH, "push", image, f"docker-archive:{archive}:{image}")
+        for loading in [pool.submit(node.load_image, archive) for node in nodes()]:
+            loading.result()
 
 
 def _exists(image: str) -> bool:

@@ -101,12 +101,12 @@ class Node:
     def load_image(self, archive: Path) -> None:
         self.machine.run("ctr", "--namespace=k8s.io", "images", "import", archive)
 
-    def advertise_gpus(self, count: int) -> None:
+    def advertise(self, resource: str, count: int) -> None:
         """The scheduler counts them, but no device appears in a pod."""
         node = f"node/{self.machine.name}"
-        patch = json.dumps({"status": {"capacity": {"nvidia.com/gpu": str(count)}}})
+        patch = json.dumps({"status": {"capacity": {resource: str(count)}}})
         run("kubectl", "patch", node, "--subresource=status", "--type=merge", "--patch", patch)
-        allocatable = rf"jsonpath={{.status.allocatable.nvidia\.com/gpu}}={count}"
+        allocatable = "jsonpath={.status.allocatable." + resource.replace(".", r"\.") + f"}}={count}"
         run("kubectl", "wait", node, "--for", allocatable, "--timeout=90s")
 
     def destroy(self) -> None:

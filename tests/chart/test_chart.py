@@ -1,0 +1,93 @@
+# SPDX-License-Identifier: Apache-2.0
+import json
+import os
+import subprocess
+
+import pytest
+import yaml
+
+from hostler_api.defaults import Defaults
+from tests.support.deployments import CHECKOUT
+
+NO_HELM = 127
+
+
+def helm_template(values):
+    command = [
+        CHECKOUT / "hack/helm",
+        "template",
+        "prod",
+        CHECKOUT / "charts/hostler",
+        "-n",
+        "ops",
+        "-f",
+        "-",
+    ]
+    done = subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
+    if done.returncode == NO_HELM:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(done.stderr)
+    return done
+
+
+def render(**values):
+    done = helm_template(values)
+    assert done.returncode == 0, done.stderr
+    return [item for item in yaml.safe_load_all(done.stdout) if item]
+
+
+def only(kind, objects):
+    (item,) = [item for item in objects if item["kind"] == kind]
+    return item
+
+
+def test_the_crd_is_the_generated_one_and_outlives_the_release():
+    crd = only("CustomResourceDefinition", render())
+    assert crd["metadata"].pop("annotations") == {"helm.sh/resource-policy": "keep"}
+    assert crd == yaml.safe_load((CHECKOUT / "crds/inferencedeployments.yaml").read_text())
+
+
+def test_listed_namespaces_need_nothing_cluster_wide():
+    objects = render(namespaces=["a", "123"], crd={"install": False})
+    assert all("namespace" in item["metadata"] for item in objects)
+    assert sorted(item["metadata"]["namespace"] for item in objects if item["kind"] == "Role") == ["123", "a"]
+    container = only("Deployment", objects)["spec"]["template"]["spec"]["containers"][0]
+    assert container["args"][-2:] == ["--namespace=a", "--namespace=123"]
+
+
+def test_the_operator_may_not_read_secrets_or_change_a_spec():
+    rules = only("Role", render(namespaces=["a"]))["rules"]
+    granted = {(resource, verb) for rule in rules for resource in rule["resources"] for verb in rule["verbs"]}
+    assert {verb for resource, verb in granted if resource == "inferencedeployments"} == {
+        "get",
+        "list",
+        "watch",
+    }
+    assert not {word for pair in granted for word in pair} & {"*", "secrets", "pods/exec", "nodes"}
+
+
+def test_the_defaults_reach_the_operator_as_written():
+    pod = {
+        "image": "engine:1",
+        "env": [{"name": "TEXT", "value": 'a: "{{ b }}"\n#c'}],
+        "proxy": {"url": "http://proxy:3128", "noProxy": [".svc"]},
+        "volumes": [{"name": "scratch", "emptyDir": {"sizeLimit": "1Gi"}}],
+    }
+    objects = render(defaults={"pod": pod})
+    written = yaml.safe_load(only("ConfigMap", objects)["data"]["defaults.yaml"])
+    assert Defaults.model_validate(written) == Defaults.model_validate({"pod": pod})
+    environment = only("Deployment", objects)["spec"]["template"]["spec"]["containers"][0]["env"]
+    assert {"name": "NO_PROXY", "value": "$(KUBERNETES_SERVICE_HOST),.svc"} in environment
+
+
+@pytest.mark.parametrize(
+    ("values", "field"),
+    [
+        ({"namespace": ["a"]}, "namespace"),
+        ({"defaults": {"pod": {"nodeSelectors": {}}}}, "nodeSelectors"),
+        ({"defaults": {"pod": {"runAsUser": 0}}}, "runAsUser"),
+        ({"logLevel": "loud"}, "logLevel"),
+    ],
+)
+def test_bad_values_are_refused_by_name(values, field):
+    done = helm_template(values)
+    assert done.returncode == 1 and field in done.stderr

@@ -1,0 +1,98 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Deployments that cannot start, all at once: each one's condition names its own cause."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from hack.testcluster import layout, mirror
+from hack.testcluster.node import Node
+from tests.support.cluster import eventually
+from tests.support.models import smollm2
+
+GATED = f"hf://{mirror.GATED_OWNER}/SmolLM2-135M-Instruct"
+CASES = {
+    "missing": ("ModelNotFound", "nobody/nothing"),
+    "gated": ("ModelAccessDenied", "token"),
+    "unsupported": ("UnsupportedModel", "mamba"),
+    "truncated": ("CorruptWeights", "model.safetensors"),
+    "no-device": ("GPUNotFound", "GPU"),
+    "no-node": ("Unschedulable", "node affinity/selector"),
+    "no-image": ("ImagePullFailed", "localhost/absent:dev"),
+    "no-secret": ("PodSetupFailed", 'secret "absent" not found'),
+    "no-folder": ("PodSetupFailed", "/absent"),
+    "host-path": ("PodRefused", "PodSecurity"),
+    "tiny-memory": ("HostOutOfMemory", "24Mi"),
+    "taken": ("NameConflict", "Service taken"),
+}
+
+
+@pytest.fixture(scope="module")
+def broken_models():
+    with tempfile.TemporaryDirectory(dir=layout.HOME) as scratch:
+        root = Path(scratch)
+        root.chmod(0o755)
+        for name in ("unsupported", "truncated"):
+            shutil.copytree(smollm2(), root / name, ignore=shutil.ignore_patterns("*.safetensors"))
+        config = {"model_type": "mamba", "architectures": ["MambaForCausalLM"]}
+        (root / "unsupported/config.json").write_text(json.dumps(config))
+        with (smollm2() / "model.safetensors").open("rb") as weights:
+            (root / "truncated/model.safetensors").write_bytes(weights.read(2**20))
+        yield root
+
+
+@pytest.fixture(scope="module")
+def failing(namespace, privileged_namespace, broken_models):
+    Node(1).advertise("nvidia.com/gpu", 1)
+    namespace.kubectl("create", "service", "clusterip", "taken", "--tcp=80")
+    restricted = {
+        "missing": {"model": {"source": "hf://nobody/nothing"}},
+        "gated": {"model": {"source": GATED}},
+        "no-device": {"resources": {"limits": {"nvidia.com/gpu": 1}}},
+        "no-node": {"pod": {"nodeSelector": {"pool": "absent"}}},
+        "no-image": {"pod": {"image": "localhost/absent:dev", "imagePullPolicy": "Never"}},
+        "no-secret": {"model": {"tokenSecretRef": {"name": "absent", "key": "token"}}},
+        "host-path": {"model": {"source": "file:///models"}},
+        "tiny-memory": {"resources": {"requests": {"memory": "24Mi"}, "limits": {"memory": "24Mi"}}},
+        "taken": {},
+    }
+    folders = {name: broken_models / name for name in ("unsupported", "truncated")} | {"no-folder": "/absent"}
+    return {name: namespace.deploy(name, **spec) for name, spec in restricted.items()} | {
+        name: privileged_namespace.deploy(name, model={"source": f"file://{folder}"})
+        for name, folder in folders.items()
+    }
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_condition_names_the_cause(failing, name):
+    reason, detail = CASES[name]
+    model = failing[name]
+    assert detail in model.fault(reason)
+    eventually(lambda: reason in model.namespace.kubectl("get", "infd", name))
+    assert eventually(lambda: model.events(reason))
+    model.delete()
+
+
+def test_the_service_of_someone_else_was_left_alone(failing, namespace):
+    service = namespace.get("service", "taken")
+    assert (service["spec"]["ports"][0]["port"], service["metadata"].get("ownerReferences")) == (80, None)
+
+
+def test_a_token_opens_a_gated_model_whose_claim_then_serves_as_a_source(namespace):
+    namespace.set_secret("hub", token=mirror.GATED_TOKEN)
+    token = {"name": "hub", "key": "token"}
+    first = namespace.deploy(
+        "first", model={"source": GATED, "tokenSecretRef": token, "cache": {"size": "1Gi"}}
+    )
+    commit = first.wait_until_settled()["modelCommit"]
+    assert mirror.GATED_TOKEN not in json.dumps([first.read(), first.children("all,cm,controllerrevisions")])
+    first.change(replicas=0)
+    first.wait_for("Ready", "ScaledToZero")
+    (claim,) = first.children("pvc")
+    folder = f"huggingface/hub/models--{mirror.GATED_OWNER}--SmolLM2-135M-Instruct/snapshots/{commit}"
+    second = namespace.deploy("second", model={"source": f"pvc://{claim['metadata']['name']}/{folder}"})
+    second.wait_until_settled()
+    assert "Paris" in second.ask()

@@ -1,0 +1,186 @@
+# SPDX-License-Identifier: Apache-2.0
+"""One deployment's life. Each test leaves it settled and serving, but for the last."""
+
+import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from hack.testcluster import lifecycle
+from hack.testcluster.commands import run
+from hostler_api.defaults import Defaults
+from hostler_api.deployment import InferenceDeployment
+from hostler_operator.resources.comparison import first_difference
+from hostler_operator.resources.rendering import render_objects
+from tests.support.cluster import OPERATOR, eventually, install_chart
+from tests.support.models import smollm2
+
+CHILD_KINDS = "statefulsets,pods,services,configmaps,controllerrevisions,pdb,pvc"
+
+
+@pytest.fixture(scope="module")
+def model(namespace):
+    deployed = namespace.deploy("smollm2", model={"cache": {"size": "1Gi"}})
+    deployed.wait_until_settled()
+    return deployed
+
+
+def versions(model):
+    items = [model.read(), *model.children(CHILD_KINDS)]
+    return {(item["kind"], item["metadata"]["name"]): item["metadata"]["resourceVersion"] for item in items}
+
+
+def count_requests(verb, resource=r"\w+"):
+    pattern = rf'^apiserver_request_total{{.*resource="{resource}".*verb="{verb}".*}} (\d+)$'
+    return sum(map(int, re.findall(pattern, run("kubectl", "get", "--raw=/metrics"), re.MULTILINE)))
+
+
+def test_it_answers_through_the_service(model):
+    assert "Paris" in model.ask()
+    assert model.read()["status"]["modelCommit"] == smollm2().name
+    row = model.namespace.kubectl("get", "infd", model.name, "--no-headers").split()
+    assert row[:5] == ["smollm2", "True", "1", "1", "Serving"]
+
+
+def test_render_prints_the_objects_that_the_operator_made(model):
+    defaults = Defaults.model_validate(lifecycle.chart_values()["defaults"])
+    model_commit = model.read()["status"]["modelCommit"]
+    for wanted in render_objects(InferenceDeployment.model_validate(model.read()), defaults, "unused"):
+        live = model.namespace.get(wanted["kind"], wanted["metadata"]["name"])
+        if wanted["kind"] == "ConfigMap":  # With no network, render cannot pin the commit.
+            live["data"]["engine.json"] = live["data"]["engine.json"].replace(
+                f'"revision": "{model_commit}", ', ""
+            )
+        assert first_difference(wanted, live) is None
+
+
+def test_a_new_operator_with_a_new_engine_image_writes_only_the_offer(model):
+    before = versions(model)
+    install_chart(defaults={"pod": {"image": "localhost/hostler-engine:next"}})
+    try:
+        eventually(lambda: model.read()["status"]["availableImage"] == "localhost/hostler-engine:next")
+    finally:
+        install_chart()
+    eventually(lambda: "availableImage" not in model.read()["status"])
+    changed = {kind for (kind, name), version in versions(model).items() if before[kind, name] != version}
+    assert changed == {"InferenceDeployment"}
+    assert "Paris" in model.ask()
+
+
+def test_a_settled_deployment_causes_no_writes(model):
+    """An annotation wakes the operator, and its reads show that a whole pass has run."""
+    applies = count_requests("APPLY")
+    for number in range(3):
+        passes = count_requests("LIST", "poddisruptionbudgets")
+        model.namespace.kubectl("annotate", "infd", model.name, f"touched={number}", "--overwrite")
+        eventually(lambda passes=passes: count_requests("LIST", "poddisruptionbudgets") > passes)
+    assert count_requests("APPLY") == applies
+
+
+def test_the_idle_operator_stays_under_150_mb(model):
+    status = OPERATOR.kubectl("exec", "deployment/hostler", "--", "cat", "/proc/1/status")
+    peak = int(re.search(r"VmHWM:\s+(\d+) kB", status)[1]) * 1024
+    print(f"The operator's peak resident memory is {peak / 1e6:.0f} MB")
+    assert peak < 150e6
+
+
+@pytest.mark.parametrize("kind", ["services", "configmaps", "pdb", "statefulsets"])
+def test_a_deleted_child_comes_back(model, kind):
+    (child,) = model.children(kind)
+    model.namespace.kubectl("delete", kind, child["metadata"]["name"])
+    eventually(lambda: model.children(kind)[0]["metadata"]["uid"] != child["metadata"]["uid"])
+    model.wait_until_settled()
+    assert "Paris" in model.ask()
+
+
+@pytest.mark.parametrize(
+    ("kind", "edit"),
+    [
+        ("services", '[{"op": "add", "path": "/spec/selector/other", "value": "x"}]'),
+        ("services", '[{"op": "replace", "path": "/spec/ports/0/port", "value": 9000}]'),
+        ("configmaps", '[{"op": "replace", "path": "/data/engine.json", "value": "{}"}]'),
+        (
+            "statefulsets",
+            '[{"op": "replace", "path": "/spec/template/spec/containers/0/image", "value": "x"}]',
+        ),
+        ("statefulsets", '[{"op": "remove", "path": "/metadata/labels"}]'),
+        ("pods", '[{"op": "remove", "path": "/metadata/labels/hostler.dev~1serving"}]'),
+    ],
+)
+def test_an_edited_child_is_restored_without_a_restart(model, kind, edit):
+    def essence():
+        (child,) = model.children(kind)
+        return child["metadata"]["name"], child["metadata"]["labels"], child.get("spec"), child.get("data")
+
+    before, pod = essence(), model.pod()["metadata"]["uid"]
+    model.namespace.kubectl("patch", kind, before[0], "--type=json", "--patch", edit)
+    eventually(lambda: essence() == before, seconds=30)
+    model.wait_until_settled()
+    assert model.pod()["metadata"]["uid"] == pod
+
+
+def test_it_scales_without_a_new_revision(model):
+    first = model.pod()["metadata"]["uid"]
+    model.namespace.kubectl("scale", "infd", model.name, "--replicas=2")
+    assert model.wait_until_settled()["readyReplicas"] == 2
+    scale = model.namespace.get("infd", model.name, "--subresource=scale")["status"]
+    assert len(model.namespace.get("pods", "--selector", scale["selector"])) == scale["replicas"] == 2
+    model.namespace.kubectl("scale", "infd", model.name, "--replicas=1")
+    model.wait_until_settled()
+    eventually(lambda: model.pod()["metadata"]["uid"] == first)
+
+
+def test_a_change_rolls_out_across_an_operator_restart_with_no_failed_request(model):
+    client, done = model.client(), threading.Event()
+
+    def keep_asking():
+        answers = []
+        while not done.wait(1):
+            answers.append(model.ask(client))
+        return answers
+
+    old = model.read()["status"]["currentRevision"]
+    with ThreadPoolExecutor() as pool:
+        traffic = pool.submit(keep_asking)
+        try:
+            model.change(model={"names": [model.name, "alias"]})
+            model.wait_for("Progressing", "RollingOut")
+            OPERATOR.kubectl("delete", "pods", "--all")
+            status = model.wait_until_settled()
+            eventually(lambda: len(model.children("pods")) == 1)
+        finally:
+            done.set()
+    assert traffic.result() and all("Paris" in answer for answer in traffic.result())
+    assert old != status["currentRevision"] == status["targetRevision"]
+    assert "Paris" in model.ask(model="alias")
+
+
+@pytest.mark.parametrize(
+    ("change", "undo", "reason"),
+    [
+        ({"model": {"revision": "no-such-branch"}}, {"model": {"revision": None}}, "ModelNotFound"),
+        ({"pod": {"labels": {"team": "not a label"}}}, {"pod": None}, "InvalidConfig"),
+    ],
+)
+def test_a_change_that_fails_leaves_the_old_revision_serving(model, change, undo, reason):
+    pod = model.pod()["metadata"]["uid"]
+    model.change(**change)
+    status = model.wait_for("Progressing", "RolledBack")
+    assert (status["failedRevision"]["reason"], status["readyReplicas"]) == (reason, 1)
+    assert eventually(lambda: model.events(reason))
+    assert "Paris" in model.ask()
+    model.change(**undo)
+    assert "failedRevision" not in model.wait_until_settled()
+    eventually(lambda: model.pod()["metadata"]["uid"] == pod)
+
+
+def test_deleting_it_leaves_nothing_even_with_no_operator(model):
+    OPERATOR.kubectl("scale", "deployment/hostler", "--replicas=0")
+    try:
+        eventually(lambda: not OPERATOR.get("pods"))
+        model.delete()
+        eventually(lambda: not model.children(CHILD_KINDS))
+    finally:
+        OPERATOR.kubectl("scale", "deployment/hostler", "--replicas=1")
+        OPERATOR.kubectl("rollout", "status", "deployment/hostler")

@@ -1,0 +1,82 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Drains, lost nodes and folders on nodes."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from hack.testcluster import layout
+from hack.testcluster.commands import ClusterError, run
+from hack.testcluster.node import Node
+from tests.support.cluster import eventually
+
+LEAVES_AT_ONCE = {"key": "node.kubernetes.io/unreachable", "operator": "Exists", "tolerationSeconds": 0}
+
+
+@pytest.fixture(scope="module")
+def nvme_folder():
+    with tempfile.TemporaryDirectory(dir=layout.HOME, ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
+
+
+@pytest.fixture(scope="module")
+def model(privileged_namespace, nvme_folder):
+    deployed = privileged_namespace.deploy(
+        "roamer",
+        kvCache={"nvme": {"size": "64Mi", "path": str(nvme_folder)}},
+        pod={"tolerations": [LEAVES_AT_ONCE | {"effect": "NoExecute"}], "runAsUser": 4321},
+    )
+    deployed.wait_until_settled()
+    yield deployed
+    deployed.delete()
+
+
+def may_be_evicted(model, pod):
+    name = pod["metadata"]["name"]
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+    path = f"/api/v1/namespaces/{model.namespace.name}/pods/{name}/eviction?dryRun=All"
+    try:
+        run("kubectl", "create", "--raw", path, "--filename=-", stdin=json.dumps(eviction))
+    except ClusterError as refusal:
+        assert "disruption budget" in str(refusal)
+        return False
+    return True
+
+
+def test_the_nvme_tier_uses_a_folder_of_its_own_on_the_node(model, nvme_folder):
+    model.client().completions.create(model=model.name, prompt=list(range(1000, 1130)), max_tokens=1)
+    folder = nvme_folder / model.namespace.name / "roamer-0"
+    eventually(lambda: sum(path.stat().st_size for path in folder.rglob("*")) > 2**20)
+    assert (folder.stat().st_uid, nvme_folder.stat().st_uid) == (4321, 0)
+
+
+def test_a_drain_waits_neither_for_a_lone_replica_nor_for_one_that_cannot_start(model):
+    serving = model.pod()
+    eventually(lambda: may_be_evicted(model, serving))
+    run("kubectl", "cordon", "node1", "node2")
+    try:
+        model.change(replicas=2)
+        model.fault("Unschedulable")
+        eventually(lambda: model.children("pdb")[0]["status"]["expectedPods"] == 2)
+        eventually(lambda: may_be_evicted(model, serving), seconds=30)
+        model.change(replicas=1)
+        model.wait_until_settled()
+    finally:
+        run("kubectl", "uncordon", "node1", "node2")
+
+
+def test_a_replica_on_a_lost_node_is_replaced_under_a_new_name(model):
+    lost = eventually(model.pod)
+    node = Node.named(lost["spec"]["nodeName"])
+    node.stop_kubelet()
+    try:
+        eventually(lambda: model.pod()["spec"]["nodeName"] != node.machine.name)
+        model.wait_until_settled()
+        assert model.pod()["metadata"]["name"] != lost["metadata"]["name"]
+        assert "Paris" in model.ask()
+    finally:
+        node.start_kubelet()
+        run("kubectl", "wait", "--for=condition=Ready", "nodes", "--all", "--timeout=2m")
+    eventually(lambda: len(model.children("pods")) == 1)

@@ -1,0 +1,96 @@
+# SPDX-License-Identifier: Apache-2.0
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from hostler_api.errors import HostlerError
+from hostler_operator.local.launch import deployment_of, plan_launch
+from tests.support.deployments import CHECKOUT, deployment, manifest
+
+
+def hostler(*arguments, stdin=None, **environment):
+    command = [sys.executable, "-m", "hostler_operator", *arguments]
+    return subprocess.run(command, input=stdin, env=os.environ | environment, capture_output=True, text=True)
+
+
+def test_render_prints_yaml_from_standard_input():
+    done = hostler("render", "-f", "-", "-n", "models", stdin=json.dumps(manifest(replicas=2)))
+    objects = list(yaml.safe_load_all(done.stdout))
+    kinds = [
+        "ControllerRevision",
+        "ConfigMap",
+        "StatefulSet",
+        "StatefulSet",
+        "Service",
+        "PodDisruptionBudget",
+    ]
+    assert [item["kind"] for item in objects] == kinds
+    assert {item["metadata"]["namespace"] for item in objects} == {"models"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["render", "-f", "-"], "spec.replica: unknown field; did you mean replicas?"),
+        (["serve"], "Give either MODEL or -f FILE."),
+        (["serve", "examples/absent.yaml"], "For a manifest, use -f FILE."),
+        (["operator"], "Set KUBECONFIG."),
+    ],
+)
+def test_bad_input_ends_in_a_message_and_no_traceback(arguments, complaint, monkeypatch):
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    done = hostler(*arguments, stdin=json.dumps(manifest(replica=2)), KUBECONFIG=os.devnull)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert complaint in done.stderr and "Traceback" not in done.stderr
+
+
+def test_chart_prints_the_charts_folder():
+    assert Path(hostler("chart").stdout.strip()) == CHECKOUT / "charts/hostler"
+
+
+def test_serve_imports_neither_kubernetes_nor_the_engine():
+    script = "import sys, hostler_operator.cli, hostler_operator.local.launch; print(*sys.modules)"
+    modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.split()
+    assert "hostler_api" in modules
+    assert not {"kopf", "kubernetes", "torch", "hostler_engine"} & set(modules)
+
+
+def test_a_model_is_served_under_the_name_as_typed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("my/model").mkdir(parents=True)
+    for typed, source in [("my/model", f"file://{tmp_path}/my/model"), ("their/model", "hf://their/model")]:
+        config = plan_launch(deployment_of(typed), {}).config
+        assert (config.model.source, config.model.names, config.device) == (source, [typed], "Auto")
+
+
+def test_a_manifest_keeps_its_meaning_or_says_what_it_loses():
+    secret = {"name": "B", "valueFrom": {"secretKeyRef": {"name": "secret", "key": "b"}}}
+    launch = plan_launch(
+        deployment(
+            model={"mirror": "https://mirror.example.com"},
+            replicas=2,
+            resources={"limits": {"nvidia.com/gpu": 1}},
+            pod={"env": [{"name": "A", "value": "1"}, secret], "fsGroup": 5},
+        ),
+        {"HF_TOKEN": "mine"},
+    )
+    assert launch.config.device == "GPU"
+    assert launch.environment == {"HF_TOKEN": "mine", "HF_ENDPOINT": "https://mirror.example.com", "A": "1"}
+    assert launch.unused_fields == ["pod.fsGroup", "pod.env[B]", "resources", "replicas"]
+
+
+@pytest.mark.parametrize(
+    ("spec", "complaint"),
+    [
+        ({"auth": {"secretRef": {"name": "keys", "key": "keys"}}}, "HOSTLER_API_KEY"),
+        ({"model": {"source": "pvc://models/a"}}, "only on a cluster"),
+    ],
+)
+def test_what_only_a_cluster_can_give_is_refused(spec, complaint):
+    with pytest.raises(HostlerError, match=complaint):
+        plan_launch(deployment(**spec), {})

@@ -1,0 +1,58 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The cases that a real cluster is slow to produce. tests/cluster/test_faults.py has the others."""
+
+import json
+
+import pytest
+
+from hostler_operator.health.diagnosis import diagnose
+
+
+def pod_that_exited(restarts=0, started=False, seconds=3, **ended):
+    times = {"startedAt": "2026-01-01T00:00:00Z", "finishedAt": f"2026-01-01T00:00:{seconds:02}Z"}
+    container = {
+        "state": {"running": {}},
+        "lastState": {"terminated": {"exitCode": 1, **times, **ended}},
+        "restartCount": restarts,
+        "started": started,
+    }
+    spec = {"containers": [{"startupProbe": {"periodSeconds": 5, "failureThreshold": 6}}]}
+    return {"metadata": {}, "spec": spec, "status": {"containerStatuses": [container]}}
+
+
+def report(reason):
+    return json.dumps({"version": 7, "reason": reason, "message": "Because.", "addedLater": 1})
+
+
+@pytest.mark.parametrize(
+    ("pod", "reason", "final", "words"),
+    [
+        (pod_that_exited(message=report("FromANewerEngine")), "FromANewerEngine", True, "Because."),
+        (pod_that_exited(2, message=report("ModelDownloadFailed")), "ModelDownloadFailed", False, "Because."),
+        (pod_that_exited(3, message=report("ModelDownloadFailed")), "ModelDownloadFailed", True, "Because."),
+        (
+            pod_that_exited(exitCode=139, message="loading\nSegfault\n"),
+            "EngineCrashed",
+            False,
+            "139: Segfault",
+        ),
+        (pod_that_exited(1, message='{"reason": "cut sh'), "EngineCrashed", True, "status 1"),
+        (pod_that_exited(exitCode=0, seconds=31), "StartupTimedOut", True, "pod.startupTimeout"),
+        (pod_that_exited(exitCode=0, seconds=3), "EngineCrashed", False, "status 0."),
+        (pod_that_exited(reason="OOMKilled"), "HostOutOfMemory", True, "ran its node out of memory"),
+    ],
+)
+def test_an_exit_is_explained(pod, reason, final, words):
+    fault = diagnose(pod, None)
+    assert (fault.reason, fault.final, fault.blocked) == (reason, final, False)
+    assert words in fault.message
+
+
+def test_an_exit_is_forgotten_once_the_engine_has_started_again():
+    assert diagnose(pod_that_exited(started=True, reason="OOMKilled"), None) is None
+
+
+def test_a_full_quota_is_a_lack_of_room_and_a_normal_event_is_no_fault():
+    assert diagnose(None, {"type": "Warning", "message": "forbidden: exceeded quota: gpus"}).lacks_room
+    assert not diagnose(None, {"type": "Warning", "message": "forbidden: violates PodSecurity"}).lacks_room
+    assert diagnose(None, {"type": "Normal", "message": "create Pod successful"}) is None

@@ -1,0 +1,117 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The planner against a toy cluster with few devices, where the operator may die after any action."""
+
+from dataclasses import dataclass, field, replace
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from hostler_operator.health.diagnosis import Fault
+from hostler_operator.rollout.planner import make_plan
+from hostler_operator.rollout.state import Observation, Replica
+
+NO_ROOM = Fault("Unschedulable", "Insufficient nvidia.com/gpu", blocked=True)
+BROKEN = Fault("CorruptWeights", "truncated", final=True)
+
+
+@dataclass
+class ToyCluster:
+    devices: int
+    seen: Observation
+    on_a_device: set[int] = field(default_factory=set)
+
+    @property
+    def serving(self):
+        return [replica for replica in self.seen.replicas if replica.serving]
+
+    def update(self, **changes):
+        self.seen = replace(self.seen, **changes)
+
+    def swap(self, old, new):
+        self.update(
+            replicas=tuple(filter(None, (new if item == old else item for item in self.seen.replicas)))
+        )
+
+    def operate(self, most_actions):
+        plan = make_plan(self.seen)
+        self.update(current=plan.current, failed=plan.failed, warm_slot=plan.warm_slot)
+        for action in [*plan.admissions, *plan.stops, *plan.starts][:most_actions]:
+            if action in plan.admissions:
+                self.swap(action, replace(action, admitted=True, serving=action.ready))
+            elif action in plan.stops:
+                self.swap(action.replica, None)
+                self.update(draining_slots=self.seen.draining_slots | {action.replica.slot})
+            else:
+                assert (
+                    action.slot not in {item.slot for item in self.seen.replicas} | self.seen.draining_slots
+                )
+                self.update(
+                    replicas=(*self.seen.replicas, Replica(action.revision, action.slot, action.admitted))
+                )
+
+    def end_drains(self):
+        self.on_a_device -= self.seen.draining_slots
+        self.update(draining_slots=frozenset())
+
+    def run_pods(self):
+        for replica in self.seen.replicas:
+            if replica.slot not in self.on_a_device:
+                has_room = len(self.on_a_device) < self.devices and replica.revision != "huge"
+                self.on_a_device |= {replica.slot} if has_room else set()
+                waited_in_vain = replica.fault is not None and not self.seen.draining_slots
+                stalled = not has_room and replica.revision == "huge" and waited_in_vain
+                self.swap(replica, replace(replica, fault=None if has_room else NO_ROOM, stalled=stalled))
+            elif replica.revision == "bad":
+                self.swap(replica, replace(replica, fault=BROKEN))
+            else:
+                self.swap(replica, replace(replica, ready=True, serving=replica.admitted))
+
+    def settle(self, check=lambda: None):
+        for _ in range(100):
+            before = self.seen
+            self.operate(most_actions=99)
+            check()
+            self.end_drains()
+            self.run_pods()
+            if self.seen == before and all(replica.serving for replica in self.seen.replicas):
+                return
+        raise AssertionError(f"It never settles: {self.seen}")
+
+
+steps = st.one_of(
+    st.tuples(st.just("operate"), st.integers(0, 3)),
+    st.tuples(st.sampled_from(["end_drains", "run_pods"])),
+    st.tuples(st.just("edit"), st.sampled_from(["first", "second", "third", "bad", "huge"])),
+)
+
+
+@settings(max_examples=200, deadline=None, derandomize=True)
+@given(
+    desired=st.integers(1, 3),
+    spare=st.integers(0, 1),
+    strategy=st.sampled_from(["Auto", "StopFirst"]),
+    history=st.lists(steps, min_size=20, max_size=60),
+)
+def test_any_history_keeps_the_service_up_and_ends_on_a_good_revision(desired, spare, strategy, history):
+    cluster = ToyCluster(desired + spare, Observation(desired, "first", strategy=strategy))
+    cluster.settle()
+    asks_too_much = ("edit", "huge") in history
+    may_lose_one = strategy == "StopFirst" or not spare or asks_too_much
+
+    def check():
+        assert len(cluster.serving) >= desired - may_lose_one
+        assert len(cluster.seen.replicas) <= desired + 1
+        assert not any(item.admitted for item in cluster.seen.replicas if item.revision in ("bad", "huge"))
+
+    for step, *arguments in history:
+        if step == "edit":
+            cluster.update(target=arguments[0])
+        else:
+            getattr(cluster, step)(*arguments)
+        check()
+    cluster.settle(check)
+
+    seen = cluster.seen
+    assert (seen.failed is not None) == (seen.target in ("bad", "huge"))
+    assert seen.failed is not None or seen.current == seen.target
+    assert [(item.revision, item.serving) for item in seen.replicas] == [(seen.current, True)] * desired

@@ -1,0 +1,107 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Manifests for tests, and the bad ones that the CLI and the API server must both refuse."""
+
+import copy
+from pathlib import Path
+
+from hostler_api.deployment import InferenceDeployment
+from hostler_operator.manifests import parse
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+SMOLLM2_SOURCE = "hf://HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def merged(base, changes):
+    result = copy.deepcopy(base)
+    for key, value in changes.items():
+        both_maps = isinstance(value, dict) and isinstance(result.get(key), dict)
+        result[key] = merged(result[key], value) if both_maps else value
+    return result
+
+
+def manifest(name="demo", **spec):
+    return {
+        "apiVersion": "hostler.dev/v1alpha1",
+        "kind": "InferenceDeployment",
+        "metadata": {"name": name},
+        "spec": merged({"model": {"source": SMOLLM2_SOURCE}}, spec),
+    }
+
+
+def deployment(name="demo", **spec):
+    return parse(InferenceDeployment, manifest(name, **spec), "The test's manifest")
+
+
+def _memory(limit):
+    return {"limits": {"memory": limit}}
+
+
+_KEY = {"name": "keys", "key": "key"}
+_ON_A_CLAIM = {"source": "pvc://models/a"}
+
+# The field that the refusal must name, and a manifest with that fault alone.
+BAD_MANIFESTS = [
+    ("metadata.name", manifest("glm-5.2")),
+    ("metadata.name", manifest("a" * 41)),
+    ("metadata.name", manifest("7b")),
+    ("spec.replica", manifest(replica=2)),
+    ("spec.replicas", manifest(replicas=-1)),
+    ("spec.replicas", manifest(replicas="2")),
+    ("spec.kv_cache", manifest(kv_cache={})),
+    ("spec.engine.maxModelLength", manifest(engine={"maxModelLength": 4096})),
+    ("spec.engine.dtype", manifest(engine={"dtype": "half"})),
+    ("spec.model.source", manifest(model={"source": None})),
+    ("spec.model.source", manifest(model={"source": "Qwen/Qwen3-8B"})),
+    ("spec.model.source", manifest(model={"source": "hf://a/b\n"})),
+    ("spec.model.source", manifest(model={"source": "pvc://models/../etc"})),
+    ("spec.model.source", manifest(model={"source": "file://relative"})),
+    ("spec.model.revision", manifest(model={**_ON_A_CLAIM, "revision": "main"})),
+    ("spec.model.tokenSecretRef", manifest(model={**_ON_A_CLAIM, "tokenSecretRef": _KEY})),
+    ("spec.model.mirror", manifest(model={**_ON_A_CLAIM, "mirror": "https://mirror.example.com"})),
+    ("spec.model.names", manifest(model={"names": ["a", "a"]})),
+    ("spec.model.cache.size", manifest(model={"cache": {"size": 400}})),
+    ("spec.resources.limits.memory", manifest(resources=_memory("16GB"))),
+    ("spec.resources.limits.cpu", manifest(resources={"limits": {"cpu": 0.5}})),
+    ("spec.resources.limits.cpu", manifest(resources={"limits": {"cpu": -1}})),
+    ("spec.resources.requests", manifest(resources={"requests": {"memory": "2049Mi"}, **_memory("2Gi")})),
+    ("spec.resources.limits", manifest(resources={"requests": {"nvidia.com/gpu": 1}})),
+    ("spec.resources.limits", manifest(resources={"limits": {"nvidia.com/gpu": 2}})),
+    ("spec.kvCache.blockSize", manifest(kvCache={"blockSize": 48})),
+    ("spec.kvCache.blocks", manifest(kvCache={"blocks": 63}, engine={"maxModelLen": 4096})),
+    ("spec.kvCache.dram.size", manifest(kvCache={"dram": {"size": "512m"}})),
+    ("spec.kvCache.dram.size", manifest(kvCache={"dram": {"size": "7681Mi"}}, resources=_memory("8Gi"))),
+    ("spec.kvCache.dram.size", manifest(kvCache={"nvme": {"size": "1Gi"}}, resources=_memory("767Mi"))),
+    ("spec.kvCache.nvme.path", manifest(kvCache={"nvme": {"size": "1Gi", "path": "/mnt/../etc"}})),
+    (
+        "spec.kvCache.nvme.path",
+        manifest(kvCache={"nvme": {"size": "1Gi", "path": "/mnt", "storageClassName": "fast"}}),
+    ),
+    ("spec.restartPolicy.window", manifest(restartPolicy={"window": "30 minutes"})),
+    ("spec.auth.secretRef", manifest(auth={})),
+    ("spec.pod.runAsUser", manifest(pod={"runAsUser": 0})),
+    ("spec.pod.labels", manifest(pod={"labels": {"hostler.dev/serving": "true"}})),
+    ("spec.pod.tolerations[0].effects", manifest(pod={"tolerations": [{"effects": "NoSchedule"}]})),
+    ("spec.pod.env[0].value", manifest(pod={"env": [{"name": "A", "value": 1}]})),
+    (
+        "spec.pod.env[0].valueFrom",
+        manifest(pod={"env": [{"name": "A", "value": "1", "valueFrom": {"secretKeyRef": _KEY}}]}),
+    ),
+    ("spec.pod.env[0].valueFrom", manifest(pod={"env": [{"name": "A", "valueFrom": {}}]})),
+    ("spec.pod.volumes[0].name", manifest(pod={"volumes": [{"name": "data"}]})),
+    ("spec.pod.volumes[0].name", manifest(pod={"volumes": [{"name": "hostler-tmp", "emptyDir": {}}]})),
+]
+
+# Each is as near as can be to one of the bad ones.
+GOOD_MANIFESTS = [
+    manifest("a" * 40),
+    manifest(replicas=0, engine=None),
+    manifest(model={"source": "pvc://models"}),
+    manifest(model={"source": "file:///mnt/.models/my model/"}),
+    manifest(resources={"requests": {"memory": "2048Mi", "cpu": "0.5"}, **_memory("2Gi")}),
+    manifest(resources={"requests": {"nvidia.com/gpu": "1"}, "limits": {"nvidia.com/gpu": 1}}),
+    manifest(kvCache={"blocks": 64}, engine={"maxModelLen": 4096}),
+    manifest(kvCache={"dram": {"size": "7680Mi"}}, resources=_memory(2**33)),
+    manifest(kvCache={"nvme": {"size": "1Gi"}}, resources=_memory("768Mi")),
+    manifest(kvCache={"dram": {"size": "1Ti"}}),
+    manifest(pod={"volumes": [{"name": "data", "emptyDir": {}}]}),
+]
