@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -38,6 +39,7 @@ def serve(
     termination_log: Annotated[Path | None, typer.Option(help="File for the cause of a fatal fault.")] = None,
 ) -> None:
     """Serve one model over HTTP, and restart its engine when it crashes or hangs."""
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # until there is a drain: PID 1 would ignore it
     from hostler_engine.supervisor.main import run  # slow to import, and --help does not need it
 
     configure_logging()

@@ -2,7 +2,6 @@
 """Structured output, as llguidance grammars in its Lark dialect. The core turns them into masks."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ from llguidance import LLMatcher, regex_to_lark
 
 from hostler_engine.protocol.messages import Grammar
 from hostler_engine.server.errors import invalid
+from hostler_engine.server.grammar_check import grammar_fault
 from hostler_engine.server.limits import MAX_GRAMMAR_BYTES, check_depth
 from hostler_engine.server.parsing import hermes
 from hostler_engine.server.parsing.output import THINK_END, THINK_START, Thinking
@@ -81,9 +81,7 @@ class GrammarBuilder:
                 self._params[0], f"{param} makes a grammar of over {MAX_GRAMMAR_BYTES // 2**20} MiB."
             )
         source = LLMatcher.grammar_from_lark(lark)
-        failed, messages = LLMatcher.validate_grammar_with_warnings(source, self._tokenizer.for_grammars)
-        if failed:
-            cause = re.split(r"\n\s+\d+ \| ", re.sub(r"^at \d+\(\d+\): ", "", messages[0]))[0]
+        if cause := grammar_fault(source):
             raise invalid(self._params[0], f"{param} cannot be enforced: {cause}")
         return Grammar(source, after)
 

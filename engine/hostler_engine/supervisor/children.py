@@ -34,7 +34,7 @@ class Child:
 
 
 class Children:
-    """The only caller of `waitpid` in the process, so nothing else in it may start a subprocess."""
+    """It reaps every child, so code that starts one elsewhere cannot count on its exit status."""
 
     def __init__(self) -> None:
         self._exit_codes: dict[int, asyncio.Future[int]] = {}

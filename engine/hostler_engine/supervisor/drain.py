@@ -12,14 +12,14 @@ from hostler_engine.server.service import Service
 
 logger = logging.getLogger(__name__)
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _POLL_SECONDS = 0.05
 
 
 async def drain(service: Service) -> None:
     """Waits for a stop signal, and returns when the process may exit. A second signal ends the wait."""
     signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
-    for number in STOP_SIGNALS:
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    for number in [signal.SIGTERM, signal.SIGINT, *([] if under_nohup else [signal.SIGHUP])]:
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     first = await signals.get()
     started = time.monotonic()

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """`/v1/responses`, stateless: a translation onto a chat request."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -30,13 +31,16 @@ class InputItem(Struct):
     output: str | list[ContentPart] | None = None
 
 
-class ResponsesTool(Struct, omit_defaults=True):
+class PlainTool(Struct, omit_defaults=True):
     type: str
     name: str = ""
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
-    tools: "list[ResponsesTool] | None" = None  # of a namespace
+
+
+class ResponsesTool(PlainTool):
+    tools: list[PlainTool] | None = None  # of a namespace
 
 
 class ChosenFunction(Struct):
@@ -125,7 +129,7 @@ def prepare(request: ResponsesRequest, service: Service) -> tuple[Job, Responses
     return job, ResponsesFormat(echoed, namespaces, streams=bool(request.stream))
 
 
-def _functions(tools: list[ResponsesTool], namespace: str) -> list[chat.Function]:
+def _functions(tools: Sequence[PlainTool], namespace: str) -> list[chat.Function]:
     functions = []
     for tool in tools:
         check_depth(tool.parameters, "tools")
@@ -135,7 +139,7 @@ def _functions(tools: list[ResponsesTool], namespace: str) -> list[chat.Function
                     _qualified(namespace, tool.name), tool.description, tool.parameters, tool.strict
                 )
             )
-        elif tool.type == "namespace" and tool.name and not namespace:
+        elif tool.type == "namespace" and tool.name and isinstance(tool, ResponsesTool):
             functions += _functions(tool.tools or [], tool.name)
         elif not tool.type.startswith(_HOSTED_TOOLS):
             raise invalid("tools", f"Tools of type {tool.type[:50]!r} are not supported. Use function tools.")

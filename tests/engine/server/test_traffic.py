@@ -1,0 +1,88 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Hang-ups, the queue's bound, and requests that fail."""
+
+import json
+import socket
+
+import openai
+import pytest
+
+from hostler_engine.server import answer
+from hostler_engine.server.choice import Choice
+from tests.support.chat_models import chat_model
+from tests.support.engine_process import eventually, sample
+from tests.support.scripted_server import ScriptedServer
+
+TEXT = "/v1/completions"
+
+
+def start_request(server, path=TEXT, **fields):
+    body = json.dumps({"prompt": "a", "input": "a", "messages": [{"role": "user", "content": "a"}]} | fields)
+    client = socket.create_connection(("127.0.0.1", server.port))
+    client.sendall(
+        f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+    )
+    return client
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", [TEXT, "/v1/chat/completions", "/v1/responses", "/v1/messages"])
+def test_a_hang_up_aborts_even_before_the_first_token(server, path, stream):
+    server.say([], [], then="hold")
+    aborted = sample(server.http, "vllm:request_success_total", finished_reason="abort")
+    with start_request(server, path, stream=stream, n=2, max_tokens=9):
+        eventually(lambda: server.submits)
+    eventually(lambda: server.service.requests == 0)
+    assert server.aborts == [submit.id for submit in server.submits]
+    assert sample(server.http, "vllm:request_success_total", finished_reason="abort") == aborted + len(
+        server.submits
+    )
+
+
+def test_a_hang_up_during_the_upload_leaves_nothing(server):
+    with socket.create_connection(("127.0.0.1", server.port)) as client:
+        client.sendall(f"POST {TEXT} HTTP/1.1\r\nHost: test\r\nContent-Length: 99\r\n\r\n{{".encode())
+        eventually(lambda: server.service.preparing == 1)
+    eventually(lambda: server.service.requests == server.service.preparing == 0)
+
+
+def test_past_the_queues_bound_comes_429_and_probes_still_answer(tmp_path):
+    with ScriptedServer(chat_model(tmp_path), server={"maxQueue": 1}) as server:
+        server.say([], [], [], [], then="hold")
+        with start_request(server, n=4):
+            eventually(lambda: len(server.submits) == 4)
+            refused = server.http.post(TEXT, json={"prompt": "a", "n": 2})
+            assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+            assert refused.json()["error"]["type"] == "rate_limit_error"
+            assert server.http.post(TEXT, json={"prompt": "a"}).status_code == 200
+            assert server.http.get("/ready").status_code == 200
+        eventually(lambda: len(server.aborts) == 4)
+        assert server.http.post(TEXT, json={"prompt": "a", "n": 5}).status_code == 200
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_one_failed_choice_fails_its_request_and_frees_the_others(server, stream):
+    server.say("the", then="error")
+    server.say("the", then="hold")
+    with pytest.raises(openai.APIError, match="the grammar failed"):
+        list(
+            server.openai().chat.completions.create(
+                model="model", messages=[{"role": "user", "content": "a"}], n=2, stream=stream
+            )
+        )
+    assert server.aborts == [server.submits[1].id]
+
+
+def test_a_bug_in_reading_one_answer_fails_that_request_alone(server, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Choice, "take", lambda *_: 1 / 0)
+        assert server.http.post(TEXT, json={"prompt": "a"}).json()["error"]["code"] == "internal_error"
+    assert server.http.post(TEXT, json={"prompt": "a"}).status_code == 200
+
+
+def test_a_silent_stream_is_pinged(server, monkeypatch):
+    monkeypatch.setattr(answer, "PING_SECONDS", 0.01)
+    server.say([], then="hold")
+    with server.http.stream("POST", TEXT, json={"prompt": "a", "stream": True}) as response:
+        assert next(response.iter_lines()) == ": ping"
+    eventually(lambda: server.aborts)
