@@ -45,6 +45,10 @@ class Engine:
     def ready(self) -> bool:
         return self._send is not None
 
+    def note_download(self, progress: str) -> None:
+        if self.phase == Phase.DOWNLOADING:  # the news comes from other threads, and may be late
+            self.detail = progress
+
     def attach(self, send: Callable[[bytes], None], report: EngineReport) -> None:
         self._send, self.report, self._steps = send, report, 0
         self.phase, self.detail = Phase.READY, ""

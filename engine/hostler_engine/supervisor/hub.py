@@ -102,6 +102,8 @@ class HubModel:
         repository, on_progress = self._repository, self._on_progress
 
         class LoggedBar(tqdm):
+            monitor_interval = 0  # no thread that redraws a bar after its download has ended
+
             def __init__(self, *args: Any, **kwargs: Any) -> None:
                 kwargs.update(disable=False, leave=False, gui=True)  # as a GUI, it draws nothing itself
                 super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]

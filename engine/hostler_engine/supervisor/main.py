@@ -59,7 +59,7 @@ async def _prepare_model(service: Service) -> Path:
     loop = asyncio.get_running_loop()
 
     def on_progress(progress: str) -> None:
-        loop.call_soon_threadsafe(service.engine.detach, Phase.DOWNLOADING, progress)
+        loop.call_soon_threadsafe(service.engine.note_download, progress)
 
     def prepare() -> Path:
         logger.info("Fetching %s", service.config.model.source)

@@ -80,6 +80,11 @@ def test_a_bug_in_reading_one_answer_fails_that_request_alone(server, monkeypatc
     assert server.http.post(TEXT, json={"prompt": "a"}).status_code == 200
 
 
+def test_late_news_of_the_download_leaves_the_engine_ready(server):
+    server.on_loop(server.service.engine.note_download, "257 of 257 MiB")
+    assert server.http.get("/ready").json() == {"status": "Ready", "detail": ""}
+
+
 def test_a_silent_stream_is_pinged(server, monkeypatch):
     monkeypatch.setattr(answer, "PING_SECONDS", 0.01)
     server.say([], then="hold")
