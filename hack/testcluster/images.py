@@ -89,7 +89,7 @@ def _build_base() -> None:
 def _host_package_settings(scratch: Path) -> list[str]:
     """Lets a build's pip trust the host's authorities and use its local wheels. The image keeps neither."""
     mounts = {scratch / "pip.conf": "/etc/pip.conf"}
-    settings = ["[global]", "timeout = 180"]
+    settings = ["[global]", "quiet = 1", "timeout = 180"]
     if bundle := ssl.get_default_verify_paths().cafile:
         mounts[Path(bundle).resolve()] = "/run/host-ca.crt"
         settings.append("cert = /run/host-ca.crt")

@@ -29,7 +29,8 @@ GATED_TOKEN = "hf_test"
 
 
 def default_cache() -> Path:
-    home = Path(os.environ.get("HF_HOME", Path.home() / ".cache/huggingface"))
+    caches = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+    home = Path(os.environ.get("HF_HOME", caches / "huggingface"))
     return Path(os.environ.get("HF_HUB_CACHE", home / "hub"))
 
 

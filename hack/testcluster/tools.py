@@ -25,6 +25,8 @@ def obstacle() -> str | None:
         return "the test cluster needs Debian or a system derived from it"
     if os.geteuid() != 0:
         return "the test cluster needs root"
+    if any(layout.HOME.is_relative_to(folder) for folder in ("/run", "/var/lib", "/var/log")):
+        return "HOSTLER_CLUSTER_DIR cannot be in /run, /var/lib or /var/log, where nodes would not see it"
     if not _has_conda_packages() and not shutil.which("micromamba"):
         return "the test cluster needs micromamba on PATH, to install Kubernetes"
     if not succeeds("unshare", "--net", "--mount", "--pid", "--fork", "true"):

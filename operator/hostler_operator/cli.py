@@ -12,6 +12,7 @@ import yaml
 
 from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
+from hostler_operator import __version__
 from hostler_operator.manifests import read_defaults, read_deployments
 
 app = typer.Typer(
@@ -30,6 +31,21 @@ class LogLevel(StrEnum):
     INFO = "info"
     WARNING = "warning"
     ERROR = "error"
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()

@@ -1,10 +1,11 @@
 # SPDX-License-Identifier: Apache-2.0
 """What `helm upgrade` and `helm uninstall` do."""
 
-import json
+import shutil
 
 import pytest
 
+from hack.generated import CHART
 from hack.testcluster.commands import run, succeeds
 from tests.support.cluster import OPERATOR, install_chart
 
@@ -33,13 +34,20 @@ def test_for_listed_namespaces_a_role_is_enough(namespace, privileged_namespace)
     assert "orbidden" not in OPERATOR.kubectl("logs", "deployment/hostler")
 
 
-def test_uninstall_keeps_the_crd_and_a_new_release_updates_it(namespace):
+def test_an_upgrade_updates_the_crd(tmp_path):
+    older = shutil.copytree(CHART, tmp_path / "chart")
+    crd = older / "files/inferencedeployments.yaml"
+    crd.write_text(crd.read_text().replace("warmSlot:", "olderField:"))
+    install_chart(older)
+    assert "warmSlot" not in run("kubectl", "get", CRD, "--output=yaml")
+    install_chart()
+    assert "warmSlot" in run("kubectl", "get", CRD, "--output=yaml")
+
+
+def test_uninstall_keeps_the_crd_and_the_deployments(namespace):
     kept = namespace.deploy("kept", replicas=0)
     kept.wait_for("Ready", "ScaledToZero")
     run("helm", "uninstall", "hostler", "--namespace", OPERATOR.name, "--wait")
+    assert not OPERATOR.get("deployments")
+    assert "deletionTimestamp" not in kept.read()["metadata"]
     assert len(kept.children("services")) == 1
-
-    older = [{"op": "remove", "path": "/spec/names/shortNames"}]
-    run("kubectl", "patch", CRD, "--type=json", "--patch", json.dumps(older))
-    install_chart()
-    assert run("kubectl", "get", CRD, "--output=jsonpath={.spec.names.shortNames[0]}") == "infd"

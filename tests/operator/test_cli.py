@@ -1,4 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
+import importlib.metadata
 import json
 import os
 import subprocess
@@ -51,6 +52,10 @@ def test_bad_input_ends_in_a_message_and_no_traceback(arguments, complaint, monk
 
 def test_chart_prints_the_charts_folder():
     assert Path(hostler("chart").stdout.strip()) == CHECKOUT / "charts/hostler"
+
+
+def test_version_is_the_packages():
+    assert hostler("--version").stdout.strip() == importlib.metadata.version("hostler")
 
 
 def test_serve_imports_neither_kubernetes_nor_the_engine():

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 import httpx
 import openai
 
+from hack.generated import CHART
 from hack.testcluster import lifecycle
 from hack.testcluster.commands import run
-from tests.support.deployments import CHECKOUT, manifest, merged
+from tests.support.deployments import manifest, merged
 
 _SMALL = {
     "engine": {"maxModelLen": 1024, "maxSequences": 2, "maxBatchTokens": 128},
@@ -60,9 +61,9 @@ class Namespace:
 OPERATOR = Namespace("hostler")
 
 
-def install_chart(**values):
+def install_chart(chart=CHART, **values):
     run(
-        *("helm", "upgrade", "--install", "hostler", CHECKOUT / "charts/hostler", "--wait", "--values=-"),
+        *("helm", "upgrade", "--install", "hostler", chart, "--wait", "--values=-"),
         *("--namespace", OPERATOR.name),
         stdin=json.dumps(merged(lifecycle.chart_values(), values)),
     )

@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from hostler_api.spec.pod import PodSettings
+from hostler_operator import __version__
 from hostler_operator.resources.metadata import Manifest
 
-DEFAULT_IMAGE = "localhost/hostler-engine:0.1.0"
+DEFAULT_IMAGE = f"localhost/hostler-engine:{__version__}"
 _IDENTITIES = {"env": "name", "imagePullSecrets": "name", "volumes": "name", "volumeMounts": "mountPath"}
 _MAPS = {"annotations", "labels", "nodeSelector"}
 
