@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from hostler_engine.protocol.messages import Grammar
 
@@ -33,7 +33,8 @@ class GrammarCompiler:
 
     def _compile(self, source: str) -> tuple[LLMatcher, list[int]]:
         tokenizer = self._tokenizer.result()
-        return LLMatcher(tokenizer, source, log_level=0), tokenizer.eos_tokens
+        limits = LLParserLimits(verbose_errors=False)  # else an error quotes the output so far
+        return LLMatcher(tokenizer, source, log_level=0, limits=limits), tokenizer.eos_tokens
 
 
 class GrammarState:

@@ -46,6 +46,7 @@ class Output(Struct, frozen=True, omit_defaults=True):
     queue_seconds: float = 0.0  # with the first token
     finish: FinishReason | None = None
     error: str | None = None
+    refused: bool = False  # the error is the request's own, so sending it again would not help
 
 
 class TierStats(Struct, frozen=True, kw_only=True):

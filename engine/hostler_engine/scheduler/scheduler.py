@@ -47,7 +47,7 @@ class Scheduler:
         most = min(capacity.max_model_len, capacity.blocks * capacity.block_size + 1)
         if not request.prompt or not 0 < request.max_tokens <= most - len(request.prompt):
             error = f"{len(request.prompt)} prompt tokens and {request.max_tokens} new ones do not fit {most}"
-            self._outputs.append(Output(request.id, finish="error", error=error))
+            self._outputs.append(Output(request.id, finish="error", error=error, refused=True))
             return
         sequence = Sequence(request, constraint, capacity.block_size, self._clock())
         self._sequences[request.id] = sequence
@@ -76,7 +76,7 @@ class Scheduler:
                 continue
             mask = constraint.mask()
             if constraint.error is not None:
-                self._fail(sequence, constraint.error)
+                self._refuse(sequence, constraint.error)
             elif constraint.complete:
                 self._end(sequence, Output(sequence.request.id, finish="stop"))
             elif mask is not None:
@@ -114,7 +114,8 @@ class Scheduler:
         first.lone_ooms += step.tokens == 1
         if first.lone_ooms == _ATTEMPTS_AT_ONE_TOKEN and not first.ended:
             log.error("A step of one token keeps running out of memory, so its request fails")
-            self._fail(first, "the device is out of memory even for one token of this request")
+            error = "the device is out of memory even for one token of this request"
+            self._end(first, Output(first.request.id, finish="error", error=error))
             self._budget.reset()
 
     def take_outputs(self) -> list[Output]:
@@ -151,11 +152,11 @@ class Scheduler:
         if not sequence.constraint.ready:
             return True
         if sequence.constraint.error is not None:
-            self._fail(sequence, sequence.constraint.error)
+            self._refuse(sequence, sequence.constraint.error)
         return False
 
-    def _fail(self, sequence: Sequence, error: str) -> None:
-        self._end(sequence, Output(sequence.request.id, finish="error", error=error))
+    def _refuse(self, sequence: Sequence, error: str) -> None:
+        self._end(sequence, Output(sequence.request.id, finish="error", error=error, refused=True))
 
     def _end(self, sequence: Sequence, last: Output | None = None) -> None:
         sequence.ended = True

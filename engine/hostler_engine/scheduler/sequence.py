@@ -104,7 +104,7 @@ class Sequence:
         if not tokens:
             return None
         if finish == "error" and self.constraint is not None:
-            return Output(self.request.id, finish=finish, error=self.constraint.error)
+            return Output(self.request.id, finish=finish, error=self.constraint.error, refused=True)
         logprobs = list(result.logprobs[: len(tokens)])
         if not first:
             return Output(self.request.id, tokens, logprobs, finish=finish)

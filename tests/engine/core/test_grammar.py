@@ -79,4 +79,5 @@ def test_in_the_loop_it_ends_its_request_and_a_failure_harms_no_other(state, ove
     broken.accept(C)  # out of turn, which fails the matcher as a resource limit would
     world.finish()
     assert [world.outputs[number][-1].finish for number in range(4)] == ["stop", "error", "error", "length"]
+    assert world.outputs[1][-1].refused and world.outputs[2][-1].refused
     assert (world.tokens(0), world.tokens(3)) == ([A, B, C], answer_alone(free))

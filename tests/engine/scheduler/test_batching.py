@@ -46,6 +46,7 @@ def test_a_request_may_fill_the_whole_cache_and_no_more():
     world = Simulation(capacity(blocks=4))
     world.run(request(0, [1] * 10, 6), request(1, [1] * 10, 7), request(2, [], 1))
     assert [world.outputs[number][-1].finish for number in range(3)] == ["length", "error", "error"]
+    assert world.outputs[1][-1].refused
 
 
 @pytest.mark.parametrize("overlaps", [True, False])
@@ -91,5 +92,5 @@ def test_a_request_that_never_fits_in_memory_fails_alone():
     world.executor.runs_out = lambda plan: any(chunk.row == 1 for chunk in plan.chunks)
     world.run(good := request(0, [1] * 5, 20), request(1, [2] * 5, 20))
     assert world.finished == [1, 0]
-    assert "out of memory" in world.outputs[1][-1].error
+    assert "out of memory" in world.outputs[1][-1].error and not world.outputs[1][-1].refused
     assert world.tokens(0) == answer_alone(good)
