@@ -20,11 +20,14 @@ class Tile(NamedTuple):
     stages: int
 
 
-def choose_tile(problem: AttentionProblem) -> Tile:
-    head_bytes = next_power_of_two(problem.head_dim) * problem.dtype.itemsize
-    if head_bytes > 256 or problem.dtype.itemsize > 2:
+def choose_tile(problem: AttentionProblem, rows: int) -> Tile:
+    """Triton spends half of the stages on the page lookup, so five of them keep two tiles in flight."""
+    if problem.head_dim > 128 or problem.dtype.itemsize > 2:
         return Tile(64, 32, 4, 1)
-    return Tile(128, 64, 8, 5) if problem.device.shared_memory >= 160 * 1024 else Tile(64, 64, 4, 3)
+    if problem.device.shared_memory < 200 * 1024:
+        return Tile(64, 64, 4, 3)
+    # Tall tiles read the keys less often, but need many tokens to fill the device.
+    return Tile(256, 64, 16, 5) if rows > 4096 else Tile(64, 64, 4, 5)
 
 
 @kernel("table_stride", "singles", "chunks")
@@ -97,7 +100,7 @@ def _prefill(
 
 
 def attend(problem: AttentionProblem, queries: Tensor, out: Tensor, cache: Tensor, batch: Batch) -> None:
-    tile, chunks = choose_tile(problem), batch.plan.shape[0]
+    tile, chunks = choose_tile(problem, queries.shape[0]), batch.plan.shape[0]
     tiles = (queries.shape[0] - batch.singles) // (tile.rows // problem.group) + chunks - batch.singles
     launch(
         _prefill,

@@ -5,8 +5,6 @@ Bound by memory. The grid depends on the batch size alone, so a graph can hold i
 from each length, and blocks with no span leave at once.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -17,22 +15,14 @@ from hostler_kernels.jit import await_inputs, kernel, launch, next_power_of_two
 from hostler_kernels.rows import Batch
 from hostler_kernels.step.device_side import read_chunk
 
-
-class Split(NamedTuple):
-    spans: int  # at most, for one sequence
-    shortest: int  # keys in a span, at least
-    keys: int  # in a tile
-    warps: int
-    stages: int
+_TILE_KEYS = 32
 
 
-def choose_split(problem: AttentionProblem, rows: int) -> Split:
-    head_bytes = next_power_of_two(problem.head_dim) * problem.dtype.itemsize
-    keys = 64 if head_bytes <= 256 else 32
+def choose_spans(problem: AttentionProblem, rows: int) -> tuple[int, int]:
+    """The most spans for one sequence, and the fewest keys in a span."""
     filling = max(1, 2 * problem.device.processors // (next_power_of_two(rows) * problem.kv_heads))
-    stages = 5 if problem.device.shared_memory >= 160 * 1024 else 3
     # A batch that fills the device unsplit still cuts its long sequences, which would otherwise end last.
-    return Split(min(64, max(4, filling)), keys if filling >= 4 else 1280 // filling, keys, 4, stages)
+    return min(64, max(4, filling)), 64 if filling >= 4 else 1280 // filling
 
 
 @kernel()
@@ -137,21 +127,21 @@ def _merge_spans(
 
 def attend(problem: AttentionProblem, queries: Tensor, out: Tensor, cache: Tensor, batch: Batch) -> None:
     rows = queries.shape[0]
-    split = choose_split(problem, rows)
-    cut = {"SPANS": split.spans, "SHORTEST": split.shortest, "BLOCK_KEYS": split.keys}
-    partials = queries.new_empty(rows, problem.heads, split.spans, problem.head_dim, dtype=torch.float32)
-    log_totals = partials.new_empty(rows, problem.heads, split.spans)
+    spans, shortest = choose_spans(problem, rows)
+    cut = {"SPANS": spans, "SHORTEST": shortest, "BLOCK_KEYS": _TILE_KEYS}
+    partials = queries.new_empty(rows, problem.heads, spans, problem.head_dim, dtype=torch.float32)
+    log_totals = partials.new_empty(rows, problem.heads, spans)
     launch(
         _attend_span,
-        (problem.kv_heads, rows, split.spans),
+        (problem.kv_heads, rows, spans),
         problem.device,
         *(queries, cache, batch.plan, batch.lengths, batch.page_table, partials, log_totals),
         *(cache.stride(0), batch.page_table.stride(0)),
         **shape_constants(problem),
         **cut,
         BLOCK_ROWS=max(16, next_power_of_two(problem.group)),
-        num_warps=split.warps,
-        num_stages=split.stages,
+        num_warps=2 if problem.group <= 16 else 4,
+        num_stages=5,
     )
     launch(
         _merge_spans,
@@ -162,6 +152,6 @@ def attend(problem: AttentionProblem, queries: Tensor, out: Tensor, cache: Tenso
         WINDOW=problem.window,
         DIM=problem.head_dim,
         BLOCK_DIM=next_power_of_two(problem.head_dim),
-        BLOCK_SPANS=next_power_of_two(split.spans),
-        num_warps=4 if split.spans > 8 else 1,
+        BLOCK_SPANS=next_power_of_two(spans),
+        num_warps=4 if spans > 8 else 1,
     )

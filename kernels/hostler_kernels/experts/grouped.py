@@ -11,19 +11,19 @@ import triton.language as tl
 from torch import Tensor
 
 from hostler_kernels.experts import ExpertsProblem
-from hostler_kernels.experts.product import Tile, multiply_tile, run_passes
+from hostler_kernels.experts.product import Tile, multiply_tile, run_passes, streaming_tile
 from hostler_kernels.jit import await_inputs, kernel, launch, next_power_of_two
 
 
-def choose_tiles(problem: ExpertsProblem, rows: int) -> tuple[int, Tile, Tile]:
-    """Pairs in a tile, and the tiles going up and down."""
+def choose_tile(problem: ExpertsProblem, rows: int) -> tuple[int, Tile]:
+    """The pairs in a tile, and its other sizes."""
     pairs_each = next_power_of_two(rows) * problem.top_k / problem.experts
     depth = 128 // problem.dtype.itemsize
     if pairs_each <= 8:
-        return 16, Tile(64, 2 * depth, 4, 4), Tile(64, 2 * depth, 4, 4)
+        return 16, streaming_tile(problem)
     if pairs_each <= 64 or problem.device.shared_memory < 200 * 1024 or problem.dtype.itemsize > 2:
-        return 64, Tile(128, depth, 4, 3), Tile(128, depth, 4, 3)
-    return 128, Tile(256, depth, 8, 4), Tile(256, depth, 8, 4)
+        return 64, Tile(128, depth, 4, 3)
+    return 128, Tile(256, depth, 8, 4)
 
 
 @kernel("count")
@@ -103,7 +103,7 @@ def run_experts(
         BLOCK=128 if count <= 128 else 1024,
         num_warps=4 if count <= 128 else 8,
     )
-    tile_rows, up_tile, down_tile = choose_tiles(problem, count)
+    tile_rows, tile = choose_tile(problem, count)
     pairs = count * problem.top_k
     row_tiles = min(pairs, pairs // tile_rows + experts)
 
@@ -119,4 +119,4 @@ def run_experts(
             BLOCK_ROWS=tile_rows,
         )
 
-    return run_passes(problem, rows, shares, (gate_up, down), (up_tile, down_tile), launch_product)
+    return run_passes(problem, rows, shares, (gate_up, down), tile, launch_product)

@@ -21,6 +21,11 @@ class Tile(NamedTuple):
     stages: int
 
 
+def streaming_tile(problem: ExpertsProblem) -> Tile:
+    """For 16 pairs at a time: narrow, so that a few experts still fill the device, and deep."""
+    return Tile(32, 512 // problem.dtype.itemsize, 4, 3)
+
+
 @kernel()
 def multiply_tile(
     inputs: tl.tensor,
@@ -92,12 +97,12 @@ def run_passes(
     rows: Tensor,
     shares: Tensor,
     weights: tuple[Tensor, Tensor],
-    tiles: tuple[Tile, Tile],
+    tile: Tile,
     launch_product: Callable[[int, tuple[Tensor, Tensor, Tensor], dict[str, Any]], None],
 ) -> Tensor:
     """`launch_product` gets the count of column tiles, then inputs, weights and outputs, then constants."""
     count, values = rows.shape[0], rows
-    for up, weight, tile in zip((True, False), weights, tiles, strict=True):
+    for up, weight in zip((True, False), weights, strict=True):
         _, columns, depth = weight.shape
         outputs = rows.new_empty(count * problem.top_k, problem.width if up else problem.hidden)
         constants = {

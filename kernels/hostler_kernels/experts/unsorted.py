@@ -11,14 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from hostler_kernels.experts import UNSORTED_ROWS, ExpertsProblem
-from hostler_kernels.experts.product import Tile, multiply_tile, run_passes
+from hostler_kernels.experts.product import multiply_tile, run_passes, streaming_tile
 from hostler_kernels.jit import await_inputs, kernel, launch, next_power_of_two
-
-
-def choose_tiles(problem: ExpertsProblem, rows: int) -> tuple[Tile, Tile]:
-    depth = 256 // problem.dtype.itemsize
-    tile = Tile(32, 2 * depth, 4, 4) if rows <= 2 else Tile(64, depth, 4, 4)
-    return tile, tile
 
 
 @kernel("count")
@@ -69,4 +63,4 @@ def run_experts(
             BLOCK_ROWS=UNSORTED_ROWS,
         )
 
-    return run_passes(problem, rows, shares, (gate_up, down), choose_tiles(problem, count), launch_product)
+    return run_passes(problem, rows, shares, (gate_up, down), streaming_tile(problem), launch_product)
