@@ -80,7 +80,7 @@ class ScriptedServer:
         return self.tokenizer.decode(self.submits[index].prompt, skip_special_tokens=False)
 
     def say(self, *answers, per_step=1, then="eos", cached=0):
-        """Queues one answer, as text or ids, for each coming sequence. `then`: eos, hold, stop or error."""
+        """Queues one answer, as text or ids, for each coming sequence. `then`: eos, hold, stop, error, refuse."""
         for answer in answers:
             self._scripts.append(
                 (self.encode(answer) if isinstance(answer, str) else answer, per_step, then, cached)
@@ -136,8 +136,8 @@ def _outputs(submit, tokens, per_step, then, cached):
             cached_tokens=cached if start == 0 else 0,
             finish=ending if start + per_step >= len(tokens) else None,
         )
-    if then == "error":
-        yield Output(submit.id, finish="error", error="the grammar failed")
+    if then in ("error", "refuse"):
+        yield Output(submit.id, finish="error", error="the grammar failed", refused=then == "refuse")
 
 
 def _scores(tokens, alternatives):

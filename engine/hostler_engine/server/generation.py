@@ -74,11 +74,14 @@ class Generation:
         self._unfinished.clear()
         self.news.set()
 
-    def on_failure(self, error: ApiError) -> None:
+    def on_failure(self, error: ApiError, reason: str = "error") -> None:
         self.error = self.error or error
-        self.abort("error")
+        self.abort(reason)
 
     def on_output(self, output: Output) -> None:
+        if output.refused:
+            self.on_failure(ApiError(400, f"The engine refused this request: {output.error}"), "abort")
+            return
         if output.finish == "error":
             logger.warning("A request failed in the engine: %s", output.error)
             self.on_failure(

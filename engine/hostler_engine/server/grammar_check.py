@@ -13,10 +13,12 @@ import resource
 import subprocess
 import sys
 import threading
+import time
 
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 _SECONDS = 10
+_MASK_SECONDS = 0.5
 _MEMORY_BYTES = 2 * 2**30
 _STACK_BYTES = 4 * 2**20  # half of what the core's threads have
 _MAX_CAUSE = 500
@@ -40,13 +42,25 @@ def _try_in_a_process(source: str) -> str | None:
 
 
 def _print_verdict(source: str) -> None:
-    failed, messages = LLMatcher.validate_grammar_with_warnings(source)
-    print(json.dumps(_cause(messages[0]) if failed else None))
+    """Over a vocabulary of bytes, which loads at once. One of its special tokens stands for all of ours."""
+    grammar = re.sub(r"<\[\d+\]>", "<[256]>", source)
+    limits = LLParserLimits(verbose_errors=False)
+    matcher = LLMatcher(LLTokenizer("byte", slices=[]), grammar, log_level=0, limits=limits)
+    started = time.thread_time()
+    matcher.compute_bitmask()
+    verdict = None
+    if matcher.is_error():
+        verdict = _cause(matcher.get_error())
+    elif time.thread_time() - started > _MASK_SECONDS:
+        verdict = "each token would take so long that other requests stall. Simplify it."
+    print(json.dumps(verdict))
 
 
 def _cause(message: str) -> str:
     """Without the positions and excerpts, which are of a grammar that the client never saw."""
-    cause = re.split(r"\n\s+\d+ \| ", re.sub(r"^at \d+\(\d+\): ", "", message))[0]
+    if message.startswith("NoExtension"):
+        return "no text can satisfy it."
+    cause = re.split(r"\n\s+\d+ \| |\n<", re.sub(r"^at \d+\(\d+\): ", "", message))[0]
     half = _MAX_CAUSE // 2
     return cause if len(cause) <= _MAX_CAUSE else f"{cause[:half]} ... {cause[-half:]}"
 

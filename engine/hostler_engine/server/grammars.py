@@ -35,7 +35,9 @@ class GrammarBuilder:
         self._allow(f"/{regex_to_lark(pattern, 'dw')}/", param)
 
     def allow_one_of(self, choices: Sequence[str], param: str) -> None:
-        self._allow(" | ".join(map(_literal, choices)), param)
+        # As one terminal, since the parser takes only 2,000 alternatives.
+        self._rules.append(f"CHOICE: {' | '.join(map(_literal, choices))}")
+        self._allow("CHOICE", param)
 
     def allow_calls(self, tools: Mapping[str, tuple[dict[str, Any], bool]], *, several: bool) -> None:
         """Takes each tool's parameters, and whether it is strict. The calls are in Hermes's syntax."""

@@ -83,6 +83,7 @@ def with_tool(**function):
         (CHAT, with_schema({"const": "a" * limits.MAX_GRAMMAR_BYTES}), "response_format", "over 1 MiB"),
         (CHAT, with_schema(nested(limits.MAX_JSON_DEPTH + 1)), "response_format", "64 deep"),
         (CHAT, with_schema(chained(15000)), "response_format", "too deep or too large"),
+        (CHAT, with_schema({"$ref": "#"}), "response_format", "no text can satisfy it"),
         ("/tokenize", {}, "prompt", "either prompt or messages"),
         ("/detokenize", {"tokens": [512]}, "tokens", "end at 511"),
     ],
@@ -129,6 +130,13 @@ def test_a_request_at_the_limits_is_served(server, path, fields):
 def test_a_body_that_is_no_request(server, body):
     response = server.http.post(TEXT, content=body)
     assert (response.status_code, response.json()["error"]["type"]) == (400, "invalid_request_error")
+
+
+@pytest.mark.slow
+def test_a_grammar_that_would_stall_every_step_never_reaches_the_core(server):
+    response = server.http.post(TEXT, json=GOOD | {"structured_outputs": {"regex": "a?" * 100_000}})
+    assert (response.status_code, server.submits) == (400, [])
+    assert "Simplify it" in response.json()["error"]["message"]
 
 
 @pytest.mark.parametrize("chunked", [False, True])

@@ -192,6 +192,7 @@ def test_a_format_with_tools_allows_either(server, tools):
     [
         ({"response_format": {"type": "json_object"}}, '{"a":[1, 2]}', ["[1]", '{"a": 1', '{\n"a": 1}']),
         ({"structured_outputs": {"json": '{"type": "integer", "maximum": 9}'}}, "7", ["10"]),
+        ({"structured_outputs": {"choice": [f"v{i}" for i in range(3000)]}}, "v2999", ["v3000"]),
         ({"structured_outputs": {"json_object": True}}, "{}", ["1"]),
         ({"structured_outputs": {"regex": r"^\d+/x$"}}, "12/x", ["12", "٣/x"]),
         ({"structured_outputs": {"choice": ['say "é"\n', "a|b"]}}, 'say "é"\n', ["a", "say"]),

@@ -73,6 +73,14 @@ def test_one_failed_choice_fails_its_request_and_frees_the_others(server, stream
     assert server.aborts == [server.submits[1].id]
 
 
+@pytest.mark.parametrize(("then", "status", "errors"), [("refuse", 400, 0), ("error", 500, 1)])
+def test_only_the_engines_own_fault_counts_as_an_error(server, then, status, errors):
+    before = sample(server.http, "vllm:request_success_total", finished_reason="error")
+    server.say([], then=then)
+    assert server.http.post(TEXT, json={"prompt": "a"}).status_code == status
+    assert sample(server.http, "vllm:request_success_total", finished_reason="error") == before + errors
+
+
 def test_a_bug_in_reading_one_answer_fails_that_request_alone(server, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Choice, "take", lambda *_: 1 / 0)
