@@ -1,0 +1,153 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The record of one run. Readers ignore unknown keys, so a newer record of the same version still reads."""
+
+import gzip
+import hashlib
+import json
+import math
+import zlib
+from collections.abc import Sequence
+from typing import Any, Literal, Self
+
+from pydantic import ValidationError
+
+from hostler_api.errors import HostlerError
+from hostler_api.reasons import Reason
+from hostler_api.reports import Report
+
+VERSION = 1
+MAX_BYTES = 64 * 2**20
+
+Status = Literal["passed", "failed", "scored", "skipped"]
+"""Only a gate that holds for any model passes or fails by itself. A score is judged by the verdict."""
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+class Item(Report):
+    id: str
+    value: float
+    """1 or 0 where an answer is right or wrong; otherwise what was measured."""
+    weight: float = 1
+    output: str | None = None
+    """A short hash of the answer, to count identical ones."""
+    excerpt: str | None = None
+    """The start of an answer that was wrong."""
+
+
+def mean(items: Sequence[Item]) -> float:
+    return math.fsum(item.value * item.weight for item in items) / math.fsum(item.weight for item in items)
+
+
+class GateResult(Report):
+    name: str
+    status: Status
+    detail: str = ""
+    items: list[Item] = []
+    score: float | None = None
+    """The weighted mean of the items, in a gate that is compared."""
+    lower_is_better: bool = False
+    seconds: float = 0
+
+
+class Contract(Report):
+    """What a gate asks, and how. Two results pair only if this is equal."""
+
+    dataset: str
+    """SHA-256 of the prompts and the expected answers."""
+    method: dict[str, Any]
+
+
+class Subject(Report):
+    """What was measured. Whoever starts the run gives what it knows, and the server adds the rest."""
+
+    revision: str | None = None
+    spec: dict[str, Any] | None = None
+    image: str | None = None
+    model: str | None = None
+    weights: str | None = None
+    device: str | None = None
+    dtype: str | None = None
+    routes: list[str] = []
+
+
+class Evidence(Report):
+    version: int = VERSION
+    started: str
+    subject: Subject = Subject()
+    contracts: dict[str, Contract]
+    """The whole suite, by gate."""
+    planned: list[str]
+    """The gates of this run, in order."""
+    gates: list[GateResult] = []
+    imported: dict[str, Contract] = {}
+    """Contracts of the gates that another tool ran."""
+    counters: dict[str, float] | None = None
+    """The server's fault counters when the run began."""
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+    @property
+    def suite(self) -> str:
+        return suite_digest(self.contracts)
+
+    @property
+    def pending(self) -> list[str]:
+        return [name for name in self.planned if self.gate(name) is None]
+
+    def gate(self, name: str) -> GateResult | None:
+        return next((gate for gate in self.gates if gate.name == name), None)
+
+    def flaw(self) -> str | None:
+        """Why the record cannot be trusted, if it is unfinished or disagrees with itself."""
+        if self.pending:
+            return f"it is unfinished: {', '.join(self.pending)} did not run"
+        if not self.gates or sorted(gate.name for gate in self.gates) != sorted(set(self.planned)):
+            return "its gates are not the ones that it planned"
+        for gate in self.gates:
+            if gate.name not in self.contracts | self.imported:
+                return f"{gate.name} has no contract"
+            if len({item.id for item in gate.items}) < len(gate.items):
+                return f"{gate.name} repeats an item"
+            if gate.score is None and gate.status == "scored":
+                return f"{gate.name} lacks its score"
+            if gate.score is not None and not _adds_up(gate.score, gate.items):
+                return f"the score of {gate.name} is not the mean of its items"
+        return None
+
+    def to_json(self) -> str:
+        return self.model_dump_json(exclude_none=True, indent=1) + "\n"
+
+    def to_bytes(self) -> bytes:
+        return gzip.compress(self.model_dump_json(exclude_none=True).encode(), mtime=0)
+
+    @classmethod
+    def parse(cls, content: bytes | str, origin: str = "The evidence") -> Self:
+        """Reads JSON, compressed or not."""
+        data = content.encode() if isinstance(content, str) else content
+        try:
+            if data.startswith(b"\x1f\x8b"):
+                data = zlib.decompressobj(wbits=31).decompress(data, MAX_BYTES)
+            document = json.loads(data)
+            version = document.get("version", VERSION) if isinstance(document, dict) else VERSION
+            if version != VERSION:
+                raise ValueError(f"its version is {version!r:.20}, and this Hostler reads {VERSION}")
+            return cls.model_validate(document)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            cause = f"{'.'.join(map(str, fault['loc'])) or 'the document'}: {fault['msg']}"
+        except (ValueError, RecursionError, zlib.error) as error:
+            cause = str(error)
+        message = f"{origin} is not a record from `hostler verify --out` ({cause})."
+        raise HostlerError(Reason.INVALID_CONFIG, message)
+
+
+def suite_digest(contracts: dict[str, Contract]) -> str:
+    return digest({name: contract.model_dump() for name, contract in contracts.items()})[:16]
+
+
+def _adds_up(score: float, items: Sequence[Item]) -> bool:
+    sound = all(item.weight > 0 and math.isfinite(item.value * item.weight) for item in items)
+    return bool(items) and sound and math.isclose(score, mean(items), abs_tol=1e-9)
