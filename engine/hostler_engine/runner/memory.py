@@ -9,14 +9,9 @@ from typing import Protocol
 import psutil
 import torch
 
+from hostler_api.sizing import DRIVER_GROWTH, GPU_SHARE, HOST_WORKSPACE, gpu_workspace
 from hostler_engine.runner.hardware import usable_host_memory
 from hostler_kernels.device import Device, limit_allocator
-
-_GPU_SHARE = 0.96
-# The driver's own memory grows a little after warm-up, as libraries load kernels for new shapes.
-_DRIVER_GROWTH = 256 * 2**20
-# The server, its tokenizer and a step's activations.
-_HOST_RESERVE = 768 * 2**20
 
 
 class Memory(Protocol):
@@ -39,7 +34,7 @@ class GPUMemory:
     def __init__(self, device: Device) -> None:
         self._device = device
         limit_allocator(device, None)
-        self.total = int(torch.accelerator.get_memory_info()[1] * _GPU_SHARE)
+        self.total = int(torch.accelerator.get_memory_info()[1] * GPU_SHARE)
 
     def used(self) -> int:
         gc.collect()
@@ -53,10 +48,10 @@ class GPUMemory:
         return outside + peak_inside
 
     def workspace(self, measured: int) -> int:
-        return measured * 5 // 4 + _DRIVER_GROWTH  # steps of mixed sizes fragment the allocator
+        return gpu_workspace(measured)
 
     def enforce(self) -> None:
-        limit_allocator(self._device, self.total - self._outside_and_peak_inside()[0] - _DRIVER_GROWTH)
+        limit_allocator(self._device, self.total - self._outside_and_peak_inside()[0] - DRIVER_GROWTH)
 
     def _outside_and_peak_inside(self) -> tuple[int, int]:
         """Bytes held outside torch's allocator, and the most held inside it."""
@@ -79,7 +74,7 @@ class HostMemory:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
     def workspace(self, measured: int) -> int:
-        return _HOST_RESERVE
+        return HOST_WORKSPACE
 
     def enforce(self) -> None:
         """The kernel does, through the cgroup."""

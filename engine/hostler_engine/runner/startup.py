@@ -3,7 +3,6 @@
 
 import json
 import logging
-import math
 import os
 import time
 from pathlib import Path
@@ -15,6 +14,7 @@ from hostler_api.errors import HostlerError
 from hostler_api.models import describe
 from hostler_api.reasons import Reason
 from hostler_api.reports import EngineReport, MemoryBudget
+from hostler_api.sizing import Sizing, gib
 from hostler_engine.models.workshop import Workshop
 from hostler_engine.parallel import ParallelContext
 from hostler_engine.protocol.step import StepOutOfMemoryError
@@ -26,7 +26,6 @@ from hostler_engine.runner.memory import GPUMemory, HostMemory, Memory
 from hostler_engine.runner.phases import Phases
 from hostler_engine.runner.route_report import report_routes
 from hostler_engine.runner.runner import Runner
-from hostler_engine.runner.sizing import Sizing, gib
 from hostler_engine.runner.warm_up import warm_up
 from hostler_engine.weights.checkpoint import Checkpoint
 from hostler_engine.weights.dummy import DummyWeights
@@ -103,7 +102,7 @@ def _load_and_warm_up(shop: Workshop, sizing: Sizing, source: Source) -> Runner:
     graphed = sizing.on_gpu and shop.library.captures(sizing.chunks)
     sizes = graph_sizes(sizing.chunks) if graphed else []
     block_shape = sizing.model.cache_groups[0].block_shape(sizing.block_size)
-    block_bytes = math.prod(block_shape) * shop.dtype.itemsize
+    block_bytes = sizing.block_bytes(shop.dtype.itemsize)
 
     def warm_runner(blocks: int) -> Runner:
         cache = torch.empty(blocks, *block_shape, dtype=shop.dtype, device=shop.device.place)

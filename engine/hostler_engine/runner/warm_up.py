@@ -1,10 +1,10 @@
 # SPDX-License-Identifier: Apache-2.0
 """The step that needs the most memory, run once so that no later one needs more."""
 
+from hostler_api.sizing import Sizing
 from hostler_engine.protocol.sampling import MAX_LOGPROBS, Sampling
 from hostler_engine.protocol.step import Chunk, RowStart, StepPlan
 from hostler_engine.runner.runner import Runner
-from hostler_engine.runner.sizing import Sizing
 
 _EVERYTHING = Sampling(temperature=1, top_p=0.9, logprobs=MAX_LOGPROBS, prompt_logprobs=MAX_LOGPROBS)
 

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The engine's sizes: what was asked for, the defaults, and what fits."""
+"""The engine's sizes: what was asked for, the defaults, and what fits. `hostler plan` uses the same."""
 
+import math
 from dataclasses import dataclass
 
 from hostler_api.engine_config import EngineConfig
@@ -8,6 +9,17 @@ from hostler_api.errors import HostlerError
 from hostler_api.models import Decoder
 from hostler_api.reasons import Reason
 from hostler_api.reports import Capacity
+
+GPU_SHARE = 0.96  # of a GPU's memory, which the engine stays within
+# The driver's own memory grows a little after warm-up, as libraries load kernels for new shapes.
+DRIVER_GROWTH = 256 * 2**20
+# On a CPU: the server, its tokenizer and a step's activations.
+HOST_WORKSPACE = 768 * 2**20
+
+
+def gpu_workspace(step_bytes: int) -> int:
+    """What to set aside for steps, given what the largest one takes."""
+    return step_bytes * 5 // 4 + DRIVER_GROWTH  # steps of mixed sizes fragment the allocator
 
 
 def gib(size: int) -> str:
@@ -52,6 +64,9 @@ class Sizing:
     @property
     def chunks(self) -> int:
         return min(self.sequences, self.tokens)
+
+    def block_bytes(self, itemsize: int) -> int:
+        return math.prod(self.model.cache_groups[0].block_shape(self.block_size)) * itemsize
 
     def capacity(self, room: int, block_bytes: int) -> Capacity:
         """Sizes the cache from the bytes that are left for it."""
