@@ -61,6 +61,8 @@ class EngineReport(Report):
     device: str
     """The GPU's name, or `cpu`."""
     dtype: str
+    weights: str | None = None
+    """The identity of the loaded weights: a hash of their bytes, or how dummy ones were drawn."""
     capacity: Capacity
     budget: MemoryBudget
     routes: list[RouteReport]

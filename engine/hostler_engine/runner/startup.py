@@ -131,6 +131,7 @@ def _load_and_warm_up(shop: Workshop, sizing: Sizing, source: Source) -> Runner:
     runner.report = EngineReport(
         device=shop.device.name,
         dtype=str(shop.dtype).removeprefix("torch."),
+        weights=source.identity(),
         capacity=capacity,
         budget=budget,
         routes=routes,
