@@ -18,6 +18,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.is_relative_to(Path(__file__).parent):
             item.add_marker(pytest.mark.cluster)
+            item.add_marker(pytest.mark.filterwarnings("ignore:deprecated"))  # openai's text completions
             item.add_marker(pytest.mark.timeout(900, func_only=True))  # A first build of the images is slow.
 
 

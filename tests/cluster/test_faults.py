@@ -26,6 +26,7 @@ CASES = {
     "no-folder": ("PodSetupFailed", "/absent"),
     "host-path": ("PodRefused", "PodSecurity"),
     "tiny-memory": ("HostOutOfMemory", "24Mi"),
+    "too-slow": ("StartupTimedOut", "pod.startupTimeout"),
     "taken": ("NameConflict", "Service taken"),
 }
 
@@ -57,6 +58,7 @@ def failing(namespace, privileged_namespace, broken_models):
         "no-secret": {"model": {"tokenSecretRef": {"name": "absent", "key": "token"}}},
         "host-path": {"model": {"source": "file:///models"}},
         "tiny-memory": {"resources": {"requests": {"memory": "24Mi"}, "limits": {"memory": "24Mi"}}},
+        "too-slow": {"pod": {"startupTimeout": "1s"}, "resources": {"limits": {"cpu": "300m"}}},
         "taken": {},
     }
     folders = {name: broken_models / name for name in ("unsupported", "truncated")} | {"no-folder": "/absent"}
@@ -70,7 +72,7 @@ def failing(namespace, privileged_namespace, broken_models):
 def test_the_condition_names_the_cause(failing, name):
     reason, detail = CASES[name]
     model = failing[name]
-    assert detail in model.fault(reason)
+    eventually(lambda: detail in model.fault(reason))
     eventually(lambda: reason in model.namespace.kubectl("get", "infd", name))
     assert eventually(lambda: model.events(reason))
     model.delete()

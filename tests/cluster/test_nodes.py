@@ -67,6 +67,19 @@ def test_a_drain_waits_neither_for_a_lone_replica_nor_for_one_that_cannot_start(
         run("kubectl", "uncordon", "node1", "node2")
 
 
+def test_claims_that_tie_a_replica_to_a_drained_node_are_given_up(namespace):
+    model = namespace.deploy("tied", model={"cache": {"size": "1Gi"}}, rollout={"stallTimeout": "5s"})
+    model.wait_until_settled()
+    node, (claim,) = model.pod()["spec"]["nodeName"], model.children("pvc")
+    try:
+        run("kubectl", "drain", node, "--pod-selector=hostler.dev/deployment=tied", "--delete-emptydir-data")
+        eventually(lambda: model.pod()["spec"]["nodeName"] != node)
+    finally:
+        run("kubectl", "uncordon", node)
+    assert claim["metadata"]["uid"] not in [item["metadata"]["uid"] for item in model.children("pvc")]
+    model.delete()
+
+
 def test_a_replica_on_a_lost_node_is_replaced_under_a_new_name(model):
     lost = eventually(model.pod)
     node = Node.named(lost["spec"]["nodeName"])

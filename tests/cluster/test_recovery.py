@@ -29,7 +29,7 @@ def model(namespace):
         "agent",
         auth={"secretRef": {"name": "keys", "key": "keys"}},
         kvCache={"dram": {"size": "128Mi"}, "nvme": {"size": "256Mi"}, "restore": "Always"},
-        restartPolicy={"maxRestarts": 1, "backoff": "100ms"},
+        restartPolicy={"maxRestarts": 1, "backoff": "5s"},
         resources={"limits": {DEVICE: 1}},
     )
     deployed.wait_until_settled()
@@ -47,6 +47,12 @@ def metric(model, name, **labels):
     families = text_string_to_metric_families(httpx.get(f"{model.url()}/metrics", trust_env=False).text)
     samples = [sample for family in families for sample in family.samples if sample.name == name]
     return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+
+def ready_since(pod):
+    (ready,) = [item for item in pod["status"]["conditions"] if item["type"] == "Ready"]
+    assert ready["status"] == "True"
+    return ready["lastTransitionTime"]
 
 
 def claim_of(pod):
@@ -76,14 +82,15 @@ def test_keys_rotate_with_no_restart(model):
 def test_kill_9_of_the_engine_is_mended_inside_the_same_container(model):
     before = model.pod()
     model.namespace.kubectl("exec", before["metadata"]["name"], "--", "python", "-c", KILL_CORE)
-    eventually(lambda: metric(model, "hostler_engine_restarts_total") == 1)
-    eventually(lambda: "Paris" in model.ask(model.client(KEY)))
+    eventually(lambda: ready_since(model.pod()) > ready_since(before))
+    model.wait_until_settled()
+    assert "Paris" in model.ask(model.client(KEY))
+    assert metric(model, "hostler_engine_restarts_total") == 1
     (first,), (last,) = before["status"]["containerStatuses"], model.pod()["status"]["containerStatuses"]
     assert (last["containerID"], last["restartCount"]) == (first["containerID"], 0)
 
 
 def test_a_deleted_pod_finishes_its_stream_and_the_next_one_hits_the_nvme_tier(model):
-    model.wait_until_settled()
     cold, cached = complete(model)
     assert cached == 0
     old = model.pod()["metadata"]

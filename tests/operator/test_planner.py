@@ -73,8 +73,12 @@ CASES = {
         ["start old 1 admitted"],
     ),
     "claims do not pin for ever": (
-        steady(Replica("old", 0, True, fault=PINNED, stalled=True)),
+        steady(Replica("old", 0, True, fault=PINNED, stalled=True, pinned=True)),
         ["stop old 0 and its claims"],
+    ),
+    "nor do they fail a revision": (
+        rolling(OLD, Replica("new", 1, fault=PINNED, stalled=True, pinned=True)),
+        ["stop new 1 and its claims"],
     ),
 }
 

@@ -82,14 +82,21 @@ def _replica(stateful_set: Manifest, children: Children, now: datetime, stalled_
     fault = diagnose(pod, children.latest_events.get(name_of(stateful_set)))
     born = datetime.fromisoformat((pod or stateful_set)["metadata"]["creationTimestamp"])
     ready = pod is not None and is_ready(pod)
+    slot = int(identity[SLOT_LABEL])
+    stalled = fault is not None and fault.blocked and born < stalled_since
+    holds_claims = any(
+        slot_of(claim) == slot and claim["status"].get("phase") == "Bound"
+        for claim in children["PersistentVolumeClaim"].values()
+    )
     return Replica(
         revision=identity[REVISION_LABEL],
-        slot=int(identity[SLOT_LABEL]),
+        slot=slot,
         admitted=labels_of(stateful_set["spec"]["template"]).get(SERVING_LABEL) == "true",
         ready=ready,
         serving=ready and labels_of(pod or {}).get(SERVING_LABEL) == "true",
         fault=fault,
-        stalled=fault is not None and fault.blocked and born < stalled_since,
+        stalled=stalled,
+        pinned=stalled and holds_claims and fault is not None and fault.pinned_by_volume,
         lost=pod is not None and _is_lost(pod, now),
     )
 

@@ -38,7 +38,7 @@ def _failure_of_target(seen: Observation) -> FailedRevision | None:
     for replica in seen.replicas:
         if replica.revision != seen.target or (fault := replica.fault) is None:
             continue
-        if fault.final or (replica.stalled and not _can_make_room(seen, replica)):
+        if fault.final or (replica.stalled and not replica.pinned and not _can_make_room(seen, replica)):
             return FailedRevision(name=seen.target, reason=fault.reason, message=fault.message)
     return None
 
@@ -51,7 +51,7 @@ def _stop_hopeless(plan: Plan) -> None:
             plan.stop(
                 replica, "its revision has failed" if plan.failed else "the spec changed before it served"
             )
-        elif replica.stalled and replica.fault is not None and replica.fault.pinned_by_volume:
+        elif replica.pinned:
             plan.stop(replica, "its claims tie it to a node that cannot run it", release_claims=True)
 
 

@@ -20,6 +20,8 @@ class Replica:
     fault: Fault | None = None
     stalled: bool = False
     """Its fault has blocked it for longer than rollout.stallTimeout."""
+    pinned: bool = False
+    """It is stalled, and its slot's claims keep it from other nodes."""
     lost: bool = False
     """Its node no longer answers."""
 
