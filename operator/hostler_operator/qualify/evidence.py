@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Sequence
 from typing import Any, Literal, Self
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
@@ -18,8 +18,8 @@ from hostler_api.reports import Report
 VERSION = 1
 MAX_BYTES = 64 * 2**20
 
-Status = Literal["passed", "failed", "scored", "skipped"]
-"""Only a gate that holds for any model passes or fails by itself. A score is judged by the verdict."""
+Status = Literal["passed", "failed", "scored", "measured", "skipped"]
+"""Only a gate that holds for any model passes or fails by itself. The verdict judges the rest."""
 
 
 def digest(value: object) -> str:
@@ -45,7 +45,7 @@ class GateResult(Report):
     name: str
     status: Status
     detail: str = ""
-    items: list[Item] = []
+    items: list[Item] = Field(default=[])
     score: float | None = None
     """The weighted mean of the items, in a gate that is compared."""
     lower_is_better: bool = False
@@ -70,7 +70,7 @@ class Subject(Report):
     weights: str | None = None
     device: str | None = None
     dtype: str | None = None
-    routes: list[str] = []
+    routes: list[str] = Field(default=[])
 
 
 class Evidence(Report):
@@ -81,8 +81,8 @@ class Evidence(Report):
     """The whole suite, by gate."""
     planned: list[str]
     """The gates of this run, in order."""
-    gates: list[GateResult] = []
-    imported: dict[str, Contract] = {}
+    gates: list[GateResult] = Field(default=[])
+    imported: dict[str, Contract] = Field(default={})
     """Contracts of the gates that another tool ran."""
     counters: dict[str, float] | None = None
     """The server's fault counters when the run began."""

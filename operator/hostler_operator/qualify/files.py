@@ -1,0 +1,56 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The files that the commands read and write."""
+
+import os
+from pathlib import Path
+
+from hostler_api.errors import HostlerError
+from hostler_api.qualification_settings import QualificationSettings
+from hostler_api.reasons import Reason
+from hostler_operator.qualify.evidence import Evidence
+from hostler_operator.qualify.lm_eval import with_lm_eval
+from hostler_operator.qualify.suite import Suite
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise HostlerError(Reason.INVALID_CONFIG, f"Cannot read {path}: {error.strerror}.") from None
+
+
+def read_evidence(path: Path) -> Evidence:
+    """A record, or lm-eval's output."""
+    if path.is_dir() or path.name.startswith("samples_"):
+        return with_lm_eval(None, path)
+    return Evidence.parse(read_bytes(path), str(path))
+
+
+def read_suite(settings: QualificationSettings, cases: Path | None) -> Suite:
+    return Suite(settings, read_bytes(cases) if cases else None, str(cases))
+
+
+def read_baseline(path: Path, suite: Suite) -> Evidence:
+    """Refuses now what would prove not comparable only after the run."""
+    baseline = read_evidence(path)
+    if cause := baseline.flaw() or (baseline.suite != suite.digest and "it comes from another suite"):
+        remedy = "Make it with the same Hostler, needles, cases and performance form."
+        raise HostlerError(Reason.INVALID_CONFIG, f"{path} cannot be a baseline: {cause}. {remedy}")
+    return baseline
+
+
+def check_writable(path: Path) -> None:
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise HostlerError(Reason.INVALID_CONFIG, f"Cannot write {path}. Name a file in a writable folder.")
+
+
+def write_evidence(path: Path, evidence: Evidence) -> None:
+    """Whole or not at all, where the path is a plain file."""
+    plain = not path.is_symlink() and (path.is_file() or not path.exists())
+    draft = path.with_name(f".{path.name}.{os.getpid()}") if plain else path
+    try:
+        draft.write_text(evidence.to_json(), encoding="utf-8")
+        if plain:
+            draft.replace(path)
+    except OSError as error:
+        raise HostlerError(Reason.INVALID_CONFIG, f"Cannot write {path}: {error.strerror}.") from None

@@ -1,0 +1,87 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Three codes in a long text. A fault in a cache format or in positions can spare short prompts."""
+
+import random
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+
+from hostler_operator.qualify.gates.degeneration import flaw
+from hostler_operator.qualify.gates.gate import Gate, Outcome, graded, scored
+from hostler_operator.qualify.replies import Wire
+from hostler_operator.qualify.server import FaultError, UnsupportedError
+from hostler_operator.qualify.session import Session, user
+
+_DEPTHS = {"Aberdeen": 0.1, "Bologna": 0.5, "Cordoba": 0.9}
+_FILLER = "Entry {number:07}: the morning train left on time."
+_NEEDLE = "The secret code for {city} is {code}."
+_QUESTION = "What are the secret codes for Aberdeen, Bologna and Cordoba? Give only the three codes."
+_TOKENS = 64
+_FEWEST_LINES = 4
+
+
+class _Count(Wire):
+    count: int
+
+
+def haystack(length: int, lines: int) -> tuple[str, dict[str, str]]:
+    """The prompt, and each city's code. Codes depend on the length alone, so that two runs pair."""
+    chance = random.Random(length)
+    codes = {city: f"{city[0]}{1000 + int(chance.random() * 9000)}" for city in _DEPTHS}
+    text = [_FILLER.format(number=number) for number in range(lines)]
+    for city, depth in _DEPTHS.items():
+        text[int(depth * lines)] = _NEEDLE.format(city=city, code=codes[city])
+    return "\n".join([f"Log {length}.", *text, "", _QUESTION]), codes
+
+
+async def _counter(session: Session, length: int) -> Callable[[int], Awaitable[float]]:
+    """From lines to prompt tokens: by /tokenize, or else along the line through two short prompts."""
+
+    async def exactly(lines: int) -> float:
+        body = session.body(session.chat_body(user(haystack(length, lines)[0]), 1))
+        return _Count.read(await session.server.json("/tokenize", body)).count
+
+    async def by_usage(lines: int) -> float:
+        return few + (lines - 8) * (more - few) / 32
+
+    try:
+        await exactly(_FEWEST_LINES)
+    except (UnsupportedError, FaultError):
+        samples = [user(haystack(length, lines)[0]) for lines in (8, 40)]
+        few, more = [(await session.chat(sample, 0, max_tokens=1)).prompt_tokens for sample in samples]
+        if more <= few:
+            raise UnsupportedError("the server counts no tokens") from None
+        return by_usage
+    return exactly
+
+
+async def _fit(count: Callable[[int], Awaitable[float]], target: int) -> int:
+    """The most lines that stay within `target` tokens, to within a percent."""
+    base, lines = await count(_FEWEST_LINES), 64
+    for _ in range(3):
+        per_line = max(1.0, (await count(lines) - base) / (lines - _FEWEST_LINES))
+        lines = max(_FEWEST_LINES + 1, _FEWEST_LINES + int((target - base) / per_line))
+    while lines > _FEWEST_LINES and await count(lines) > target:
+        lines -= 1 + lines // 500
+    return lines
+
+
+async def _run(lengths: Sequence[int], session: Session) -> Outcome:
+    items, counted = [], []
+    for length in lengths:
+        room = session.chat_body([], _TOKENS)["max_tokens"]
+        target = min(length, session.max_length - room) if session.max_length else length
+        prompt, codes = haystack(length, await _fit(await _counter(session, length), target))
+        reply = await session.chat(user(prompt), _TOKENS)
+        why = flaw(reply.answer)
+        counted.append(f"{reply.prompt_tokens:,}")
+        items += [
+            graded(session, f"{length}/{city}", reply.answer, right=code in reply.answer and not why, why=why)
+            for city, code in codes.items()
+        ]
+    return scored(items, f"at {' and '.join(counted)} tokens")
+
+
+def needles(lengths: Sequence[int]) -> Gate:
+    lengths = sorted(set(lengths))
+    dataset = [haystack(length, 10) for length in lengths]
+    return Gate("needles", partial(_run, lengths), dataset, {"lengths": lengths, "tokens": _TOKENS})

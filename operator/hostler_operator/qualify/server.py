@@ -1,0 +1,133 @@
+# SPDX-License-Identifier: Apache-2.0
+"""HTTP to the server under test. Each failure is sorted by what it says about the revision."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import httpx
+
+RETRY_SECONDS = (1.0, 2.0)
+_MAX_RESPONSE_BYTES = 32 * 2**20
+_TRANSIENT = (408, 429, 502, 503, 504)
+
+
+class InterruptionError(Exception):
+    """The server could not be asked. That is no evidence against it, and the run can be resumed."""
+
+
+class UnsupportedError(Exception):
+    """The server or its model cannot do what a gate needs, so the gate is skipped."""
+
+
+class FaultError(Exception):
+    """The server answered wrongly, so the gate fails."""
+
+
+@dataclass(frozen=True)
+class Target:
+    url: str
+    names: Sequence[str] = ()
+    """The names that must answer. The gates use the first. Default: those that the server lists."""
+    key: str | None = field(default=None, repr=False)
+    read_log: Callable[[], Awaitable[str]] | None = None
+    use_proxy: bool = False
+    """Whether the environment's proxy settings apply."""
+
+
+class Server:
+    def __init__(self, target: Target, timeout: float) -> None:
+        self.target = target
+        self._timeout = timeout
+        self._http = httpx.AsyncClient(
+            base_url=target.url.rstrip("/").removesuffix("/v1"),
+            timeout=httpx.Timeout(None, connect=10),
+            trust_env=target.use_proxy,
+        )
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def text(self, path: str, body: dict[str, Any] | None = None) -> str:
+        for pause in RETRY_SECONDS:
+            try:
+                return await self._text(path, body)
+            except InterruptionError as error:
+                if isinstance(error.__cause__, TimeoutError):
+                    raise
+                await asyncio.sleep(pause)
+        return await self._text(path, body)
+
+    async def json(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        text = await self.text(path, body)
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError):
+            raise FaultError(f"{path} did not answer with JSON: {self.excerpt(text)}") from None
+
+    @asynccontextmanager
+    async def stream(self, path: str, body: dict[str, Any] | None) -> AsyncIterator[httpx.Response]:
+        async with self._open(path, body, self.target.key) as response:
+            if (status := response.status_code) == 200:
+                yield response
+                return
+            message = f"{path} answered {status}: {self.excerpt(_message(await _read(response)))}"
+        if status in (401, 403):  # keys rotate
+            raise InterruptionError(f"{message} (the API key is missing or wrong)")
+        if status in _TRANSIENT:
+            raise InterruptionError(message)
+        raise (UnsupportedError if status < 500 or status == 501 else FaultError)(message)
+
+    async def status_with_key(self, key: str | None, path: str, body: dict[str, Any]) -> int:
+        async with self._open(path, body, key) as response:
+            if response.status_code in _TRANSIENT:
+                raise InterruptionError(f"{path} answered {response.status_code}")
+            return response.status_code
+
+    def excerpt(self, text: str, length: int = 200) -> str:
+        """The server's words, made fit for a status line: short, printable, and without the key."""
+        text = text.replace(self.target.key, "[key]") if self.target.key else text
+        words = " ".join(text[: 4 * length].split())
+        return "".join(letter if letter.isprintable() else "?" for letter in words[:length])
+
+    async def _text(self, path: str, body: dict[str, Any] | None) -> str:
+        async with self.stream(path, body) as response:
+            return await _read(response)
+
+    @asynccontextmanager
+    async def _open(
+        self, path: str, body: dict[str, Any] | None, key: str | None
+    ) -> AsyncIterator[httpx.Response]:
+        headers = {b"Authorization": f"Bearer {key}".encode()} if key else {}
+        method = "GET" if body is None else "POST"
+        try:
+            async with (
+                asyncio.timeout(self._timeout),
+                self._http.stream(method, path, json=body, headers=headers) as response,
+            ):
+                yield response
+        except TimeoutError as error:
+            raise InterruptionError(f"{path} did not answer within {self._timeout:g} s") from error
+        except httpx.LocalProtocolError:  # its own message would quote the header
+            raise InterruptionError("the API key holds characters that a header cannot") from None
+        except httpx.RequestError as error:
+            raise InterruptionError(f"{path} could not be reached: {error or type(error).__name__}") from None
+
+
+async def _read(response: httpx.Response) -> str:
+    content = bytearray()
+    async for chunk in response.aiter_bytes():
+        content += chunk
+        if len(content) > _MAX_RESPONSE_BYTES:
+            raise FaultError(f"{response.url.path} sent more than {_MAX_RESPONSE_BYTES // 2**20} MiB")
+    return content.decode(errors="replace")
+
+
+def _message(body: str) -> str:
+    try:
+        return str(json.loads(body)["error"]["message"])
+    except (ValueError, RecursionError, LookupError, TypeError):
+        return body
