@@ -2,19 +2,21 @@
 """Copies between the device's pages and host slots, beside the steps."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from hostler_engine.cache.tiers.library import Slot
 
+Wait = Callable[[], None]  # returns once the copies have ended
+
 
 class Copier:
     """One thread's copies, on a stream of their own. It allocates nothing on the device.
 
     It needs no event from the steps' stream: the scheduler names only blocks that no step in flight writes,
-    and lets a step read a restored block only after `wait`.
+    and lets a step read a restored block only after its copy was waited for.
     """
 
     def __init__(self, pages: Sequence[torch.Tensor]) -> None:
@@ -22,19 +24,20 @@ class Copier:
         device = pages[0].device
         self._stream = None if device.type == "cpu" else torch.Stream(device)
 
-    def to_host(self, blocks: Sequence[int], slots: Sequence[Slot]) -> None:
+    def to_host(self, blocks: Sequence[int], slots: Sequence[Slot]) -> Wait:
         with self._on_stream():
             for page, host in self._pairs(blocks, slots):
                 host.copy_(page, non_blocking=True)
+        return self._mark()
 
-    def to_device(self, blocks: Sequence[int], slots: Sequence[Slot]) -> None:
+    def to_device(self, blocks: Sequence[int], slots: Sequence[Slot]) -> Wait:
         with self._on_stream():
             for page, host in self._pairs(blocks, slots):
                 page.copy_(host, non_blocking=True)
+        return self._mark()
 
-    def wait(self) -> None:
-        if self._stream is not None:
-            self._stream.synchronize()
+    def _mark(self) -> Wait:
+        return self._stream.record_event().synchronize if self._stream is not None else lambda: None
 
     @contextlib.contextmanager
     def _on_stream(self) -> Iterator[None]:

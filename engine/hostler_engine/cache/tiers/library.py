@@ -96,7 +96,7 @@ class Files:
     """One file for each entry, moved by native threads. A wait that runs out raises `TimeoutError`."""
 
     def __init__(self, folder: Path, namespace: str, *, direct: bool) -> None:
-        config = FSNativeL2AdapterConfig(str(folder), num_workers=4, use_odirect=direct, num_read_workers=16)
+        config = FSNativeL2AdapterConfig(str(folder), num_workers=8, use_odirect=direct, num_read_workers=16)
         self._adapter = create_l2_adapter(config, None)
         self._namespace = namespace
 

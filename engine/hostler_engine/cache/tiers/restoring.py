@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from hostler_engine.cache.offload import Copy
-from hostler_engine.cache.tiers.copier import Copier
+from hostler_engine.cache.tiers.copier import Copier, Wait
 from hostler_engine.cache.tiers.dram import DRAMTier
 from hostler_engine.cache.tiers.library import Slot
 from hostler_engine.cache.tiers.nvme import NVMeTier
 
 READ_AHEAD = 3  # batches
+# With one, the link idles while Python issues the next. With many, a step's own uploads could wait long.
+COPIES_QUEUED = 2
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,14 @@ def restore(
     keys = copy.hashes[copy.first :]
     dram.touch(copy.hashes)  # so that entries from the disk do not evict those that follow them
     ahead: deque[_Batch] = deque()
-    copying: list[Slot] = []
+    copying: deque[tuple[Wait, list[Slot]]] = deque()
+
+    def settle(keep: int) -> None:
+        while len(copying) > keep:
+            wait, slots = copying.popleft()
+            wait()
+            dram.unlock(slots)
+
     begun = 0
     while not copy.cancelled:
         while len(ahead) < READ_AHEAD and (started := _begin(keys[begun : begun + batch], dram, nvme)):
@@ -39,24 +48,19 @@ def restore(
         if not ahead:
             if not copying:
                 break
-            copier.wait()  # in a small tier, these may be the slots that the next batch needs
-            dram.unlock(copying)
-            copying = []
+            settle(0)  # in a small tier, these may be the slots that the next batch needs
             continue
         current = ahead.popleft()
         slots = current.finish()
         good = sum(slot.key == key for slot, key in zip(slots, current.keys, strict=False))
         first = copy.first + copy.restored
-        copier.wait()  # one batch at a time, so that a step's own transfers never queue behind many
-        copier.to_device(copy.blocks[first : first + good], slots[:good])
-        dram.unlock(copying)
-        copying = slots
+        settle(COPIES_QUEUED - 1)
+        copying.append((copier.to_device(copy.blocks[first : first + good], slots[:good]), slots))
         copy.restored += good
         yield current.tier, good
         if good < len(current.keys):
             break
-    copier.wait()
-    dram.unlock(copying)
+    settle(0)
     for unused in ahead:
         dram.unlock(unused.finish())
     dram.touch(copy.hashes)

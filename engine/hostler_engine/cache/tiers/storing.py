@@ -44,8 +44,8 @@ def store(
                 slots.append(slot)
                 blocks.append(copy.blocks[position])
             position += 1
-        copier.to_host(blocks, slots)
-        copier.wait()
+        wait = copier.to_host(blocks, slots)
+        wait()
         for slot in slots:
             dram.commit(slot)
         if disk:

@@ -34,6 +34,7 @@ _BATCH_BYTES = 128 * 2**20  # 2.5 ms on a PCIe 5 link
 _BATCH_BLOCKS = 64
 _MEASURABLE_BYTES = 32 * 2**20  # a smaller restore shows latency, not speed
 _STORE_SECONDS = 2.0  # the longest that a slow disk keeps blocks held on the device
+_REPORT_SECONDS = 1.0  # a woken loop takes the interpreter from the copies, so progress is told seldom
 _FLUSH_SECONDS = 3.0
 
 
@@ -141,14 +142,17 @@ class Tiers:
         return copy
 
     def _restore(self, copy: Copy, copier: Copier) -> Copy:
-        began = time.monotonic()
+        began = reported = time.monotonic()
         found: Counter[str] = Counter()
         for tier, count in restore(copy, copier, self.dram, self.nvme, self._batch):
             found[tier] += count
             with self._hits_lock:
                 self._hits[tier] += count
                 self.progress += 1
-            self._wake()
+            if (now := time.monotonic()) - reported > _REPORT_SECONDS:
+                reported = now
+                self._wake()
+        log.debug("Restored blocks %s in %.1f ms", dict(found), 1000 * (time.monotonic() - began))
         # The disk is so much slower that a mixed restore's time is its own.
         slowest = "nvme" if found["nvme"] else "dram"
         if found[slowest] * self._entries.size >= _MEASURABLE_BYTES:
