@@ -80,8 +80,8 @@ CASES = {
     # Proves the benchmark itself on a CPU. It runs only when it is named.
     "tiny": Case(
         _TINY,
-        _rows(96, 512, 8, 96),
-        {"dtype": "float32", "maxModelLen": 1088, "maxSequences": 64, "maxBatchTokens": 256},
+        _rows(96, 1024, 8, 96),
+        {"dtype": "float32", "maxModelLen": 1152, "maxSequences": 64, "maxBatchTokens": 256},
         prefix=1024,
         value_bytes=4,
     ),

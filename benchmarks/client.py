@@ -47,7 +47,7 @@ class Client:
         self.model: str = model or self.get_json("/v1/models")["data"][0]["id"]
 
     def get_json(self, path: str) -> Any:
-        with self._request(path) as response:
+        with self._request(path) as (response, _):
             return json.load(response)
 
     def is_ready(self) -> bool:
@@ -58,7 +58,7 @@ class Client:
             return False
 
     def metric(self, metric: Metric, **labels: str) -> float:
-        with self._request("/metrics") as response:
+        with self._request("/metrics") as (response, _):
             families = text_string_to_metric_families(response.read().decode())
         for sample in (sample for family in families for sample in family.samples):
             if sample.name == metric.exported and labels.items() <= sample.labels.items():
@@ -69,22 +69,24 @@ class Client:
         request = {"model": self.model, "prompt": prompt, "max_tokens": tokens, "temperature": 0}
         options = {"include_usage": True, "continuous_usage_stats": True}
         body = json.dumps(request | {"ignore_eos": True, "stream": True, "stream_options": options})
-        sent = time.perf_counter()
-        with self._request("/v1/completions", body.encode()) as response:
+        with self._request("/v1/completions", body.encode()) as (response, sent):
             lines = [(time.perf_counter(), line) for line in response]
         return parse_stream(sent, lines, tokens)
 
     @contextmanager
-    def _request(self, path: str, body: bytes | None = None) -> Iterator[HTTPResponse]:
+    def _request(self, path: str, body: bytes | None = None) -> Iterator[tuple[HTTPResponse, float]]:
+        """The response, and when the request was sent. Connecting is not timed, as clients keep theirs."""
         connect = HTTPSConnection if self._url.scheme == "https" else HTTPConnection
         try:
             with closing(connect(self._url.netloc, timeout=_TIMEOUT_SECONDS)) as connection:
+                connection.connect()
+                sent = time.perf_counter()
                 connection.request("POST" if body else "GET", self._url.path + path, body, self._headers)
                 response = connection.getresponse()
                 if response.status != 200:
                     detail = response.read(300).decode(errors="replace")
                     raise BenchmarkError(f"{path} answered {response.status}: {detail}")
-                yield response
+                yield response, sent
         except (OSError, HTTPException, json.JSONDecodeError) as error:
             raise BenchmarkError(f"{self.url}{path} failed: {error}") from error
 

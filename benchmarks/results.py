@@ -3,6 +3,7 @@
 
 import json
 import statistics
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -39,6 +40,16 @@ class Results:
         against_vllm = f"{vllm:9,.0f}{ours / vllm:6.2f}x" if vllm else ""
         remarks = "".join(f"  {name}={value:.2f}" for name, value in notes.items())
         self._emit(f"{case:12}{row:14}{ours:11,.0f}{against_limit:19}{against_vllm:16}{remarks}".rstrip())
+
+    def figure(self, case: str, row: str) -> float | None:
+        return next((each["ours"] for each in self._rows if (each["case"], each["row"]) == (case, row)), None)
+
+    @contextmanager
+    def stage(self, case: str, name: str) -> Iterator[None]:
+        """Shows where a long measurement spends its time."""
+        began = time.monotonic()
+        yield
+        print(f"{case:12}  {name}: {time.monotonic() - began:.1f} s", flush=True)
 
     def add_engine(self, case: str, seconds: float, compilations: float, peak: float, budget: float) -> None:
         figures = {"compilations": int(compilations), "peak_memory": int(peak), "memory_budget": int(budget)}

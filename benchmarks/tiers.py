@@ -6,6 +6,7 @@ import os
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,18 +19,15 @@ from benchmarks.throughput import fresh_prompt
 from hostler_api.metrics import Metric
 
 _BLOCK = 64
-_WRITE_SECONDS = 60
+_STALL_SECONDS = 15
+_COLD_ROW = "prefill-32k"
 
 
 def run(name: str, case: Case, results: Results) -> None:
-    """The device holds two prefixes and DRAM three, so the order of requests decides where each is found."""
-    blocks = case.prefix // _BLOCK
-    prefix_bytes = case.prefix * limits.kv_bytes_per_token(case)
-    device = {"blockSize": _BLOCK, "blocks": 2 * blocks + 1}
-    prompts = [fresh_prompt(case, case.prefix) for _ in range(5)]
-
-    def cold_runs(client: Client, prompts: list[list[int]]) -> list[float]:
-        return [client.complete(prompt, 1).first_token_seconds for prompt in prompts]
+    """The device holds one prefix and DRAM two, so the order of requests decides where each is found."""
+    blocks, token_bytes = case.prefix // _BLOCK, limits.kv_bytes_per_token(case)
+    device = {"blockSize": _BLOCK, "blocks": case.engine["maxModelLen"] // _BLOCK}
+    first, second, third = (fresh_prompt(case, case.prefix) for _ in range(3))
 
     def add(row: str, seconds: list[float], limit: float | None = None, **notes: float) -> None:
         notes["times_cold"] = statistics.median(cold) / statistics.median(seconds)
@@ -37,30 +35,47 @@ def run(name: str, case: Case, results: Results) -> None:
 
     with tempfile.TemporaryDirectory(dir=results.folder) as disk:
         tiers = {
-            "dram": {"size": int(3.1 * prefix_bytes) + 2**20},
-            "nvme": {"size": 6 * prefix_bytes + 2**20, "path": str(Path(disk).resolve())},
+            "dram": {"size": int(2.03 * case.prefix * token_bytes) + 2**20},
+            "nvme": {"size": 4 * case.prefix * token_bytes + 2**20, "path": str(Path(disk).resolve())},
             "restore": "Always",
         }
-        with serve(case, results.folder / f"bench-{name}-tiers.log", device | tiers) as (client, _):
+        with serve(case, results.folder / f"bench-{name}-tiers.log", device | tiers) as (client, seconds):
+            print(f"{name:12}  start with tiers: {seconds:.1f} s", flush=True)
             results.gpu = client.get_json("/hostler/report")["device"]
-            cold = cold_runs(client, prompts[:3])
-            add("device", [_hit(client, prompts[2], None) for _ in range(5)])
-            _wait_for_disk(client, 3 * blocks)
-            link = limits.HOST_LINK_BYTES_PER_SECOND / limits.kv_bytes_per_token(case)
-            add("dram", [_hit(client, prompt, "dram") for prompt in prompts[:3]], link)
-            unread = sorted(Path(disk).glob("*.data"), key=lambda path: path.stat().st_mtime)[-blocks:]
-            cold += cold_runs(client, prompts[3:])
-            _wait_for_disk(client, 5 * blocks)
-            seconds = [_hit(client, prompt, "nvme") for prompt in prompts[:2]]
-            rate = _read_rate(unread)
-            add("nvme", seconds, rate / limits.kv_bytes_per_token(case), disk_gb_per_second=rate / 1e9)
+            with results.stage(name, "two cold prefills, and their writes to disk"):
+                cold = [_cold(client, first), _cold(client, second)]
+                _wait_for_disk(client, 2 * blocks)
+            add("device", [_hit(client, second, None) for _ in range(5)])
+            link = limits.HOST_LINK_BYTES_PER_SECOND / token_bytes
+            add("dram", [_hit(client, prompt, "dram") for prompt in (first, second) * 2 + (first,)], link)
+            # The first prefix's files, which the engine has not read and will not.
+            unread = sorted(Path(disk).glob("*.data"), key=lambda path: path.stat().st_mtime)[: blocks // 2]
+            with results.stage(name, "a cold prefill that evicts a prefix from DRAM, and its writes"):
+                cold.append(_cold(client, third))
+                if case.rows[_COLD_ROW].prompt == case.prefix and (plain := results.figure(name, _COLD_ROW)):
+                    _add_cold(name, case, results, cold, plain)
+                _wait_for_disk(client, 3 * blocks)
+            with results.stage(name, "a restore from disk"):
+                restore = _hit(client, second, "nvme")
+            with results.stage(name, "the disk's own reads"):
+                rate = _read_rate(unread)
+            add("nvme", [restore], rate / token_bytes, disk_gb_per_second=rate / 1e9)
 
-    with serve(case, results.folder / f"bench-{name}-no-tiers.log", device) as (client, _):
-        plain = statistics.median(cold_runs(client, prompts))
-    loss = 100 * (1 - plain / statistics.median(cold))
-    results.add(
-        name, "tiers-cold", [case.prefix / each for each in cold], case.prefix / plain, loss_percent=loss
-    )
+    if results.figure(name, "tiers-cold") is None:  # this run has no figure from an engine without tiers
+        with serve(case, results.folder / f"bench-{name}-no-tiers.log", device) as (client, _):
+            seconds = statistics.median(_cold(client, prompt) for prompt in (first, second, third))
+        _add_cold(name, case, results, cold, case.prefix / seconds)
+
+
+def _add_cold(name: str, case: Case, results: Results, seconds: list[float], plain: float) -> None:
+    speeds = [case.prefix / each for each in seconds]
+    results.add(name, "tiers-cold", speeds, plain, loss_percent=100 * (1 - statistics.median(speeds) / plain))
+
+
+def _cold(client: Client, prompt: list[int]) -> float:
+    """It starts once the last prompt's blocks are free, a wait that only so small a cache would have."""
+    _wait(lambda: client.metric(Metric.KV_CACHE_USAGE), 0, "the share of blocks in use")
+    return client.complete(prompt, 1).first_token_seconds
 
 
 def _hit(client: Client, prompt: list[int], tier: str | None) -> float:
@@ -77,11 +92,17 @@ def _hit(client: Client, prompt: list[int], tier: str | None) -> float:
 
 
 def _wait_for_disk(client: Client, entries: int) -> None:
-    deadline = time.monotonic() + _WRITE_SECONDS
-    while (stored := client.metric(Metric.TIER_STORED, tier="nvme")) < entries:
-        if time.monotonic() > deadline or not client.metric(Metric.TIER_ENABLED, tier="nvme"):
-            raise BenchmarkError(f"only {stored:.0f} of {entries} entries reached the disk")
-        time.sleep(0.1)
+    _wait(lambda: client.metric(Metric.TIER_STORED, tier="nvme"), entries, "the count of entries on disk")
+
+
+def _wait(read: Callable[[], float], target: float, what: str) -> None:
+    last, moved_at = None, 0.0
+    while (value := read()) != target:
+        if value != last:
+            last, moved_at = value, time.monotonic()
+        elif time.monotonic() - moved_at > _STALL_SECONDS:
+            raise BenchmarkError(f"{what} has stalled at {value:g}, and should reach {target:g}")
+        time.sleep(0.02)
 
 
 def _read_rate(paths: list[Path]) -> float:
