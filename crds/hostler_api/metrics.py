@@ -1,20 +1,39 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The metrics that an engine exports. Where vLLM has a name for one, it has that name."""
+"""The metrics that engines and the operator export. Where vLLM has a name for one, it has that name."""
 
 from enum import Enum, StrEnum
 from typing import Literal
 
 COMMON_LABELS = ("model_name", "engine")
+# What Prometheus makes of an engine pod's namespace and of its label hostler.dev/deployment.
+DEPLOYMENT_LABELS = ("namespace", "hostler_dev_deployment")
+OPERATOR_INFO = "hostler_operator_info"  # 1 while an operator runs, with its `version`
 
 
 class RestartCause(StrEnum):
     CRASH = "crash"
     HANG = "hang"
     OOM = "oom"
+    HOST_OOM = "host_oom"
 
 
-class Metric(Enum):
+class Described(Enum):
     """Each member: its exported name, its meaning, and its labels beyond the common ones."""
+
+    def __init__(self, exported: str, meaning: str, *labels: str) -> None:
+        self.exported = exported
+        self.meaning = meaning
+        self.labels = labels
+
+    @property
+    def kind(self) -> Literal["counter", "gauge", "histogram"]:
+        if self.exported.endswith("_total"):
+            return "counter"
+        return "histogram" if self.exported.endswith(("_seconds", "_tokens")) else "gauge"
+
+
+class Metric(Described):
+    """An engine's, labelled with `COMMON_LABELS`."""
 
     RUNNING = "vllm:num_requests_running", "Sequences that hold a row."
     WAITING = "vllm:num_requests_waiting", "Sequences in the queue."
@@ -49,7 +68,7 @@ class Metric(Enum):
     INFERENCE_TIME = "vllm:request_inference_time_seconds", "From the first step to the last token."
 
     READY = "hostler_engine_ready", "1 while the engine runs and has warmed up."
-    RESTARTS = "hostler_engine_restarts_total", "Restarts inside the container: crash, hang, oom.", "cause"
+    RESTARTS = "hostler_engine_restarts_total", "Restarts in place: crash, hang, oom, host_oom.", "cause"
     STEPS = "hostler_steps_total", "Steps run."
     OOMS = "hostler_ooms_total", "Allocations that failed in a step."
     COMPILATIONS = "hostler_compilations_after_warmup_total", "Kernels compiled after warm-up."
@@ -86,13 +105,16 @@ class Metric(Enum):
     TIER_DROPPED = "hostler_cache_tier_dropped_total", "Entries not written, as the tier fell behind.", "tier"
     TIER_FAILURES = "hostler_cache_tier_failures_total", "Faults that turned the tier off.", "tier"
 
-    def __init__(self, exported: str, meaning: str, *labels: str) -> None:
-        self.exported = exported
-        self.meaning = meaning
-        self.labels = labels
 
-    @property
-    def kind(self) -> Literal["counter", "gauge", "histogram"]:
-        if self.exported.endswith("_total"):
-            return "counter"
-        return "histogram" if self.exported.endswith(("_seconds", "_tokens")) else "gauge"
+class OperatorMetric(Described):
+    """The operator's, labelled with `DEPLOYMENT_LABELS`."""
+
+    CONDITION = "hostler_deployment_condition", "1 if the condition is True, else 0.", "type", "reason"
+    REPLICAS = "hostler_deployment_replicas", "Replicas that are desired, ready or updated.", "state"
+    REVISION = (
+        "hostler_deployment_revision_info",
+        "The target, current and failed revisions.",
+        "role",
+        "revision",
+    )
+    EVENTS = "hostler_deployment_events_total", "Events posted since the operator started.", "reason"

@@ -65,14 +65,17 @@ class Sizing:
     def chunks(self) -> int:
         return min(self.sequences, self.tokens)
 
+    @property
+    def least_blocks(self) -> int:
+        return self.config.kv_cache.blocks or -(-(self.config.engine.max_model_len or 1) // self.block_size)
+
     def block_bytes(self, itemsize: int) -> int:
         return math.prod(self.model.cache_groups[0].block_shape(self.block_size)) * itemsize
 
     def capacity(self, room: int, block_bytes: int) -> Capacity:
         """Sizes the cache from the bytes that are left for it."""
-        asked, length = self.config.kv_cache.blocks, self.config.engine.max_model_len
+        asked, needed = self.config.kv_cache.blocks, self.least_blocks
         fitting = max(0, room) // block_bytes
-        needed = asked or -(-(length or 1) // self.block_size)
         if needed > fitting:
             setting = "kvCache.blocks" if asked else "engine.maxModelLen"
             raise HostlerError(

@@ -53,6 +53,8 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(200, json.dumps(info).encode())
         elif hub.token and self.headers.get("Authorization") != f"Bearer {hub.token}":
             self._reply(403, X_Error_Code="GatedRepo")
+        elif name not in hub.files:
+            self._reply(404, X_Error_Code="EntryNotFound")
         else:
             if self.command == "GET":
                 hub.downloads.append(name)

@@ -80,7 +80,7 @@ class ScriptedServer:
         return self.tokenizer.decode(self.submits[index].prompt, skip_special_tokens=False)
 
     def say(self, *answers, per_step=1, then="eos", cached=0):
-        """Queues one answer, as text or ids, for each coming sequence. `then`: eos, hold, stop, error, refuse."""
+        """An answer, as text or ids, for each coming sequence. `then`: eos, hold, stop, error, refuse."""
         for answer in answers:
             self._scripts.append(
                 (self.encode(answer) if isinstance(answer, str) else answer, per_step, then, cached)

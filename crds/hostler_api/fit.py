@@ -1,0 +1,128 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Predicts an engine's memory budget before it starts.
+
+Weights, row state and the cache are the engine's own figures. It measures the runtime and the workspace, so
+those two are estimates here.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hostler_api.engine_config import EngineConfig
+from hostler_api.errors import HostlerError
+from hostler_api.models import Decoder
+from hostler_api.reports import Capacity, MemoryBudget
+from hostler_api.sizing import GPU_SHARE, HOST_WORKSPACE, Sizing, gpu_workspace
+
+_GPU_RUNTIME = 1300 * 2**20  # 1.1 to 1.3 GiB on an H100: the driver's context, libraries and kernels
+_CPU_RUNTIME = 512 * 2**20
+_LEAST_RUNTIME = 128 * 2**20  # less than any CUDA context, and than torch's import
+_STEP_SLACK = 1.4  # the allocator's peak over the live tensors, fitted to the benchmark's shapes on an H100
+_FLOATS = ("BF16", "F16", "F32")  # these are cast to the engine's type as they load
+
+
+class StoredTensor(NamedTuple):
+    """An entry of a safetensors header."""
+
+    dtype: str
+    size: int  # in bytes
+
+
+@dataclass(frozen=True)
+class Hardware:
+    memory: int  # the GPU's, or for a CPU the container's limit
+    is_gpu: bool
+
+
+@dataclass(frozen=True)
+class Fit:
+    budget: MemoryBudget
+    """If it does not fit, the cache is the least that the settings allow."""
+    capacity: Capacity | None
+    """None if it does not fit."""
+    block_bytes: int
+
+    @property
+    def needed(self) -> int:
+        return sum(size for name, size in self.budget if name != "total")
+
+    @property
+    def room_in_blocks(self) -> int:
+        return max(0, self.budget.total - self.needed + self.budget.kv_cache) // self.block_bytes
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What `config.json` and the tensor headers say. Without headers, the weights count as unquantized."""
+
+    model: Decoder
+    packed: Mapping[str, int]
+    """The bytes of each quantized weight with its scales, by the weight's name."""
+
+    @classmethod
+    def of(cls, model: Decoder, tensors: Mapping[str, StoredTensor]) -> "ModelFacts":
+        """Tensors that the description lacks, such as a vision tower's, are never loaded and do not count."""
+        modules: dict[str, int] = {}
+        for name, tensor in tensors.items():
+            module, _, leaf = name.rpartition(".")
+            modules[module] = modules.get(module, 0) + (tensor.size if leaf != "bias" else 0)
+        packed = {}
+        for weight in model.weights():
+            stored = weight.stored
+            count = weight.shape[0] if "{expert}" in stored.name else 1
+            names = [stored.name.format(expert=expert) for expert in range(count)]
+            is_plain = names[0] in tensors and tensors[names[0]].dtype in _FLOATS
+            if not is_plain and (size := sum(modules.get(name.rpartition(".")[0], 0) for name in names)):
+                packed[weight.name] = size * weight.size // (count * math.prod(stored.shape))
+        return cls(model, packed)
+
+    def weights_bytes(self, itemsize: int) -> int:
+        return sum(self.packed.get(weight.name, weight.size * itemsize) for weight in self.model.weights())
+
+
+def predict(config: EngineConfig, facts: ModelFacts, hardware: Hardware, *, at_best: bool = False) -> Fit:
+    """`at_best` takes the estimates at their least, so what fails then cannot fit.
+
+    Raises `HostlerError` for settings that no amount of memory would mend.
+    """
+    sizing = Sizing(config, facts.model, hardware.is_gpu)
+    dtype = config.engine.dtype
+    itemsize = 4 if dtype == "float32" or (dtype == "auto" and not hardware.is_gpu) else 2
+    if hardware.is_gpu:
+        total, runtime = int(hardware.memory * GPU_SHARE), _GPU_RUNTIME
+        workspace = gpu_workspace(0 if at_best else _step_bytes(sizing, itemsize))
+    else:
+        total, runtime, workspace = hardware.memory - config.kv_cache.dram_bytes, _CPU_RUNTIME, HOST_WORKSPACE
+    fixed = {
+        "runtime": _LEAST_RUNTIME if at_best else runtime,
+        "weights": facts.weights_bytes(itemsize),
+        "row_state": _row_state_bytes(sizing),
+        "workspace": workspace,
+    }
+    block_bytes = sizing.block_bytes(itemsize)
+    try:
+        capacity = sizing.capacity(total - sum(fixed.values()), block_bytes)
+    except HostlerError:
+        capacity = None
+    blocks = capacity.blocks if capacity else sizing.least_blocks
+    return Fit(MemoryBudget(total=total, kv_cache=blocks * block_bytes, **fixed), capacity, block_bytes)
+
+
+def _row_state_bytes(sizing: Sizing) -> int:
+    vocabulary = sizing.model.vocab_size
+    pages, mask = -(-sizing.length // sizing.block_size), -(-vocabulary // 32)
+    row_words = sizing.length + pages + 2 * vocabulary + mask + 16  # tokens, marks and bias, settings
+    chunk_words = vocabulary + 5  # logits, and the plan
+    return 4 * (sizing.sequences * row_words + sizing.chunks * chunk_words)
+
+
+def _step_bytes(sizing: Sizing, itemsize: int) -> int:
+    """One layer's activations over the largest batch, and the sampler's copies of the logits."""
+    model, mixture = sizing.model, sizing.model.mixture
+    attention = 2 * (model.heads + model.kv_heads) * model.head_dim
+    dense = 3 * model.width if mixture is None or len(mixture.layers) < model.layers else 0
+    experts = mixture.top_k * (mixture.width + model.hidden_size) if mixture else 0
+    activations = sizing.tokens * (3 * model.hidden_size + attention + max(dense, experts)) * itemsize
+    return int(_STEP_SLACK * max(activations, 3 * 4 * sizing.chunks * model.vocab_size))

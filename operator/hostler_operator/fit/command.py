@@ -1,0 +1,103 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`hostler plan`"""
+
+import asyncio
+import os
+from pathlib import Path
+from typing import Annotated
+
+import httpx
+import typer
+
+from hostler_api.deployment import DeploymentSpec, InferenceDeployment
+from hostler_api.errors import HostlerError
+from hostler_api.fit import Fit, Hardware, ModelFacts, predict
+from hostler_api.quantity import to_bytes
+from hostler_api.reasons import Reason
+from hostler_api.sizing import gib
+from hostler_operator.engine_config import Surroundings, engine_config
+from hostler_operator.fit.admission import hardware_of
+from hostler_operator.fit.advice import remedies
+from hostler_operator.fit.reading import HUB, Folder, Repository, read_facts
+from hostler_operator.manifests import read_deployments
+
+_LEAST_GPU_MEMORY = 2**30  # catches a missing unit
+
+
+def plan(
+    file: Annotated[Path, typer.Option("--file", "-f", help="A manifest, or - for standard input.")],
+    gpu_memory: Annotated[str | None, typer.Option(help="The memory of one GPU, such as 96Gi.")] = None,
+    model_dir: Annotated[Path | None, typer.Option(help="Read the model here, not at its source.")] = None,
+) -> None:
+    """Print the memory budget of each device, and whether it fits. Exits with 1 if it does not."""
+    gpu_bytes = None if gpu_memory is None else _gpu_bytes(gpu_memory)
+    verdicts = [_plan_one(deployment, gpu_bytes, model_dir) for deployment in read_deployments(file)]
+    if not all(verdicts):
+        raise typer.Exit(1)
+
+
+def _plan_one(deployment: InferenceDeployment, gpu_bytes: int | None, model_dir: Path | None) -> bool:
+    name, spec = deployment.metadata.name, deployment.spec
+    hardware = Hardware(gpu_bytes, is_gpu=True) if gpu_bytes else hardware_of(spec, None)
+    if hardware is None:
+        asks = (
+            "asks for a GPU. Give"
+            if spec.resources.has_gpu
+            else "sets no resources.limits.memory. Set it, or give"
+        )
+        raise HostlerError(Reason.INVALID_CONFIG, f"{name} {asks} the GPU's size, as in --gpu-memory 80Gi.")
+    config = engine_config(
+        name, spec, Surroundings(spec.model.source, nvme_path=None, device_without_gpu="CPU")
+    )
+    facts = asyncio.run(_read(spec, model_dir))
+    fit = predict(config, facts, hardware)
+
+    device = "a GPU" if hardware.is_gpu else "a CPU with a memory limit"
+    typer.echo(f"{name}: {spec.model.source} on {device} of {gib(hardware.memory)}\n{_table(fit)}")
+    if capacity := fit.capacity:
+        tokens, longest = capacity.blocks * capacity.block_size, capacity.max_model_len
+        typer.echo(f"It fits. The KV cache holds {tokens:,} tokens; the longest sequence is {longest:,}.")
+    else:
+        typer.echo("It does not fit. Any one of these would:")
+        typer.echo("\n".join(f"  {remedy}" for remedy in remedies(config, facts, hardware)))
+    return capacity is not None
+
+
+def _table(fit: Fit) -> str:
+    budget = fit.budget
+    rows = [
+        ("Weights", budget.weights, ""),
+        ("KV cache", budget.kv_cache, f"{budget.kv_cache // fit.block_bytes:,} blocks"),
+        ("Row state", budget.row_state, ""),
+        ("Workspace", budget.workspace, "estimate"),
+        ("Runtime", budget.runtime, "estimate"),
+        ("Total", fit.needed, f"of {gib(max(0, budget.total))}"),
+    ]
+    return "\n".join(f"  {label:<10}{gib(size):>12}  {note}".rstrip() for label, size, note in rows)
+
+
+async def _read(spec: DeploymentSpec, model_dir: Path | None) -> ModelFacts:
+    model, with_headers = spec.model, spec.engine.load_format != "Dummy"
+    if model_dir is not None or model.scheme == "file":
+        return await read_facts(Folder(model_dir or Path(model.location)), with_headers=with_headers)
+    if model.scheme != "hf":
+        message = f"{model.source} exists only on a cluster. Give a copy of its config.json with --model-dir."
+        raise HostlerError(Reason.INVALID_CONFIG, message)
+    hub, token = (os.environ.get("HF_ENDPOINT") or HUB).rstrip("/"), os.environ.get("HF_TOKEN", "").strip()
+    if model.mirror and model.mirror.rstrip("/") != hub:  # a manifest must not be able to collect the token
+        hub, token = model.mirror, ""
+    headers = {b"Authorization": f"Bearer {token}".encode()} if token else {}
+    async with httpx.AsyncClient(timeout=30, headers=headers) as client:
+        repository = Repository(client, hub, model.location, model.revision or "main")
+        return await read_facts(repository, with_headers=with_headers)
+
+
+def _gpu_bytes(text: str) -> int:
+    try:
+        if (size := to_bytes(text)) >= _LEAST_GPU_MEMORY:
+            return size
+    except ValueError:
+        pass
+    raise HostlerError(
+        Reason.INVALID_CONFIG, f"--gpu-memory is {text!r}. Write a size such as 80Gi or 81559Mi."
+    )

@@ -1,0 +1,83 @@
+# SPDX-License-Identifier: Apache-2.0
+import json
+
+import pytest
+
+from benchmarks.cases import DENSE, MOE
+from hostler_api.engine_config import EngineConfig
+from hostler_api.fit import Hardware, ModelFacts, StoredTensor, predict
+from hostler_api.models import describe
+from tests.support.chat_models import CONFIG
+
+GIB = 2**30
+H100 = Hardware(int(79.18 * GIB), is_gpu=True)
+
+
+def config(**fields):
+    return EngineConfig.model_validate(
+        {"version": 1, "model": {"source": "file:///m", "names": ["m"]}} | fields
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("qwen2", "auto"), ("qwen3_moe", "bfloat16"), ("granitemoe", "float16")]
+)
+def test_the_prediction_is_the_budget_that_the_engine_reports(tmp_path, family, dtype):
+    from hostler_engine.runner.startup import start_runner
+    from tests.support.models import tiny_model
+
+    settings = config(device="CPU", engine={"dtype": dtype, "maxModelLen": 300, "maxSequences": 3})
+    report = start_runner(settings, tiny_model(family, tmp_path)).report
+    facts = ModelFacts.of(describe(json.loads((tmp_path / "config.json").read_text())), {})
+    fit = predict(settings, facts, Hardware(report.budget.total, is_gpu=False))
+    assert fit.capacity == report.capacity
+    assert fit.budget.model_dump(exclude={"runtime"}) == report.budget.model_dump(exclude={"runtime"})
+    assert (
+        predict(settings, facts, Hardware(64 * GIB, False), at_best=True).budget.runtime
+        < report.budget.runtime
+    )
+
+
+@pytest.mark.parametrize(("shape", "parameters", "workspace"), [(DENSE, 8.19e9, 1.86), (MOE, 30.53e9, 1.18)])
+def test_the_benchmarks_shapes_against_their_published_sizes_and_an_h100(shape, parameters, workspace):
+    facts = ModelFacts.of(describe(shape), {})
+    budget = predict(config(), facts, H100).budget
+    assert budget.weights == pytest.approx(2 * parameters, rel=1e-3)
+    assert budget.row_state / GIB == pytest.approx(0.12, abs=0.005)
+    assert budget.workspace / GIB == pytest.approx(workspace, rel=0.1)
+    assert predict(config(), facts, H100, at_best=True).budget.workspace / GIB < workspace
+
+
+def test_one_byte_decides():
+    settings, facts = (
+        config(kvCache={"blocks": 100, "dram": {"size": "1Gi"}}),
+        ModelFacts.of(describe(CONFIG), {}),
+    )
+    needed = predict(settings, facts, Hardware(GIB, is_gpu=False)).needed + GIB
+    assert predict(settings, facts, Hardware(needed, is_gpu=False)).capacity.blocks == 100
+    short = predict(settings, facts, Hardware(needed - 1, is_gpu=False))
+    assert (short.capacity, short.room_in_blocks) == (None, 99)
+
+
+def test_packed_weights_count_as_stored_and_floats_as_loaded():
+    experts = {
+        "model_type": "qwen3_moe",
+        "num_experts": 2,
+        "num_experts_per_tok": 1,
+        "moe_intermediate_size": 32,
+    }
+    model = describe(CONFIG | experts)
+    tensors = {
+        "model.embed_tokens.weight": StoredTensor("F32", 512 * 64 * 4),
+        "visual.patch.weight": StoredTensor("U8", GIB),
+        "model.layers.0.self_attn.q_proj.trellis": StoredTensor("I16", 1500),
+        "model.layers.0.self_attn.q_proj.signs": StoredTensor("F16", 128),
+    }
+    for expert in range(2):
+        tensors[f"model.layers.0.mlp.experts.{expert}.up_proj.weight"] = StoredTensor("U8", 1024)
+        tensors[f"model.layers.0.mlp.experts.{expert}.up_proj.weight_scale"] = StoredTensor("F8_E4M3", 128)
+    facts = ModelFacts.of(model, tensors)
+    assert facts.packed == {"0.q": 1628, "0.up": 2304}
+    saved = 2 * (64 * 64 + 2 * 32 * 64) - 1628 - 2304
+    assert facts.weights_bytes(2) == ModelFacts.of(model, {}).weights_bytes(2) - saved

@@ -1,0 +1,174 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`hostler plan`, and the operator's refusal of what cannot fit."""
+
+import asyncio
+import json
+import re
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import typer
+import yaml
+from typer.testing import CliRunner
+
+from benchmarks.cases import DENSE
+from hostler_api.errors import HostlerError
+from hostler_api.reasons import Reason
+from hostler_operator.engine_config import Surroundings, engine_config
+from hostler_operator.fit import admission, command
+from tests.support.chat_models import CONFIG
+from tests.support.deployments import deployment, manifest, merged
+from tests.support.fake_hub import COMMIT, REPOSITORY, FakeHub
+
+GIB = 2**30
+GPU = {"resources": {"limits": {"nvidia.com/gpu": 1}}}
+ON_THE_HUB = {"model": {"source": f"hf://{REPOSITORY}"}}
+INDEX = "model.safetensors.index.json"
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    monkeypatch.setattr(admission, "_facts", {})
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    with FakeHub({"config.json": json.dumps(DENSE).encode()}) as hub:
+        hub.url = f"http://127.0.0.1:{hub.server_port}"
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        yield hub
+
+
+def plan(spec, *options):
+    text = yaml.safe_dump(manifest(**ON_THE_HUB | spec))
+    app = typer.Typer()
+    app.command()(command.plan)
+    return CliRunner().invoke(app, ["-f", "-", *map(str, options)], input=text, catch_exceptions=False)
+
+
+def refusal(hub, spec, gpu_memory=None, commit=COMMIT):
+    parsed = deployment(**ON_THE_HUB | spec).spec
+    config = engine_config("demo", parsed, Surroundings(parsed.model.source, None, "CPU"))
+    return asyncio.run(
+        admission.refusal(config, parsed, commit=commit, chart_mirror=hub.url, gpu_memory=gpu_memory)
+    )
+
+
+def as_patch(remedy):
+    patch = {}
+    for path, value in yaml.safe_load(f"{{{remedy}}}").items():
+        for key in reversed(path.split(".")):
+            value = {key: value}
+        patch = merged(patch, value)
+    return patch
+
+
+def test_a_plan_from_the_config_alone(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(DENSE))
+    result = plan(GPU | {"kvCache": {"blocks": 2048}}, "--gpu-memory", "80Gi", "--model-dir", tmp_path)
+    assert result.exit_code == 0
+    assert re.search(r"Weights +15.26 GiB", result.output)
+    assert re.search(
+        r"KV cache +18.00 GiB +2,048 blocks", result.output
+    )  # 36 x 2 x 8 x 128 x 2 bytes a token
+    assert "It fits. The KV cache holds 131,072 tokens" in result.output
+
+
+@pytest.mark.parametrize(
+    ("spec", "gpu", "offered"),
+    [
+        (GPU | {"engine": {"maxModelLen": 40000}}, "24Gi", ["engine.maxModelLen", "engine.maxBatchTokens"]),
+        (GPU | {"engine": {"maxModelLen": 40000}, "kvCache": {"blocks": 900}}, "22Gi", ["kvCache.blocks"]),
+        (GPU | {"engine": {"dtype": "float32"}}, "24Gi", ["engine.dtype"]),
+        (GPU, "16Gi", []),
+        (
+            {"resources": {"limits": {"memory": "40Gi"}}, "kvCache": {"dram": {"size": "16Gi"}}},
+            None,
+            ["kvCache.dram.size", "engine.dtype", "resources.limits.memory"],
+        ),
+    ],
+)
+def test_every_remedy_that_is_offered_fits(hub, spec, gpu, offered):
+    options = ["--gpu-memory", gpu] if gpu else []
+    result = plan(spec, *options)
+    assert result.exit_code == 1
+    remedies = [line.strip() for line in result.output.partition("Any one of these would:\n")[2].splitlines()]
+    if gpu:
+        size = int(re.fullmatch(r"a GPU of (\d+)Gi", remedies.pop())[1])
+        assert [plan(spec, "--gpu-memory", f"{each}Gi").exit_code for each in (size - 1, size)] == [1, 0]
+    assert [remedy.partition(":")[0] for remedy in remedies] == offered
+    for remedy in remedies:
+        assert plan(merged(spec, as_patch(remedy)), *options).exit_code == 0, remedy
+
+
+def test_packed_bytes_come_from_headers_without_the_weights(hub):
+    name = "model.layers.0.mlp.up_proj.weight"
+    hub.files[INDEX] = json.dumps({"weight_map": {name: "a.safetensors"}}).encode()
+    hub.files["a.safetensors"] = safetensors.numpy.save({name: np.zeros(2**20, np.uint8)}, {"format": "pt"})
+    hub.flowing.clear()  # a reader that wanted the whole file would wait for ever
+    assert re.search(r"Weights +15.16 GiB", plan(GPU, "--gpu-memory", "80Gi").output)  # 96 MiB became 1
+
+
+def test_the_token_goes_to_the_users_hub_and_not_to_a_manifests_mirror(hub, monkeypatch):
+    hub.token = "hf_secret"
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    assert plan(GPU, "--gpu-memory", "80Gi").exit_code == 0
+    monkeypatch.setenv("HF_ENDPOINT", f"{hub.url}/another")
+    with pytest.raises(HostlerError, match="HTTP 403"):
+        plan(merged(ON_THE_HUB | GPU, {"model": {"mirror": hub.url}}), "--gpu-memory", "80Gi")
+
+
+@pytest.mark.parametrize(
+    ("spec", "files", "gpu", "cause"),
+    [
+        (GPU, {}, None, "asks for a GPU.*--gpu-memory"),
+        ({}, {}, None, "no resources.limits.memory"),
+        (GPU, {}, "80", "such as 80Gi"),
+        (GPU, {}, "80GB", "such as 80Gi"),
+        ({"model": {"source": "pvc://models"}}, {}, "80Gi", "--model-dir"),
+        ({"model": {"source": "hf://owner/absent"}}, {}, "80Gi", "has no config.json"),
+        ({"engine": {"maxModelLen": 2**20}}, {}, "80Gi", "positions"),
+        (GPU, {"config.json": b"[]"}, "80Gi", "damaged"),
+        (GPU, {INDEX: b'{"weight_map": 1}'}, "80Gi", "damaged"),
+        (GPU, {"model.safetensors": b"version https://git-lfs"}, "80Gi", "damaged"),
+        (GPU, {"model.safetensors": b"\x08" + bytes(7) + b'{"a": 1}'}, "80Gi", "damaged"),
+        (GPU, {"config.json": json.dumps(CONFIG | {"model_type": "t5"}).encode()}, "80Gi", "'t5'"),
+    ],
+)
+def test_bad_input_names_its_cause(hub, spec, files, gpu, cause):
+    hub.files |= files
+    with pytest.raises(HostlerError, match=cause):
+        plan(spec, *(["--gpu-memory", gpu] if gpu else []))
+
+
+def test_the_operator_refuses_with_numbers_and_reads_a_commit_once(hub):
+    error = refusal(hub, GPU | {"engine": {"maxModelLen": 40000}}, 20 * GIB)
+    assert error.reason == Reason.INSUFFICIENT_MEMORY
+    assert re.search(
+        r"weights 15.26 GiB.*GPU of 20.00 GiB.*engine.maxModelLen: \d+; a GPU of 25Gi", error.message
+    )
+    assert "resources.limits.memory: " in refusal(hub, {"resources": {"limits": {"memory": "8Gi"}}}).message
+    assert refusal(hub, GPU | {"engine": {"maxModelLen": 2**20}}).reason == Reason.INVALID_CONFIG
+    assert hub.downloads == ["config.json"]
+
+
+def test_the_operator_leaves_a_close_call_to_the_engine(hub):
+    assert plan(GPU, "--gpu-memory", "17Gi").exit_code == 1
+    assert refusal(hub, GPU, 17 * GIB) is None
+
+
+def test_an_unknown_fit_does_not_block(hub, monkeypatch):
+    assert refusal(hub, GPU, gpu_memory=None) is None
+    assert refusal(hub, {}) is None
+    assert refusal(hub, GPU, GIB, commit=None) is None
+    assert refusal(hub, GPU | {"model": {"source": "pvc://models"}}, GIB) is None
+    assert refusal(hub, merged(ON_THE_HUB | GPU, {"model": {"mirror": f"{hub.url}/own"}}), GIB) is None
+    for fault in [
+        {"outage": True},
+        {"token": "gated"},
+        {"files": {"config.json": b'{"model_type": "newer"}'}},
+    ]:
+        admission._facts.clear()
+        with monkeypatch.context() as patch:
+            for name, value in fault.items():
+                patch.setattr(hub, name, value)
+            assert refusal(hub, GPU, GIB) is None
+    assert refusal(hub, GPU, GIB) is not None
