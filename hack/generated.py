@@ -8,6 +8,7 @@ from typing import Any, Literal
 import yaml
 from pydantic import Field
 
+from hack.dashboards import dashboards
 from hostler_api.crd import custom_resource_definition, structural_schema
 from hostler_api.defaults import Defaults
 from hostler_api.references import LabelName, ObjectName, ObjectReference
@@ -29,6 +30,27 @@ class CRD(Schema):
     install: bool
 
 
+class Alerts(Schema):
+    enabled: bool
+    disable: list[str]
+    runbook_url: str = Field(pattern=r"^[^\s#{}]+$")
+
+
+class Dashboards(Schema):
+    enabled: bool
+    namespace: LabelName | None = None
+    labels: dict[str, str]
+    annotations: dict[str, str]
+
+
+class Monitoring(Schema):
+    scrape: Literal["Auto", "PodMonitor", "Annotations", "None"]
+    interval: str = Field(pattern=r"^[1-9][0-9]*[sm]$")
+    labels: dict[str, str]
+    alerts: Alerts
+    dashboards: Dashboards
+
+
 class ChartValues(Schema):
     """values.yaml describes each of these."""
 
@@ -37,6 +59,7 @@ class ChartValues(Schema):
     namespaces: list[LabelName]
     crd: CRD
     defaults: Defaults
+    monitoring: Monitoring
     log_level: Literal["debug", "info", "warning", "error"]
     resources: dict[str, Any]
     node_selector: dict[str, str]
@@ -74,6 +97,7 @@ def generated_files() -> dict[Path, str]:
         # crds/inferencedeployments.yaml links here, since a chart cannot reach outside its folder.
         CHART / "files/inferencedeployments.yaml": _HEADER + crd,
         CHART / "values.schema.json": json.dumps(values, indent=2) + "\n",
+        **{CHART / f"files/dashboards/{name}.json": text for name, text in dashboards().items()},
     }
 
 

@@ -25,6 +25,22 @@ defaults:
   pod:
     image: localhost/hostler-engine:0.1.0
 
+# docs/monitoring.md describes the dashboards and the alerts.
+monitoring:
+  # Auto makes PodMonitors where the Prometheus Operator's CRD exists, and else adds prometheus.io annotations.
+  scrape: Auto # or PodMonitor, Annotations, None
+  interval: 15s # Of the PodMonitors.
+  labels: {} # On the PodMonitors and the PrometheusRule, for a Prometheus that selects by label.
+  alerts:
+    enabled: true # They are installed only where the PrometheusRule CRD exists.
+    disable: [] # By name.
+    runbookUrl: docs/troubleshooting.md # Where your people can open that page.
+  dashboards:
+    enabled: true
+    # namespace: monitoring # Default: the release's.
+    labels: {grafana_dashboard: "1"} # What Grafana's sidecar looks for.
+    annotations: {}
+
 # The rest is for the operator's own pod.
 logLevel: info
 resources:

@@ -72,7 +72,7 @@ def test_the_defaults_reach_the_operator_as_written():
         "proxy": {"url": "http://proxy:3128", "noProxy": [".svc"]},
         "volumes": [{"name": "scratch", "emptyDir": {"sizeLimit": "1Gi"}}],
     }
-    objects = render(defaults={"pod": pod})
+    objects = render(defaults={"pod": pod}, monitoring={"scrape": "None", "dashboards": {"enabled": False}})
     written = yaml.safe_load(only("ConfigMap", objects)["data"]["defaults.yaml"])
     assert Defaults.model_validate(written) == Defaults.model_validate({"pod": pod})
     environment = only("Deployment", objects)["spec"]["template"]["spec"]["containers"][0]["env"]

@@ -14,6 +14,9 @@ spec:
       labels: {{- include "hostler.labels" . | nindent 8 }}
       annotations:
         hostler.dev/defaults-checksum: {{ toYaml .Values.defaults | sha256sum | quote }}
+        {{- if eq (include "hostler.scrape" .) "Annotations" }}
+        {{- include "hostler.scrapeAnnotations" 8081 | nindent 8 }}
+        {{- end }}
         {{- with .Values.podAnnotations }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
@@ -50,6 +53,7 @@ spec:
             {{- end }}
           ports:
             - {name: health, containerPort: 8080}
+            - {name: metrics, containerPort: 8081}
           startupProbe: {httpGet: {path: /healthz, port: health}, periodSeconds: 2, failureThreshold: 90}
           livenessProbe: {httpGet: {path: /healthz, port: health}, periodSeconds: 20, timeoutSeconds: 10}
           resources: {{ toJson .Values.resources }}

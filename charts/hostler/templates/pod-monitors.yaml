@@ -1,0 +1,29 @@
+{{- /* SPDX-License-Identifier: Apache-2.0 */ -}}
+{{- if eq (include "hostler.scrape" .) "PodMonitor" }}
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ include "hostler.name" . }}-engines
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{ include "hostler.monitoringLabels" . }}
+spec:
+  namespaceSelector: {{ empty .Values.namespaces | ternary (dict "any" true) (dict "matchNames" .Values.namespaces) | toJson }}
+  selector:
+    matchLabels: {app.kubernetes.io/name: hostler-engine}
+  podTargetLabels: [hostler.dev/deployment, hostler.dev/revision]
+  podMetricsEndpoints:
+    - {port: http, interval: {{ .Values.monitoring.interval }}}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ include "hostler.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{ include "hostler.monitoringLabels" . }}
+spec:
+  selector:
+    matchLabels: {{- include "hostler.selector" . | nindent 6 }}
+  podMetricsEndpoints:
+    # Its series carry their deployment's namespace, which must not give way to the operator's own.
+    - {port: metrics, interval: {{ .Values.monitoring.interval }}, honorLabels: true}
+{{- end }}

@@ -1,0 +1,148 @@
+# SPDX-License-Identifier: Apache-2.0
+"""One deployment in depth."""
+
+from grafana_foundation_sdk.builders.dashboard import Dashboard
+
+from hack.dashboards.panels import Panels, board, choice, figure, graph, listing, with_rows
+from hack.dashboards.queries import Queries
+from hostler_api.metrics import Metric, OperatorMetric
+
+UID = "hostler-deployment"
+_Q = Queries('namespace="$namespace", hostler_dev_deployment="$deployment"')
+
+
+def deployment_view() -> Dashboard:
+    replicas = OperatorMetric.REPLICAS.exported
+    view = board(UID, "Hostler / Deployment")
+    view.with_variable(choice("namespace", replicas, "namespace"))
+    view.with_variable(
+        choice("deployment", f'{replicas}{{namespace="$namespace"}}', "hostler_dev_deployment")
+    )
+    rows = {"Now": _now(), "Traffic": _traffic(), "Latency": _latency(), "Caches": _caches()}
+    return with_rows(view, rows | {"Memory and restarts": _health(), "Rollouts": _rollouts()})
+
+
+def _now() -> Panels:
+    conditions = {"type": "Condition", "Value": "Holds", "reason": "Reason"}
+    routes = {"operator": "Operator", "min_rows": "From rows", "route": "Route", "Value": "Replicas"}
+    return [
+        figure("Ready replicas", "none", _Q.total(OperatorMetric.REPLICAS, where='state="ready"')),
+        figure("Output tokens a second", "short", _Q.rate(Metric.GENERATION_TOKENS)),
+        figure("Queue", "none", _Q.total(Metric.WAITING)),
+        figure("Restarts in range", "none", _Q.increase(Metric.RESTARTS, window="$__range"), bad_from=1),
+        figure("OOMs in range", "none", _Q.increase(Metric.OOMS, window="$__range"), bad_from=1),
+        figure("Compiled after warm-up", "none", _Q.total(Metric.COMPILATIONS), bad_from=1),
+        listing("Conditions", _Q.total(OperatorMetric.CONDITION, "type", "reason"), conditions, span=12),
+        listing("Kernel routes", _Q.total(Metric.ROUTE, "operator", "min_rows", "route"), routes, span=12),
+    ]
+
+
+def _traffic() -> Panels:
+    tokens = {"prompt": _Q.rate(Metric.PROMPT_TOKENS), "output": _Q.rate(Metric.GENERATION_TOKENS)}
+    requests = {
+        "HTTP {{status}}": _Q.rate(Metric.RESPONSES, "status"),
+        "ended: {{finished_reason}}": _Q.rate(
+            Metric.FINISHED, "finished_reason", where='finished_reason=~"abort|error"'
+        ),
+    }
+    sequences = {
+        "running": _Q.total(Metric.RUNNING),
+        "waiting: {{reason}}": _Q.total(Metric.WAITING_BY_REASON, "reason"),
+    }
+    return [
+        graph("Throughput", "short", "Tokens each second. Prompt tokens include cached ones.", tokens),
+        graph("Requests", "reqps", "A stream that fails or is abandoned was a 200 first.", requests),
+        graph("Sequences", "none", "Deferred ones wait for a restore or a grammar, not for room.", sequences),
+    ]
+
+
+def _latency() -> Panels:
+    titles = {
+        Metric.TIME_TO_FIRST_TOKEN: "Time to first token",
+        Metric.INTER_TOKEN_LATENCY: "Time between tokens",
+        Metric.QUEUE_TIME: "Time in the queue",
+    }
+    return [
+        graph(
+            title, "s", metric.meaning, {f"p{rank}": _Q.quantile(rank / 100, metric) for rank in (50, 95, 99)}
+        )
+        for metric, title in titles.items()
+    ]
+
+
+def _caches() -> Panels:
+    hits = {
+        "device": _Q.prefix_share(_Q.rate(Metric.PREFIX_HITS)),
+        "{{tier}}": _Q.prefix_share(_Q.rate(Metric.TIER_HITS, "tier")),
+    }
+    sizes = {
+        "{{tier}}": _Q.total(Metric.TIER_USED, "tier"),
+        "{{tier}} bound": _Q.total(Metric.TIER_CAPACITY, "tier"),
+    }
+    entries = {
+        "{{tier}} stored": _Q.rate(Metric.TIER_STORED, "tier"),
+        "{{tier}} evicted": _Q.rate(Metric.TIER_EVICTIONS, "tier"),
+        "{{tier}} dropped": _Q.rate(Metric.TIER_DROPPED, "tier"),
+        "{{tier}} rejected": _Q.rate(Metric.TIER_REJECTED, "tier"),
+    }
+    return [
+        graph("Prefix hits by tier", "percentunit", "Share of prompt tokens that came from each.", hits),
+        graph(
+            "KV cache usage",
+            "percentunit",
+            Metric.KV_CACHE_USAGE.meaning,
+            {"{{pod}}": _Q.total(Metric.KV_CACHE_USAGE, "pod")},
+        ),
+        graph(
+            "Preemptions", "ops", Metric.PREEMPTIONS.meaning, {"{{pod}}": _Q.rate(Metric.PREEMPTIONS, "pod")}
+        ),
+        graph("Tier size", "bytes", "Over all replicas.", sizes),
+        graph("Tier entries", "ops", "Dropped: the tier fell behind. Rejected: damaged or gone.", entries),
+        graph(
+            "Tiers that are on",
+            "none",
+            "Replicas whose tier works.",
+            {"{{tier}}": _Q.total(Metric.TIER_ENABLED, "tier")},
+        ),
+    ]
+
+
+def _health() -> Panels:
+    memory = {
+        "{{pod}}": _Q.total(Metric.PEAK_MEMORY, "pod"),
+        "budget": _Q.total(Metric.MEMORY_BUDGET, how="min"),
+    }
+    return [
+        graph("GPU memory", "bytes", "The peak since the engine started. On a CPU, resident memory.", memory),
+        graph(
+            "Out of memory in a step",
+            "none",
+            "Each is retried with a smaller batch.",
+            {"{{pod}}": _Q.increase(Metric.OOMS, "pod")},
+        ),
+        graph(
+            "Engine restarts",
+            "none",
+            "Inside the container.",
+            {"{{cause}}": _Q.increase(Metric.RESTARTS, "cause")},
+        ),
+    ]
+
+
+def _rollouts() -> Panels:
+    revisions = {"{{role}}: {{revision}}": _Q.total(OperatorMetric.REVISION, "role", "revision")}
+    return [
+        graph(
+            "Replicas",
+            "none",
+            "Updated ones run the target revision.",
+            {"{{state}}": _Q.total(OperatorMetric.REPLICAS, "state")},
+        ),
+        graph("Revisions", "none", "A rollout lasts while target and current differ.", revisions),
+        graph(
+            "Events",
+            "none",
+            OperatorMetric.EVENTS.meaning,
+            {"{{reason}}": _Q.total(OperatorMetric.EVENTS, "reason")},
+        ),
+    ]

@@ -1,0 +1,96 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The chart's dashboards and alerts, and a real Prometheus to try them on."""
+
+import contextlib
+import json
+import os
+import re
+import socket
+import string
+import subprocess
+import time
+
+import httpx
+import pytest
+import yaml
+
+from hack.generated import CHART
+from tests.support.deployments import CHECKOUT
+
+ALERTS_FILE = CHART / "files/alerts.yaml"
+_NOT_INSTALLED = 127
+
+
+def alerts():
+    (group,) = yaml.safe_load(ALERTS_FILE.read_text())["groups"]
+    return {rule["alert"]: rule for rule in group["rules"]}
+
+
+def dashboards():
+    return {path.stem: json.loads(path.read_text()) for path in sorted(CHART.glob("files/dashboards/*.json"))}
+
+
+def targets():
+    """Each query of each dashboard, with a name for it."""
+    for name, dashboard in dashboards().items():
+        for panel in dashboard["panels"]:
+            for target in panel.get("targets", []):
+                yield f"{name}/{panel['title']}/{target['refId']}", target
+
+
+def as_grafana_sends(query, namespace, deployment):
+    values = {"namespace": namespace, "deployment": deployment, "__rate_interval": "20s", "__range": "10m"}
+    return string.Template(query).substitute(values)
+
+
+def program(name):
+    """The command for `prometheus` or `promtool`, which is installed by now."""
+    command = [CHECKOUT / "hack/prometheus", name]
+    done = subprocess.run([*command, "--version"], capture_output=True, text=True)
+    if done.returncode == _NOT_INSTALLED:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(done.stderr)
+    assert done.returncode == 0, done.stderr
+    return command
+
+
+def annotated_pods(kubeconfig):
+    """The scrape job that the chart's annotations are for. docs/monitoring.md shows the same."""
+    page = (CHECKOUT / "docs/monitoring.md").read_text()
+    (job,) = yaml.safe_load(re.search(r"```yaml\n(- job_name:.*?)```", page, re.DOTALL)[1])
+    job["kubernetes_sd_configs"][0]["kubeconfig_file"] = str(kubeconfig)
+    return job
+
+
+class Prometheus:
+    def __init__(self, url):
+        self._http = httpx.Client(base_url=f"{url}/api/v1", trust_env=False, timeout=30)
+        self._started = time.time()
+
+    def get(self, path, **parameters):
+        answer = self._http.get(path, params=parameters).json()
+        assert answer["status"] == "success", answer
+        return answer["data"]
+
+    def now(self, query):
+        return self.get("query", query=query)["result"]
+
+    def so_far(self, query):
+        return self.get("query_range", query=query, start=self._started, end=time.time(), step=2)["result"]
+
+
+@contextlib.contextmanager
+def prometheus(folder, job):
+    """On loopback, scraping one job and evaluating the chart's alerts."""
+    intervals = {"scrape_interval": "2s", "evaluation_interval": "2s"}
+    config = {"global": intervals, "rule_files": [str(ALERTS_FILE)], "scrape_configs": [job]}
+    (folder / "prometheus.yaml").write_text(yaml.safe_dump(config))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    flags = ["--config.file=prometheus.yaml", f"--web.listen-address={address}", "--log.level=warn"]
+    direct = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    process = subprocess.Popen([*program("prometheus"), *flags], cwd=folder, env=direct)
+    try:
+        yield Prometheus(f"http://{address}")
+    finally:
+        process.kill()
+        process.wait()
