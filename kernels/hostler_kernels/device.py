@@ -42,3 +42,11 @@ def limit_allocator(device: Device, limit: int | None) -> None:
     """Makes torch reuse its cached blocks, and then fail, rather than hold more than `limit` bytes."""
     total = torch.cuda.mem_get_info(device.place)[1]
     torch.cuda.set_per_process_memory_fraction(1.0 if limit is None else limit / total, device.place)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only torch's CUDA allocator has an error type of its own."""
+    signs = ("can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUDA error: out of memory")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        sign in str(error) for sign in signs
+    )

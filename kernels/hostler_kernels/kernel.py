@@ -5,8 +5,7 @@ import itertools
 from collections.abc import Collection, Iterator
 from typing import Any, Generic, NamedTuple
 
-import torch
-
+from hostler_kernels.device import is_out_of_memory
 from hostler_kernels.routes import Implementation, Operator, P, Route
 from hostler_kernels.screen import screen
 
@@ -78,7 +77,7 @@ class Kernel(Generic[P]):
     def _screen(self, route: Route[P], rows: int) -> str | None:
         try:
             return screen(self.operator, route.load(), self.problem, rows)
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:  # a device we never ran may refuse a kernel in any way
+            if is_out_of_memory(error):
+                raise
             return f"{type(error).__name__}: {str(error).strip()[-300:]}"

@@ -19,6 +19,9 @@ REALS_WIDTH, INTEGERS_WIDTH = 6, 4
 # A mark is two flags plus a multiple of GENERATED: the times that the row has produced that token.
 IN_PROMPT, STOPS, GENERATED = 1, 2, 4
 
+# Sampled in place of a token where a logit is NaN or +inf. The row goes on with token 0, until it is stopped.
+NO_TOKEN = -1
+
 
 def mask_words(vocab_size: int) -> int:
     return -(-vocab_size // 32)

@@ -28,6 +28,8 @@ def test_the_parameter_count_is_that_of_transformers(config):
         ({"hidden_size": None}, "hidden_size"),
         ({"num_key_value_heads": 5}, "must divide"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_parameters.type"),
+        ({"rope_scaling": {"type": "yarn", "factor": None}}, "yarn scaling needs a factor"),
+        ({"head_dim": None, "hidden_size": 96}, "must be even"),
         ({"rope_scaling": "yarn"}, "must be an object"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"num_experts_per_tok": 200}, "num_experts_per_tok"),
@@ -43,3 +45,15 @@ def test_what_cannot_run_is_named(change, words):
 def test_yarn_extends_the_positions():
     scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
     assert describe(DENSE | {"rope_scaling": scaling}).max_positions == 131072
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"])
+def test_absent_keys_mean_what_they_mean_to_transformers(family):
+    from transformers import AutoConfig
+
+    absent = {"head_dim", "num_key_value_heads", "rms_norm_eps", "rope_theta", "tie_word_embeddings"}
+    config = {key: MOE[key] for key in MOE.keys() - absent} | {
+        "model_type": family,
+        "use_sliding_window": True,
+    }
+    assert describe(config) == describe(AutoConfig.for_model(**config).to_dict())

@@ -56,7 +56,10 @@ class DecoderConfig(BaseModel):
             "partial_rotary_factor": config.get("partial_rotary_factor") or 1,
             "original_max_position_embeddings": config.get("max_position_embeddings"),
         }
-        return config | {"rope_parameters": rope | {k: v for k, v in given.items() if v is not None}}
+        rope |= {key: value for key, value in given.items() if value is not None}
+        if original := config.get("original_max_position_embeddings"):
+            rope["original_max_position_embeddings"] = original
+        return config | {"rope_parameters": rope}
 
     @model_validator(mode="after")
     def _check_counts(self) -> Self:

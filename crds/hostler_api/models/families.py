@@ -12,6 +12,15 @@ from hostler_api.models.config import DecoderConfig
 from hostler_api.models.decoder import Decoder, Mixture
 from hostler_api.reasons import Reason
 
+# What `transformers` assumes for a key that is absent, where that is not what it assumes for Llama.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "mistral": {"sliding_window": 4096, "num_key_value_heads": 8},
+    "qwen2": {"sliding_window": 4096, "num_key_value_heads": 32},
+    "qwen3": {"sliding_window": 4096, "num_key_value_heads": 32, "head_dim": 128},
+    "qwen3_moe": {"sliding_window": 4096, "num_key_value_heads": 4},
+}
+_LONGEST = 2**24  # float32 tells no more positions apart
+
 
 def describe(config: Mapping[str, Any]) -> Decoder:
     """Reads a parsed `config.json`, or says why the engine cannot run that model."""
@@ -28,7 +37,7 @@ def describe(config: Mapping[str, Any]) -> Decoder:
             f"The architecture {classes[0]!r} does not generate text. Use a causal language model."
         )
     try:
-        return _FAMILIES[family](DecoderConfig.model_validate(dict(config)))
+        return _FAMILIES[family](DecoderConfig.model_validate(_DEFAULTS.get(family, {}) | dict(config)))
     except ValidationError as error:
         fault = error.errors()[0]
         raise _bad_config(": ".join(filter(None, [".".join(map(str, fault["loc"])), fault["msg"]]))) from None
@@ -44,12 +53,16 @@ def _bad_config(fault: str) -> HostlerError:
 
 def _llama(config: DecoderConfig) -> Decoder:
     head_dim = config.head_dim or config.hidden_size // config.num_attention_heads
+    if head_dim % 2 or not head_dim:
+        raise _bad_config(
+            f"hidden_size over num_attention_heads is {head_dim}, but a head's size must be even"
+        )
     biased = ["q", "k", "v", "o"] * config.attention_bias + ["gate", "up", "down"] * config.mlp_bias
     return Decoder(
         family=config.model_type,
         stored_dtype=config.dtype,
         vocab_size=config.vocab_size,
-        max_positions=max(config.max_position_embeddings, config.rope_parameters.reach),
+        max_positions=min(_LONGEST, max(config.max_position_embeddings, config.rope_parameters.reach)),
         layers=config.num_hidden_layers,
         hidden_size=config.hidden_size,
         heads=config.num_attention_heads,
@@ -66,11 +79,14 @@ def _llama(config: DecoderConfig) -> Decoder:
 
 
 def _mistral(config: DecoderConfig) -> Decoder:
-    return replace(_llama(config), windows=(config.sliding_window,) * config.num_hidden_layers)
+    return replace(_llama(config), windows=_windows(config, config.sliding_window, 0))
 
 
 def _qwen_windows(config: DecoderConfig, first_sliding: int) -> tuple[int | None, ...]:
-    window = config.sliding_window if config.use_sliding_window else None
+    return _windows(config, config.sliding_window if config.use_sliding_window else None, first_sliding)
+
+
+def _windows(config: DecoderConfig, window: int | None, first_sliding: int) -> tuple[int | None, ...]:
     layers = range(config.num_hidden_layers)
     if config.layer_types:
         return tuple(window if config.layer_types[i] == "sliding_attention" else None for i in layers)

@@ -3,9 +3,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt
+from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,12 @@ class RopeConfig(BaseModel):
     attention_factor: float | None = None
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
+
+    @model_validator(mode="after")
+    def _needs_factor(self) -> Self:
+        if self.rope_type != "default" and "factor" not in self.model_fields_set:
+            raise ValueError(f"{self.rope_type} scaling needs a factor")
+        return self
 
     @property
     def reach(self) -> int:

@@ -58,6 +58,7 @@ class RowOutput(Struct, frozen=True):
     tokens: Sequence[int]
     logprobs: Sequence[TokenLogprobs] = ()  # one for each token, if asked for
     prompt_logprobs: Sequence[TokenLogprobs] = ()  # for the prompt's tokens from `position + 1` on
+    broken: bool = False  # the logits were not finite, so `tokens` mean nothing and the sequence must fail
 
 
 class StepResult(Struct, frozen=True):

@@ -23,7 +23,7 @@ class Scored(NamedTuple):
     @classmethod
     def measure(cls, logits: Tensor, tokens: Tensor, alternatives: int) -> Self:
         logprobs = logits.log_softmax(-1).nan_to_num_(_IMPOSSIBLE, neginf=_IMPOSSIBLE)
-        chosen = logprobs.gather(-1, tokens[:, None].long())
+        chosen = logprobs.gather(-1, tokens[:, None].long().clamp(min=0))
         ranks = (logprobs > chosen).sum(-1) + 1
         top = logprobs.topk(min(alternatives, logits.shape[1]))
         return cls(*map(download, (tokens.clone(), chosen[:, 0], ranks, *top)))

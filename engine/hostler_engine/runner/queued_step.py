@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hostler_engine.protocol.step import Chunk, RowOutput, RowStart
 from hostler_engine.runner.logprobs import Scored
+from hostler_kernels.rows import NO_TOKEN
 from hostler_kernels.step.problem import StepShape
 
 
@@ -53,5 +54,6 @@ class QueuedStep:
             if row in self.logprobs:
                 logprobs.append(structs.replace(scored[place], top=scored[place].top[: self.logprobs[row]]))
             prompt = [entry for part in self.scored_prompts.get(row, ()) for entry in part.read()]
-            outputs.append(RowOutput(row, [tokens[place]] if chunk.samples else [], logprobs, prompt))
+            new = [max(0, tokens[place])] if chunk.samples else []
+            outputs.append(RowOutput(row, new, logprobs, prompt, chunk.samples and tokens[place] == NO_TOKEN))
         return outputs

@@ -18,6 +18,7 @@ from hostler_engine.runner.queued_step import QueuedStep
 from hostler_engine.runner.row_table import grant_pages, set_mask, start_row
 from hostler_engine.runner.transfer import download, upload
 from hostler_kernels.compilation import CompilationWatch
+from hostler_kernels.device import is_out_of_memory
 
 
 class Runner:
@@ -106,6 +107,8 @@ class Runner:
     def _allocating(self) -> Iterator[None]:
         try:
             yield
-        except torch.OutOfMemoryError as error:
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
             self._queue.pop()
             raise StepOutOfMemoryError(str(error)) from None

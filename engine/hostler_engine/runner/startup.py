@@ -31,7 +31,7 @@ from hostler_engine.weights.checkpoint import Checkpoint
 from hostler_engine.weights.dummy import DummyWeights
 from hostler_engine.weights.parameters import Parameters, Source
 from hostler_kernels.compilation import CompilationWatch
-from hostler_kernels.device import Device
+from hostler_kernels.device import Device, is_out_of_memory
 from hostler_kernels.library import ROUTE_NAMES, Library
 
 log = logging.getLogger(__name__)
@@ -41,17 +41,21 @@ def start_runner(config: EngineConfig, model_dir: Path, device: Device | None = 
     """Raises `HostlerError` for what the user can mend."""
     model = describe(json.loads((model_dir / "config.json").read_bytes()))
     device = device or choose_device(config)
+    source: Source = DummyWeights(model.layers)
+    if config.engine.load_format != "Dummy":
+        source = checkpoint = Checkpoint(model_dir, model)
+        model = checkpoint.model
     sizing = Sizing(config, model, on_gpu=device.place.type != "cpu")
     shop = _workshop(sizing, device)
-    dummy = config.engine.load_format == "Dummy"
-    source: Source = DummyWeights(model.layers) if dummy else Checkpoint(model_dir, model.weights())
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(usable_cores())
     if sizing.on_gpu:
         log.info("Compiled kernels are kept in %s", open_compile_cache(device))
     try:
         return _load_and_warm_up(shop, sizing, source)
-    except (torch.OutOfMemoryError, StepOutOfMemoryError):
+    except (RuntimeError, MemoryError, StepOutOfMemoryError) as error:
+        if not is_out_of_memory(error) and not isinstance(error, StepOutOfMemoryError):
+            raise
         raise HostlerError(
             Reason.INSUFFICIENT_MEMORY,
             f"The {device.name} ran out of memory at start. Lower engine.maxBatchTokens, "

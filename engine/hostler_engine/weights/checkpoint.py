@@ -2,7 +2,7 @@
 """A folder of safetensors files."""
 
 import json
-from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +12,21 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from hostler_api.errors import HostlerError
+from hostler_api.models import Decoder
 from hostler_api.models.weight import Weight
 from hostler_api.reasons import Reason
 from hostler_engine.parallel import ParallelContext
 from hostler_engine.weights.parameters import own_slice
 
 _INDEX = "model.safetensors.index.json"
+_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 _FLOATS = ("BF16", "F16", "F32")
 
 
 class Checkpoint:
     """Opening it checks every file's length and every tensor's shape, before any is read."""
 
-    def __init__(self, folder: Path, weights: Iterable[Weight]) -> None:
+    def __init__(self, folder: Path, model: Decoder) -> None:
         self._homes: dict[str, Path] = {}
         self._digest = xxhash.xxh3_128()
         self._open: tuple[Path, Any] | None = None
@@ -34,16 +36,27 @@ class Checkpoint:
             for name in file.keys():  # noqa: SIM118 (not a mapping)
                 self._homes[name] = path
                 found[name] = file.get_slice(name).get_dtype(), file.get_slice(name).get_shape()
-        for weight in weights:
-            for name in _stored_names(weight):
-                _check(name, weight.stored.shape, found.get(name))
+        if model.tied_head and found.keys() >= {_HEAD, _EMBEDDING}:
+            # As in `transformers`, a head that differs from the embedding overrules the config.
+            if torch.equal(self._tensor(_HEAD), self._tensor(_EMBEDDING)):
+                del found[_HEAD]
+            else:
+                model = replace(model, tied_head=False)
+        self.model = model
+        shapes = {name: weight.stored.shape for weight in model.weights() for name in _stored_names(weight)}
+        for name, shape in shapes.items():
+            _check(name, shape, found.get(name))
+        if extra := [name for name in found if name not in shapes and not name.endswith(".inv_freq")]:
+            raise _corrupt(
+                f"config.json has no place for the tensor {extra[0]}, so it does not match the weights"
+            )
 
     def read_into(self, target: Tensor, weight: Weight, parallel: ParallelContext) -> None:
         one_for_each_expert = len(weight.stored.shape) < len(weight.shape)
         for name, part in zip(
             _stored_names(weight), target if one_for_each_expert else [target], strict=True
         ):
-            stored = self._file(self._homes[name]).get_tensor(name)
+            stored = self._tensor(name)
             whole = stored.narrow(weight.row_axis, weight.stored.first_row, weight.shape[weight.row_axis])
             values = own_slice(whole, weight, parallel).contiguous()
             self._digest.update(str(values.dtype).encode())
@@ -52,6 +65,10 @@ class Checkpoint:
 
     def identity(self) -> str:
         return self._digest.hexdigest()
+
+    def _tensor(self, name: str) -> Tensor:
+        tensor: Tensor = self._file(self._homes[name]).get_tensor(name)
+        return tensor
 
     def _file(self, path: Path) -> Any:
         """One file is mapped at a time, so that a large checkpoint does not count as resident memory."""

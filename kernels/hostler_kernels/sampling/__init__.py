@@ -38,7 +38,9 @@ def _example(problem: StepProblem, chunks: int, draw: Draw) -> tuple[Any, ...]:
     rows.marks.copy_(draw.integers(0, 3 * layout.GENERATED, *rows.marks.shape))
     rows.bias.copy_(draw.normal(*rows.bias.shape))
     rows.masks.copy_(draw.integers(-(2**31), 2**31, *rows.masks.shape))
-    return draw.normal(chunks, problem.vocab_size, scale=3, dtype=torch.float32), plan, rows
+    logits = draw.normal(chunks, problem.vocab_size, scale=3, dtype=torch.float32)
+    logits[5::9, -1] = torch.nan
+    return logits, plan, rows
 
 
 SAMPLING = Operator[StepProblem](

@@ -15,6 +15,7 @@ from hostler_kernels.step.device_side import read_chunk
 from hostler_kernels.step.problem import StepProblem
 
 _BLOCK = 2048
+_NO_TOKEN = tl.constexpr(layout.NO_TOKEN)
 _SEED, _STRIDE, _FIRST_MIX, _SECOND_MIX = map(
     tl.constexpr, (layout.SEED, reference.STRIDE, reference.FIRST_MIX, reference.SECOND_MIX)
 )
@@ -79,7 +80,9 @@ def _pick(
     results = chunk * BLOCKS + tl.minimum(tl.arange(0, PADDED), BLOCKS - 1)
     await_inputs(OVERLAP)
     scores, tokens = tl.load(block_scores + results), tl.load(block_tokens + results)
-    tl.store(sampled + chunk, tl.min(tl.where(scores == tl.max(scores), tokens, tl.max(tokens))))
+    best = tl.max(scores)
+    token = tl.min(tl.where(scores == best, tokens, tl.max(tokens)))
+    tl.store(sampled + chunk, tl.where(best < float("inf"), token, _NO_TOKEN))
 
 
 def sample(problem: StepProblem, logits: Tensor, plan: Tensor, rows: Rows) -> Tensor:

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from hostler_kernels.rows import GENERATED, IN_PROMPT, STOPS, Rows
+from hostler_kernels.rows import GENERATED, IN_PROMPT, NO_TOKEN, STOPS, Rows
 from hostler_kernels.step.problem import StepProblem
 
 # The size of the largest finite score. A stop token that is too early gets its negative, which still beats
@@ -27,11 +27,13 @@ def sample(problem: StepProblem, logits: Tensor, plan: Tensor, rows: Rows) -> Te
         scores = kept_scores(logits[chunk], rows, row, position, masked)
         temperature, seed = rows.reals[row, 0], rows.integers[row, 0]
         sampled[chunk] = (scores + _noise(seed, position, len(scores)) if temperature else scores).argmax()
+        if scores.max() == math.inf:
+            sampled[chunk] = NO_TOKEN
     return sampled
 
 
 def kept_scores(logits: Tensor, rows: Rows, row: int, position: int, masked: bool) -> Tensor:
-    """The scores that a sample is drawn from, with -inf for each token that is ruled out."""
+    """The scores that a sample is drawn from, with -inf where ruled out and +inf where broken."""
     temperature, top_p, min_p, presence, frequency, repetition = rows.reals[row].tolist()
     _, top_k, earliest_stop, tables = rows.integers[row].tolist()
     marks, scores = rows.marks[row], logits
@@ -41,9 +43,10 @@ def kept_scores(logits: Tensor, rows: Rows, row: int, position: int, masked: boo
         repeated = torch.where(scores > 0, scores / repetition, scores * repetition)
         scores = torch.where((generated > 0) | (marks & IN_PROMPT != 0), repeated, scores)
         scores = scores - frequency * generated - presence * (generated > 0)
-    scores = (scores / (temperature or 1)).nan_to_num(-EXTREME).clamp(-EXTREME, EXTREME)
+    scores = (scores / (temperature or 1)).clamp(-EXTREME, EXTREME)
     if tables and position < earliest_stop:
         scores[marks & STOPS != 0] = -EXTREME
+    scores[~(logits < math.inf)] = math.inf
     if masked:
         tokens = torch.arange(len(scores), device=scores.device)
         scores[(rows.masks[row, tokens // 32] >> (tokens % 32)) & 1 == 0] = -math.inf

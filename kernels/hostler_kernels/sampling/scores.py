@@ -48,6 +48,7 @@ def score_block(
         return
     reals, integers = all_reals + row * REALS_WIDTH, all_integers + row * INTEGERS_WIDTH
     scores = tl.load(logits + chunk * VOCAB + tokens, live, 0)
+    sound = scores < float("inf")  # NaN fails it too
     too_early = tokens < 0
     if tl.load(integers + _TABLES) != 0:
         marks = tl.load(all_marks + row * VOCAB + tokens, live, 0)
@@ -65,8 +66,8 @@ def score_block(
     temperature = tl.load(reals + TEMPERATURE)
     if temperature > 0:
         scores /= temperature
-    # NaN fails the comparison too.
     scores = tl.where((scores > -_EXTREME) & ~too_early, tl.minimum(scores, _EXTREME), -_EXTREME)
+    scores = tl.where(sound, scores, float("inf"))
     if is_masked(plan, chunk):
         words = tl.load(masks + row * ((VOCAB + 31) // 32) + tokens // 32, live, 0)
         scores = tl.where((words >> (tokens % 32)) & 1 != 0, scores, float("-inf"))

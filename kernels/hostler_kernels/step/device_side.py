@@ -108,7 +108,7 @@ def _commit(
         length = tl.load(computed + row) + count
         tl.store(computed + row, length)
         if tl.load(plan + chunk * _PLAN_WIDTH + _YIELDS) != 0:
-            token = tl.load(sampled + chunk)
+            token = tl.maximum(tl.load(sampled + chunk), 0)
             tl.store(row_tokens + row * token_stride + length, token)
             mark = marks + row * VOCAB + token
             tl.store(mark, tl.load(mark) + _GENERATED)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hostler_kernels.draw import Draw
-from hostler_kernels.rows import Rows
+from hostler_kernels.rows import NO_TOKEN, Rows
 from hostler_kernels.step.problem import StepProblem, StepShape
 
 
@@ -41,4 +41,6 @@ def for_gather(problem: StepProblem, chunks: int, draw: Draw) -> tuple[Tensor, R
 
 def for_commit(problem: StepProblem, chunks: int, draw: Draw) -> tuple[Any, ...]:
     plan, rows, _ = for_gather(problem, chunks, draw)
-    return plan, rows, draw.integers(0, problem.vocab_size, chunks)
+    sampled = draw.integers(0, problem.vocab_size, chunks)
+    sampled[1::8] = NO_TOKEN
+    return plan, rows, sampled

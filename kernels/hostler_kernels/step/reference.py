@@ -25,7 +25,7 @@ def gather(problem: StepProblem, plan: Tensor, rows: Rows, shape: StepShape) -> 
 
 
 def commit(problem: StepProblem, plan: Tensor, rows: Rows, sampled: Tensor) -> None:
-    for (row, _, count, yields, _), token in zip(plan.tolist(), sampled.tolist(), strict=True):
+    for (row, _, count, yields, _), token in zip(plan.tolist(), sampled.clamp(min=0).tolist(), strict=True):
         if row < 0:
             continue
         rows.computed[row] += count

@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """In float32, every family's logits are those of `transformers`."""
 
+import json
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -40,6 +42,21 @@ def random_tokens():
 @pytest.mark.parametrize("family", TINY_FAMILIES)
 def test_tiny_model(family, tmp_path):
     check(tiny_model(family, tmp_path), random_tokens())
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}),
+        ("llama", {"tie_word_embeddings": True}),
+        ("qwen3", {"original_max_position_embeddings": 64}),
+    ],
+    ids=["windows by layer", "a stored head beside a tied config", "YaRN's length at the top"],
+)
+def test_unusual_config(family, change, tmp_path):
+    config = tiny_model(family, tmp_path) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    check(tmp_path, random_tokens())
 
 
 @pytest.mark.slow

@@ -41,7 +41,7 @@ def logits(folder, ranges, parallel):
         )
         model = DecoderModel(shop, description, layers)
         shop.library.settle(threads=1)
-        parameters.load(Checkpoint(folder, description.weights()), CPU.place)
+        parameters.load(Checkpoint(folder, description), CPU.place)
         cache = torch.zeros(3, *description.cache_groups[0].block_shape(16, parallel.ranks))
         stream = model(stream or model.embed(batch.tokens), batch, [cache[:, layer] for layer in layers])
     return model.logits(model.features(stream))

@@ -9,7 +9,7 @@ from hostler_engine.protocol.sampling import Sampling
 from hostler_engine.protocol.step import RowStart
 from hostler_engine.runner.row_table import set_mask, start_row
 from hostler_kernels.device import CPU
-from hostler_kernels.rows import Rows
+from hostler_kernels.rows import NO_TOKEN, Rows
 from hostler_kernels.sampling import SAMPLING
 from hostler_kernels.sampling.reference import kept_scores
 from hostler_kernels.step.problem import StepProblem
@@ -97,10 +97,13 @@ def test_a_grammar_may_end_before_min_tokens(sample):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 0.0])
-def test_any_logits_yield_a_token_of_the_vocabulary(sample, value):
+@pytest.mark.parametrize(
+    ("value", "broken"), [(torch.nan, True), (torch.inf, True), (-torch.inf, False), (3e38, False)]
+)
+def test_a_logit_that_is_no_number_yields_no_token(sample, value, broken):
     settings = [Sampling(), Sampling(temperature=1e-4, top_k=3, top_p=0.5), Sampling(temperature=1e-30)]
-    assert all(0 <= token < VOCAB for token in sample(torch.full((VOCAB,), value), *settings))
+    for logits in (torch.full((VOCAB,), value), LOGITS.index_fill(0, torch.tensor(9), value)):
+        assert set(sample(logits, *settings)) <= ({NO_TOKEN} if broken else set(range(VOCAB)))
 
 
 def test_draws_follow_the_distribution():

@@ -65,6 +65,12 @@ def test_a_bad_index_is_named(folder, index, words):
     assert words in refusal(folder)[1]
 
 
+def test_a_tensor_with_no_place_is_named(folder):
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": 1}))
+    assert "no place for the tensor model.layers.1." in refusal(folder)[1]
+
+
 def test_dummy_weights_need_only_the_config_and_are_seeded(folder):
     (folder / WEIGHTS).unlink()
     assert refusal(folder)[0] == Reason.MODEL_NOT_FOUND

@@ -82,7 +82,7 @@ def test_a_mask_binds_its_row_alone_and_outputs_keep_the_plans_order(runner):
 @pytest.mark.parametrize("phase", ["forward", "sample"])
 def test_a_step_that_runs_out_of_memory_advances_nothing(runner, monkeypatch, phase):
     def fail(*_):
-        raise torch.OutOfMemoryError
+        torch.empty(2**60, dtype=torch.uint8)
 
     expected = tokens_of(generate(runner, PROMPT, 1, row=1))
     start, grant = admit(runner, 0, PROMPT)
@@ -91,3 +91,10 @@ def test_a_step_that_runs_out_of_memory_advances_nothing(runner, monkeypatch, ph
         patch.setattr(runner.phases, phase, fail)
         runner.submit(StepPlan(chunks, [start], [grant]))
     assert tokens_of(run(runner, StepPlan(chunks))) == expected
+
+
+def test_an_overflow_is_reported_and_not_passed_off_as_a_token(tmp_path):
+    folder = tiny_model("granitemoe", tmp_path, initializer_range=1.0, embedding_multiplier=6e4)
+    for dtype, broken in (("float32", False), ("float16", True)):
+        outputs = generate(runner_for(folder, dtype=dtype), PROMPT, 2, Sampling(logprobs=1))
+        assert [output.broken for output in outputs] == [broken] * 2
