@@ -69,6 +69,7 @@ class FakeExecutor:
         self.overlaps = overlaps
         self.blocks = [[None] * sizes.block_size for _ in range(sizes.blocks)]
         self.runs_out = lambda plan: False
+        self.overflows = lambda tokens: False
         self.plans = []
         self.most_in_flight = 0
         self._sizes = sizes
@@ -122,4 +123,5 @@ class FakeExecutor:
         scores = [score(row.tokens[at], expected[at - 1]) for at in scored if sampling.prompt_logprobs == 0]
         tokens = [choose(expected[-1], mask)] if chunk.samples else []
         row.tokens += tokens
-        return RowOutput(chunk.row, tokens, [score(token, expected[-1]) for token in tokens], scores)
+        logprobs = [score(token, expected[-1]) for token in tokens]
+        return RowOutput(chunk.row, tokens, logprobs, scores, broken=self.overflows(row.tokens[:end]))

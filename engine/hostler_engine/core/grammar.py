@@ -48,6 +48,7 @@ class GrammarState:
         vocab_size: int,
     ) -> None:
         self._compiled = compiled
+        self._stuck = False
         self._after = after
         self._recent: tuple[int, ...] = ()
         self._stop_tokens = tuple(token for token in stop_tokens if token < vocab_size)
@@ -59,6 +60,8 @@ class GrammarState:
 
     @property
     def error(self) -> str | None:
+        if self._stuck:
+            return "the grammar failed: it can go on only with a token that would end the answer"
         if problem := self._compiled.exception() or self._matcher.get_error():
             return f"the grammar failed: {str(problem)[:_MAX_ERROR_LENGTH]}"
         return None
@@ -83,9 +86,10 @@ class GrammarState:
         for token in (*ends, *self._stop_tokens):
             if token < self._vocab_size:
                 mask[token // 8] &= ~(1 << token % 8)
-        if matcher.is_accepting() or mask == bytes(size):
+        if matcher.is_accepting():
             for token in self._stop_tokens or ends:
                 mask[token // 8] |= 1 << token % 8
+        self._stuck = mask == bytes(size)
         return bytes(mask)
 
     @property

@@ -50,7 +50,7 @@ class Roster:
     def _age(self, now: float) -> None:
         for sequences in (self.running, self.waiting):
             for sequence in sequences:
-                if sequence.served_at <= self._aged_at:
+                if sequence.served_at < self._aged_at:  # equal if the plan that last aged it served it
                     sequence.waited += now - self._aged_at
                 if sequence.waited >= PATIENCE_SECONDS or sequence.preemptions >= PATIENCE_PREEMPTIONS:
                     sequence.rank = (-math.inf, sequence.rank[1])

@@ -18,6 +18,7 @@ from hostler_engine.scheduler.token_budget import TokenBudget
 log = logging.getLogger(__name__)
 
 _ATTEMPTS_AT_ONE_TOKEN = 3
+_NOT_FINITE = "the model's logits are not finite. Use engine.dtype bfloat16 or float32, or check the weights"
 
 
 class Scheduler:
@@ -91,9 +92,14 @@ class Scheduler:
             sequence.steps -= 1
             sequence.unseen -= chunk.samples
             sequence.lone_ooms = 0
+            if row_output.broken and not sequence.ended:
+                log.error("A request fails, because %s", _NOT_FINITE)
+                self._end(sequence, Output(sequence.request.id, finish="error", error=_NOT_FINITE))
+            sequence.broken |= row_output.broken
             output = None if sequence.ended else sequence.absorb(row_output)
-            # A step planned before the sequence ended may have run a token that the host never kept.
-            self._residency.publish(sequence, min(chunk.position + chunk.count, len(sequence.tokens)))
+            if not sequence.broken:
+                # A step planned before the sequence ended may have run a token that the host never kept.
+                self._residency.publish(sequence, min(chunk.position + chunk.count, len(sequence.tokens)))
             if output is not None and output.finish is not None:
                 self._end(sequence, output)
             elif output is not None:

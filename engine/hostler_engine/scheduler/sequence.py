@@ -41,6 +41,7 @@ class Sequence:
         self.tokens = list(request.prompt)
         self.chain = HashChain(request.cache_salt, block_size)
         self.ended = False
+        self.broken = False  # its logits were not finite, so what it computes from then on is not cached
 
         self.arrived = now
         self.rank: tuple[float, int] = (request.priority, 0)  # lower goes first; the queue sets it

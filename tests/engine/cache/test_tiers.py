@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import threading
+import time
 from contextlib import contextmanager
 
 import psutil
@@ -73,6 +74,17 @@ def test_the_next_engine_counts_and_reuses_the_files(open_tiers, tmp_path):
         assert bench.restore("kept", contents) == bench.restore("kept", contents) == 5
         assert (bench.stats("nvme").hit_tokens, bench.stats("dram").hit_tokens) == (5 * BLOCK, 5 * BLOCK)
     assert not partial.exists()
+
+
+def test_the_next_engine_evicts_what_was_unused_longest_and_from_its_tail(open_tiers, monkeypatch):
+    with open_tiers(nvme="1Mi") as bench:
+        hot, cold = bench.store("hot", 3), bench.store("cold", 4)
+        later = time.time_ns() + 120 * 10**9
+        monkeypatch.setattr(time, "time_ns", lambda: later)
+        bench.restore("hot", hot)
+    with open_tiers(nvme="1Mi") as bench:
+        bench.store("new", 1)
+        assert (bench.restore("hot", hot), bench.restore("cold", cold)) == (3, 3)
 
 
 def flip(path, offset):

@@ -49,8 +49,15 @@ def test_only_the_requests_stop_tokens_end_it_and_only_when_it_is_whole(state):
     assert (allowed(grammar), grammar.complete) == ({B, END_OF_TURN}, False)
 
 
-def test_a_mask_is_never_empty(state):
-    assert allowed(state("ab", stop_tokens=(A,))) == {A}
+def test_a_stop_token_that_the_grammar_forces_is_an_error_and_no_early_end(state):
+    world = Simulation(capacity())
+    world.scheduler.add(request(0, [1], 9, stop_tokens=(B,)), state("abc", stop_tokens=(B,)))
+    world.finish()
+    assert (world.tokens(0), world.outputs[0][-1].finish, world.outputs[0][-1].refused) == (
+        [A],
+        "error",
+        True,
+    )
 
 
 def test_it_starts_right_after_the_whole_marker(state):

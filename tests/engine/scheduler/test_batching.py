@@ -94,3 +94,13 @@ def test_a_request_that_never_fits_in_memory_fails_alone():
     assert world.finished == [1, 0]
     assert "out of memory" in world.outputs[1][-1].error and not world.outputs[1][-1].refused
     assert world.tokens(0) == answer_alone(good)
+
+
+@pytest.mark.parametrize("overlaps", [True, False])
+def test_logits_that_are_not_finite_fail_their_request_alone_and_are_not_cached(overlaps):
+    world = Simulation(capacity(), overlaps=overlaps, tiers=True)
+    world.executor.overflows = lambda tokens: 9 in tokens
+    world.run(request(0, [9] * 7), good := request(1, [1, 2]))
+    assert [(output.tokens, output.finish) for output in world.outputs[0]] == [([], "error")]
+    assert "not finite" in world.outputs[0][0].error
+    assert (world.tokens(1), len(world.tiers.held)) == (answer_alone(good), 1)

@@ -51,3 +51,13 @@ def test_a_stream_of_urgent_requests_starves_nobody(sizes):
         world.now += 0.5
         world.turn()
     assert PATIENCE_SECONDS <= world.now < 1.5 * PATIENCE_SECONDS
+
+
+def test_a_sequence_that_runs_in_every_slow_step_is_not_taken_for_starved():
+    world = Simulation(capacity(blocks=100, max_sequences=1), overlaps=False)
+    world.scheduler.add(request(0, [0], 300, priority=5))
+    while world.now < 2 * PATIENCE_SECONDS:
+        world.now += 1.2
+        world.turn()
+    world.run(request(1, [1], 1, priority=-5))
+    assert world.finished == [1, 0]

@@ -6,6 +6,7 @@ import fcntl
 import os
 import re
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from hostler_engine.cache.tiers.entry import NAMESPACE_PREFIX, PAGE, EntryFormat
 from hostler_engine.cache.tiers.library import file_name
 
 _NAME_BYTES = 512  # charged for a file's name, so that the bound covers the directory too
+_MINUTE = 60 * 10**9
 _OURS = re.compile(rf"{NAMESPACE_PREFIX}[0-9a-f]+@\w+@\w+@(?P<key>(?:[0-9a-f]{{2}})+)\.(?P<kind>data|tmp).*")
 
 
@@ -26,7 +28,7 @@ class Folder:
         self.used = self.evictions = self.rejected = 0
         self.slots = (size - PAGE) // (entries.size + _NAME_BYTES)
         self._entries = entries
-        self._index: OrderedDict[bytes, None] = OrderedDict()  # least recently used first
+        self._index: OrderedDict[bytes, int] = OrderedDict()  # least recently used first, with its last stamp
         self._stale: list[tuple[str, int]] = []  # of other namespaces, newest first, with their charges
         self._lock = threading.Lock()
         self._lock_file: int | None = None
@@ -73,7 +75,7 @@ class Folder:
 
     def add(self, keys: Sequence[bytes]) -> None:
         with self._lock:
-            self._index.update(dict.fromkeys(keys))
+            self._index.update(dict.fromkeys(keys, 0))
             self.used += len(keys) * self._charge
 
     def reject(self, key: bytes) -> None:
@@ -98,6 +100,21 @@ class Folder:
             for key in reversed(chain):
                 if key in self._index:
                     self._index.move_to_end(key)
+        self._stamp(chain)
+
+    def _stamp(self, chain: Sequence[bytes]) -> None:
+        """Keeps that order for the next run, in mtimes: the minute of use, less a microsecond for each block.
+
+        So a file is stamped once a minute at most, and a head is never older than its tail.
+        """
+        minute = time.time_ns() // _MINUTE * _MINUTE
+        for depth, key in enumerate(chain):
+            with self._lock:
+                if self._index.get(key, minute) == minute:
+                    continue
+                self._index[key] = minute
+            with contextlib.suppress(OSError):  # a file that has gone is found out by the next read
+                os.utime(self.path / self._name(key), ns=(minute, minute - 1000 * depth))
 
     @property
     def _charge(self) -> int:

@@ -101,7 +101,7 @@ class NVMeTier:
     def _run(self) -> None:
         try:
             self._open()
-            while self.enabled:
+            while self.enabled or self._used:
                 work, used = self._next_work()
                 for chain in used:
                     self.folder.touch(chain)
@@ -134,7 +134,7 @@ class NVMeTier:
         with self._changed:
             self._changed.wait_for(lambda: self.unwritten or self._used or not self.enabled)
             used = [self._used.popleft() for _ in range(len(self._used))]
-            return list(islice(self.unwritten.items(), self._batch)), used
+            return list(islice(self.unwritten.items(), self._batch if self.enabled else 0)), used
 
     def _write(self, work: list[tuple[bytes, list[bytes]]]) -> None:
         assert self._files is not None
@@ -175,6 +175,7 @@ class NVMeTier:
             if self.failures or self._closed.is_set():
                 return
             self.enabled, self.failures = False, 1
+            self._used.clear()
             self._forget(list(self.unwritten), dropped=True)
         log.warning(
             "The NVMe tier is off until the engine restarts, and serving goes on without it: %s."
