@@ -54,6 +54,9 @@ class Results:
     def add_engine(self, case: str, seconds: float, compilations: float, peak: float, budget: float) -> None:
         figures = {"compilations": int(compilations), "peak_memory": int(peak), "memory_budget": int(budget)}
         self._engines.append({"case": case, "start_seconds": seconds} | figures)
+        if compilations or peak > budget:  # neither is a timing, so neither is noise
+            cause = "kernels compiled after warm-up" if compilations else "peak memory passed the budget"
+            self.failures.append({"case": case, "row": "engine", "error": cause})
         verdict = "within" if peak <= budget else "OVER"
         self._emit(
             f"{case:12}started in {seconds:.1f} s; {compilations:.0f} compilations after warm-up; peak memory"

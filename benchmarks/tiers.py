@@ -17,6 +17,7 @@ from benchmarks.engine import serve
 from benchmarks.results import Results
 from benchmarks.throughput import fresh_prompt
 from hostler_api.metrics import Metric
+from hostler_engine.cache.hashing import HashChain
 
 _BLOCK = 64
 _STALL_SECONDS = 15
@@ -48,8 +49,6 @@ def run(name: str, case: Case, results: Results) -> None:
             add("device", [_hit(client, second, None) for _ in range(5)])
             link = limits.HOST_LINK_BYTES_PER_SECOND / token_bytes
             add("dram", [_hit(client, prompt, "dram") for prompt in (first, second) * 2 + (first,)], link)
-            # The first prefix's files, which the engine has not read and will not.
-            unread = sorted(Path(disk).glob("*.data"), key=lambda path: path.stat().st_mtime)[: blocks // 2]
             with results.stage(name, "a cold prefill that evicts a prefix from DRAM, and its writes"):
                 cold.append(_cold(client, third))
                 if case.rows[_COLD_ROW].prompt == case.prefix and (plain := results.figure(name, _COLD_ROW)):
@@ -58,7 +57,7 @@ def run(name: str, case: Case, results: Results) -> None:
             with results.stage(name, "a restore from disk"):
                 restore = _hit(client, second, "nvme")
             with results.stage(name, "the disk's own reads"):
-                rate = _read_rate(unread)
+                rate = _read_rate(_files(Path(disk), first, blocks // 2))  # the engine never read these
             add("nvme", [restore], rate / token_bytes, disk_gb_per_second=rate / 1e9)
 
     if results.figure(name, "tiers-cold") is None:  # this run has no figure from an engine without tiers
@@ -103,6 +102,13 @@ def _wait(read: Callable[[], float], target: float, what: str) -> None:
         elif time.monotonic() - moved_at > _STALL_SECONDS:
             raise BenchmarkError(f"{what} has stalled at {value:g}, and should reach {target:g}")
         time.sleep(0.02)
+
+
+def _files(folder: Path, prompt: list[int], blocks: int) -> list[Path]:
+    chain = HashChain("", _BLOCK)
+    chain.extend(prompt, blocks)
+    names = {block_hash.hex() for block_hash in chain.hashes}
+    return [path for path in folder.glob("*.data") if path.stem.rpartition("@")[2] in names]
 
 
 def _read_rate(paths: list[Path]) -> float:

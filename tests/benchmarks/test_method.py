@@ -9,6 +9,7 @@ from benchmarks import limits
 from benchmarks.__main__ import select
 from benchmarks.cases import CASES
 from benchmarks.client import BenchmarkError, parse_stream
+from benchmarks.results import Results
 from benchmarks.throughput import decode_rate
 
 ROWS = list(CASES["tiny"].rows)
@@ -70,3 +71,9 @@ def test_filters(filters, chosen):
 def test_a_filter_that_names_nothing_lists_the_names():
     with pytest.raises(ValueError, match=r"'dence'.*dense-bf16"):
         select(["dence"])
+
+
+@pytest.mark.parametrize(("compilations", "peak", "failures"), [(0, 8, 0), (1, 8, 1), (0, 9, 1)])
+def test_a_late_compilation_or_a_broken_budget_is_a_failure(tmp_path, compilations, peak, failures):
+    Results(tmp_path / "bench.json").add_engine("tiny", 1, compilations, peak, 8)
+    assert len(json.loads((tmp_path / "bench.json").read_text())["failures"]) == failures

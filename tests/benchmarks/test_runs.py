@@ -23,7 +23,7 @@ def bench(folder, *arguments):
 def test_every_row_is_measured(tmp_path):
     status, results = bench(tmp_path, "prefill", "decode", "tiers")
     assert (status, results["failures"]) == (0, [])
-    tiers = [f"tiers-{place}" for place in ("device", "dram", "nvme", "cold")]
+    tiers = [f"tiers-{place}" for place in ("device", "dram", "cold", "nvme")]
     assert [row["row"] for row in results["rows"]] == [*CASES["tiny"].rows, *tiers]
     assert [engine["compilations"] for engine in results["engines"]] == [0]
 
