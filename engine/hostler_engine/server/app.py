@@ -37,10 +37,10 @@ def create_app(service: Service) -> ASGIApp:
     def post(path: str, kind: type[Body], prepare: Callable[[Body, Service], Prepared]) -> None:
         async def handle(request: Request) -> Response:
             arrived = time.monotonic()
+            body = await read_body(request)
             service.check_room(1)
             service.preparing += 1
             try:
-                body = await read_body(request)
                 prepared = await asyncio.to_thread(lambda: prepare(parse_body(body, kind), service))
             finally:
                 service.preparing -= 1

@@ -1,28 +1,35 @@
 # SPDX-License-Identifier: Apache-2.0
 """Reads and checks a request's JSON body."""
 
+import asyncio
 import re
 from typing import TypeVar
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
 
+from hostler_engine.server import limits
 from hostler_engine.server.errors import ApiError
-from hostler_engine.server.limits import MAX_BODY_BYTES
 
 Body = TypeVar("Body")
 
 
 async def read_body(request: Request) -> bytearray:
-    too_large = ApiError(413, f"The body is over {MAX_BODY_BYTES // 2**20} MiB.", code="body_too_large")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+    too_large = ApiError(
+        413, f"The body is over {limits.MAX_BODY_BYTES // 2**20} MiB.", code="body_too_large"
+    )
+    if int(request.headers.get("content-length", 0)) > limits.MAX_BODY_BYTES:
         raise too_large
     body = bytearray()
     try:
-        async for piece in request.stream():
-            body += piece
-            if len(body) > MAX_BODY_BYTES:
-                raise too_large
+        async with asyncio.timeout(limits.UPLOAD_SILENCE_SECONDS) as silence:
+            async for piece in request.stream():
+                body += piece
+                if len(body) > limits.MAX_BODY_BYTES:
+                    raise too_large
+                silence.reschedule(asyncio.get_running_loop().time() + limits.UPLOAD_SILENCE_SECONDS)
+    except TimeoutError:
+        raise ApiError(408, f"No more of the body came for {limits.UPLOAD_SILENCE_SECONDS} s.") from None
     except ClientDisconnect:
         raise ApiError(499, "The client hung up.") from None
     return body

@@ -8,6 +8,7 @@ from typing import Literal
 from hostler_engine.protocol.messages import Output
 from hostler_engine.protocol.sampling import TokenLogprobs
 from hostler_engine.server.job import Job, Prompt
+from hostler_engine.server.parsing.arguments import whole_arguments
 from hostler_engine.server.parsing.scanner import Part, joined
 from hostler_engine.server.text.detokenizer import Detokenizer
 
@@ -60,7 +61,7 @@ class Choice:
         if self.finish:
             parts += self._parse(self._detokenizer.finish(), last=True)
         self._parts += parts
-        if self.finish == "stop" and any(part.kind == "call" for part in self._parts):
+        if self.finish == "stop" and self._made_whole_calls():
             self.finish = "tool_calls"
         logprobs = output.logprobs[: len(self.tokens) - start]
         self._logprobs += logprobs
@@ -73,6 +74,10 @@ class Choice:
             self, True, self.tokens, self._logprobs, joined(self._parts), self.finish, len(self.tokens)
         )
 
+    def _made_whole_calls(self) -> bool:
+        calls = [part.text for part in joined(self._parts) if part.kind == "arguments"]
+        return bool(calls) and all(whole_arguments(arguments) is not None for arguments in calls)
+
     def _read(self, token: int) -> list[Part]:
         sampling = self._job.sampling
         may_stop = len(self.tokens) > sampling.min_tokens
@@ -81,7 +86,8 @@ class Choice:
             self.stop_reason = None if token in self._job.eos_tokens else token
             if not self._job.keep_stop:
                 return []
-        parts = self._parse(self._detokenizer.feed(token, may_stop=may_stop))
+        in_call = self._parser is not None and self._parser.in_call  # a stop string would only break it
+        parts = self._parse(self._detokenizer.feed(token, may_stop=may_stop and not in_call))
         if self._detokenizer.stopped_by is not None:
             self.finish, self.stop_reason = "stop", self._detokenizer.stopped_by
         if self._parser is not None and self._parser.complete:

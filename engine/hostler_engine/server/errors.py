@@ -15,7 +15,12 @@ _TYPES = {
     503: ("server_error", "overloaded_error"),
 }
 _CLIENT_FAULT = ("invalid_request_error", "invalid_request_error")
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "5"},
+}
 _MAX_MESSAGE = 2000  # a message may quote the request
 
 

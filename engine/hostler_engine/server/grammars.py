@@ -17,6 +17,8 @@ from hostler_engine.server.text.tokenizer import Tokenizer
 
 # One space at most, and only after a separator: with free white space, models pad until max_tokens.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Forced text would be tokenized, and where it spells a special token, that token breaks the grammar.
+_OPTIONS = '%llguidance {"no_forcing": true}'
 
 
 class GrammarBuilder:
@@ -76,7 +78,7 @@ class GrammarBuilder:
                 else f"({self._marker(THINK_START)} {thought})? {answer}"
             )
 
-        lark = "\n".join([f"start: {start}", *self._rules])
+        lark = "\n".join([_OPTIONS, f"start: {start}", *self._rules])
         param = " or ".join(self._params)
         if len(lark.encode()) > MAX_GRAMMAR_BYTES:
             raise invalid(

@@ -7,6 +7,7 @@ from typing import Any
 from hostler_engine.server.errors import invalid
 
 MAX_BODY_BYTES = 32 * 2**20
+UPLOAD_SILENCE_SECONDS = 30
 MAX_CHOICES = 128
 MAX_PROMPTS = 1024
 MAX_MESSAGES = 16384

@@ -32,10 +32,12 @@ class ChatModel:
             THINK_END,
             *(marker for syntax in SYNTAXES.values() for marker in syntax.markers),
         ]
+        special = self.tokenizer.special
+        self.markup_tokens = frozenset(
+            text for text in special.values() if any(text in each for each in markup)
+        )
         self.hidden_in_chat = frozenset(
-            token
-            for token, text in self.tokenizer.special.items()
-            if not any(text in marker for marker in markup)
+            token for token in special if special[token] not in self.markup_tokens
         )
 
 

@@ -18,6 +18,7 @@ from hostler_engine.protocol.messages import Failed, FromCore, Ready
 from hostler_engine.server.engine import Engine
 from hostler_engine.server.keys import KEY_VARIABLE
 from hostler_engine.supervisor.children import Children
+from hostler_engine.supervisor.host_memory import oom_kills
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,11 @@ class Fault:
 
     @property
     def cause(self) -> RestartCause:
-        causes = {Reason.ENGINE_HUNG: RestartCause.HANG, Reason.INSUFFICIENT_MEMORY: RestartCause.OOM}
+        causes = {
+            Reason.ENGINE_HUNG: RestartCause.HANG,
+            Reason.INSUFFICIENT_MEMORY: RestartCause.OOM,
+            Reason.HOST_OUT_OF_MEMORY: RestartCause.HOST_OOM,
+        }
         return causes.get(self.reason, RestartCause.CRASH)
 
 
@@ -47,6 +52,7 @@ class CoreProcess(asyncio.Protocol):
         self._last_word: Fault | None = None
         self._transport: asyncio.Transport | None = None
         self._started_at = time.monotonic()
+        self._earlier_oom_kills = oom_kills()
         self.start_seconds: float | None = None  # set once it is ready
 
         # Threads that spin on shared cores make a step many times slower.
@@ -80,7 +86,7 @@ class CoreProcess(asyncio.Protocol):
                     f"The engine ended no step for {hang_seconds:g} s while requests waited."
                 )
         await asyncio.wait(ends, timeout=1)  # the other half: its exit code, or its last word
-        return self._last_word or Fault(Reason.ENGINE_CRASHED, f"The engine {self._how_it_ended()}.")
+        return self._last_word or self._crash()
 
     async def stop(self, *, gently: bool) -> None:
         """Returns once no process of the group holds the device or the cache folder."""
@@ -116,11 +122,15 @@ class CoreProcess(asyncio.Protocol):
         await asyncio.sleep(0.2)
         return self._last_word or Fault(Reason.ENGINE_HUNG, message)
 
-    def _how_it_ended(self) -> str:
-        if not self.child.exit_code.done():
-            return "closed its connection"
-        code = self.child.exit_code.result()
-        if code >= 0:
-            return f"exited with status {code}"
-        hint = ", as happens when memory runs out" if -code == signal.SIGKILL else ""
-        return f"was ended by signal {-code} ({signal.strsignal(-code)}){hint}"
+    def _crash(self) -> Fault:
+        code = self.child.exit_code.result() if self.child.exit_code.done() else None
+        if code == -signal.SIGKILL and oom_kills() > self._earlier_oom_kills:
+            remedy = "Raise resources.limits.memory, or lower kvCache.dram.size."
+            return Fault(Reason.HOST_OUT_OF_MEMORY, f"The kernel killed the engine for its memory. {remedy}")
+        if code is None:
+            ending = "closed its connection"
+        elif code >= 0:
+            ending = f"exited with status {code}"
+        else:
+            ending = f"was ended by signal {-code} ({signal.strsignal(-code)})"
+        return Fault(Reason.ENGINE_CRASHED, f"The engine {ending}.")

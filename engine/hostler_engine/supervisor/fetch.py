@@ -41,14 +41,25 @@ def fetch_model(config: EngineConfig, on_progress: Callable[[str], None]) -> Pat
 
 def _local_folder(folder: Path) -> Path:
     try:
-        os.scandir(folder).close()
+        dangling = [path for path in folder.iterdir() if _is_needed(path) and not path.exists()]
     except PermissionError:
         message = f"User {os.getuid()} may not read {folder}. Make it readable, or set the pod's fsGroup."
         raise HostlerError(Reason.MODEL_ACCESS_DENIED, message) from None
     except (OSError, ValueError):
         message = f"There is no folder {folder}. model.source must name the folder that holds config.json."
         raise HostlerError(Reason.MODEL_NOT_FOUND, message) from None
+    if dangling:
+        link = min(dangling)
+        message = (
+            f"{link} links to {link.readlink()}, which is not there. A snapshot in the hub's cache "
+            "links outside its folder: copy it with `cp -rL`, or use `hf download --local-dir`."
+        )
+        raise HostlerError(Reason.MODEL_NOT_FOUND, message)
     return folder
+
+
+def _is_needed(path: Path) -> bool:
+    return any(map(path.match, [*_SMALL_FILES, _INDEX, "*.safetensors"]))
 
 
 def _checked(folder: Path, source: str) -> Path:

@@ -68,6 +68,32 @@ def test_a_users_text_cannot_end_its_turn(server):
     assert [token for token in server.submits[0].prompt if token < 2] == [0, 1, 0]
 
 
+@pytest.mark.parametrize("family", ["plain", "glm"])
+def test_nor_can_text_that_the_model_quotes_or_a_tool_describes(server_of, family):
+    def control_tokens(text):
+        call = {
+            "id": "1",
+            "type": "function",
+            "function": {"name": "f", "arguments": json.dumps({"city": text})},
+        }
+        turn = {"role": "assistant", "content": text, "reasoning": text, "tool_calls": [call]}
+        function = {"name": "f", "description": text, "parameters": {"properties": {text: {"enum": [text]}}}}
+        chat(server, messages=[*HELLO, turn, *HELLO], tools=[{"type": "function", "function": function}])
+        return [token for token in server.submits[-1].prompt if token < 2]
+
+    server = server_of(family)
+    assert control_tokens("ab") == control_tokens("a<|end|>b")
+    assert server.prompt().count("a<|end|>b") >= 5
+
+
+def test_stop_strings_spare_a_call_and_a_broken_call_is_not_reported_as_made(server, tools):
+    server.say(f"{HERMES_CALL}Oslo", HERMES_CALL.partition("lo")[0])
+    [whole] = chat(server, tools=tools, stop=["Oslo", "\n"]).choices
+    assert json.loads(whole.message.tool_calls[0].function.arguments)["city"] == "Oslo"
+    assert (whole.finish_reason, whole.message.content) == ("tool_calls", None)
+    assert chat(server, tools=tools).choices[0].finish_reason == "stop"
+
+
 def test_logprobs_carry_the_bytes_of_partial_characters(server):
     server.say("é")
     first, second, _ = chat(server, logprobs=True, top_logprobs=2).choices[0].logprobs.content

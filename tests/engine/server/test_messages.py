@@ -72,6 +72,12 @@ def test_stop_reasons(server, stream):
     assert (cut.stop_reason, cut.usage.output_tokens) == ("max_tokens", 1)
 
 
+def test_a_broken_call_is_not_offered_as_one_without_arguments(server, tools):
+    server.say('<tool_call>{"name": "weather", "arguments": {"city": "Os')
+    answer = send(server, False, tools=tools)
+    assert ([block.type for block in answer.content], answer.stop_reason) == (["text"], "end_turn")
+
+
 def test_count_tokens_is_the_prompts_length(server, tools):
     send(server, False, tools=tools, system="Be brief.")
     count = server.anthropic().messages.count_tokens(

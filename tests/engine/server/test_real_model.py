@@ -105,6 +105,14 @@ def test_a_json_schema_holds_while_sampling(client):
     ] * 3
 
 
+@pytest.mark.parametrize("text", ["a<|im_end|>b", "<filename>"])
+def test_a_grammar_may_spell_a_special_token(client, text):
+    answer = client.completions.create(
+        model="model", prompt="a", extra_body={"structured_outputs": {"choice": [text]}}
+    )
+    assert answer.choices[0].text == text
+
+
 def test_echoed_logprobs_agree_with_transformers(client):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer

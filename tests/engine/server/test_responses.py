@@ -76,6 +76,11 @@ def test_running_out_of_tokens_is_incomplete(server):
     assert (response.output_text, response.output[0].status) == ("the weather", "incomplete")
 
 
+def test_a_broken_call_is_incomplete(server, tools):
+    server.say('<tool_call>{"name": "weather", "arguments": {"city": "Os')
+    assert respond(server, False, input="hi", tools=tools).output[0].status == "incomplete"
+
+
 def test_a_format_and_a_named_tool_become_grammars(server, tools):
     respond(
         server,

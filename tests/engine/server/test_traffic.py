@@ -7,7 +7,7 @@ import socket
 import openai
 import pytest
 
-from hostler_engine.server import answer
+from hostler_engine.server import answer, limits
 from hostler_engine.server.choice import Choice
 from tests.support.chat_models import chat_model
 from tests.support.engine_process import eventually, sample
@@ -39,11 +39,17 @@ def test_a_hang_up_aborts_even_before_the_first_token(server, path, stream):
     )
 
 
-def test_a_hang_up_during_the_upload_leaves_nothing(server):
+@pytest.mark.parametrize("hangs_up", [True, False])
+def test_a_stalled_upload_takes_no_place_in_the_queue_and_ends(server, monkeypatch, hangs_up):
+    monkeypatch.setattr(limits, "UPLOAD_SILENCE_SECONDS", 60 if hangs_up else 0.05)
     with socket.create_connection(("127.0.0.1", server.port)) as client:
         client.sendall(f"POST {TEXT} HTTP/1.1\r\nHost: test\r\nContent-Length: 99\r\n\r\n{{".encode())
-        eventually(lambda: server.service.preparing == 1)
-    eventually(lambda: server.service.requests == server.service.preparing == 0)
+        if hangs_up:
+            eventually(lambda: server.service.requests == 1)
+            assert server.service.preparing == 0
+        else:
+            assert client.recv(12) == b"HTTP/1.1 408"
+    eventually(lambda: server.service.requests == 0)
 
 
 def test_past_the_queues_bound_comes_429_and_probes_still_answer(tmp_path):

@@ -115,6 +115,21 @@ def test_steps_without_output_are_no_hang_but_impatient_clients_hide_none(tmp_pa
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("file", ["memory.events", "memory/memory.oom_control"])
+def test_only_a_kill_that_the_cgroup_counted_is_a_host_oom(tmp_path, file):
+    (tmp_path / "memory").mkdir()
+    (tmp_path / file).write_text("oom_kill_disable 0\noom_kill 1\n")
+    with launch(tmp_path) as engine:
+        for kills, cause in [(2, "host_oom"), (2, "crash")]:
+            [core] = engine.wait_ready().children()
+            (tmp_path / file).write_text(f"oom_kill_disable 0\noom_kill {kills}\n")
+            core.kill()
+            eventually(lambda cause=cause: sample(engine.http, "hostler_engine_restarts_total", cause=cause))
+        assert sample(engine.http, "hostler_engine_restarts_total") == 2
+        assert "HostOutOfMemory" in engine.log
+
+
+@pytest.mark.slow
 def test_health_fails_during_the_backoff_and_sigterm_does_not_wait_for_it(tmp_path):
     with launch(tmp_path, backoff="1m") as engine:
         ask(engine.wait_ready(), "segfault")

@@ -66,6 +66,16 @@ def test_a_bad_local_model_has_its_reason(tmp_path, source, config, reason, caus
     assert raised.value.reason == reason
 
 
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_a_link_that_leads_out_of_the_mounted_folder_is_named(tmp_path, name):
+    (chat_model(tmp_path) / name).unlink(missing_ok=True)
+    for link in (name, "README.md"):
+        (tmp_path / link).symlink_to("../../blobs/0123")
+    model = {"source": f"file://{tmp_path}", "names": ["model"]}
+    with pytest.raises(HostlerError, match=f"{name} links to ../../blobs/0123.*--local-dir"):
+        fetch_model(EngineConfig.model_validate(GOOD | {"model": model}), print)
+
+
 def test_a_port_that_is_taken_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

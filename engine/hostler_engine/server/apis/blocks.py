@@ -9,6 +9,7 @@ from typing import Any
 from hostler_engine.server.apis.choices import new_id
 from hostler_engine.server.choice import Delta
 from hostler_engine.server.generation import Generation
+from hostler_engine.server.parsing.arguments import whole_arguments
 from hostler_engine.server.parsing.scanner import Kind
 
 Events = Iterator[dict[str, Any]]
@@ -26,6 +27,10 @@ class Block:
     @property
     def text(self) -> str:
         return "".join(self.pieces)
+
+    @property
+    def is_broken_call(self) -> bool:
+        return self.kind == "call" and whole_arguments(self.text) is None
 
 
 class BlocksFormat(ABC):

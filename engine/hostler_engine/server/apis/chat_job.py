@@ -37,6 +37,12 @@ def chat_job(request: ChatRequest, service: Service, *, may_shorten: bool = Fals
     if not must_call:
         allow_format(request, builder)
     constrained = must_call or asks_for_format(request)
+    if (
+        constrained and request.continue_final_message
+    ):  # the grammar would start afresh, after the given start
+        raise invalid(
+            "messages", "A final assistant message cannot be continued under a format or a forced call."
+        )
     if tools and constrained:
         builder.allow_calls(
             {tool.name: (tool.parameters or {}, bool(tool.strict)) for tool in tools}, several=not one_call

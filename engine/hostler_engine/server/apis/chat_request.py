@@ -81,4 +81,6 @@ def text_of(content: str | list[ContentPart] | None, param: str) -> str:
             raise invalid(
                 param, f"{param} has a part of type {part.type[:50]!r}; this server reads only text."
             )
+        if part.text is None and part.refusal is None:
+            raise invalid(param, f"{param} has a part of type {part.type!r} that lacks its `text`.")
     return "\n".join(part.text or part.refusal or "" for part in content)

@@ -37,7 +37,7 @@ def render(messages: list[Message], options: ChatOptions, model: ChatModel) -> R
             "continue_final_message", "Set continue_final_message or add_generation_prompt, not both."
         )
     turns = _merge_leading_system([_turn(message, model) for message in messages])
-    tools = [_described(tool) for tool in options.tools or []]
+    tools = model.tokenizer.as_plain_text([_described(tool) for tool in options.tools or []])
     if model.syntax is None:
         turns, tools = _teach_tools(turns, tools), []
     text = model.template.render(
@@ -69,8 +69,12 @@ def _variables(options: ChatOptions, model: ChatModel) -> dict[str, Any]:
 
 def _turn(message: Message, model: ChatModel) -> Turn:
     content = text_of(message.content, "messages")
-    if message.role in ("user", "tool"):  # a file or a web page must not be able to end its turn
-        content = model.tokenizer.as_plain_text(content)
+    if message.content is None and message.role != "assistant":
+        raise invalid("messages", f"A {message.role} message needs content.")
+    # A file or a web page must not be able to end a turn, even once the model has quoted it.
+    if message.role not in ("system", "developer"):
+        own_markup = model.markup_tokens if message.role == "assistant" else ()
+        content = model.tokenizer.as_plain_text(content, but=own_markup)
     reasoning = message.reasoning or message.reasoning_content
     optional = {
         "name": message.name,
@@ -80,7 +84,8 @@ def _turn(message: Message, model: ChatModel) -> Turn:
         "tool_call_id": message.tool_call_id,
     }
     role = "system" if message.role == "developer" else message.role
-    return {"role": role, "content": content} | {key: value for key, value in optional.items() if value}
+    given: Turn = model.tokenizer.as_plain_text({key: value for key, value in optional.items() if value})
+    return {"role": role, "content": content} | given
 
 
 def _call(call: ToolCall) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from hostler_engine.server.apis.blocks import Block, BlocksFormat, Events
 from hostler_engine.server.apis.choices import new_id
 from hostler_engine.server.errors import ApiError
 from hostler_engine.server.generation import Generation
-from hostler_engine.server.parsing.arguments import strict_json
+from hostler_engine.server.parsing.arguments import whole_arguments
 
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -51,7 +51,13 @@ class MessagesFormat(BlocksFormat):
         yield {"type": "content_block_stop", "index": block.index}
 
     def _summary(self, generation: Generation) -> dict[str, Any]:
-        content = [_content(block) for block in self._blocks]
+        # As a tool_use, a broken call would be run with no arguments.
+        content = [
+            {"type": "text", "text": f"{block.name} {block.text}"}
+            if block.is_broken_call
+            else _content(block)
+            for block in self._blocks
+        ]
         return {**self._head, "content": content, **_ending(generation), "usage": _usage(generation)}
 
 
@@ -60,11 +66,7 @@ def _content(block: Block) -> dict[str, Any]:
         return {"type": "thinking", "thinking": block.text, "signature": block.id if block.pieces else ""}
     if block.kind == "content":
         return {"type": "text", "text": block.text}
-    try:
-        arguments = strict_json(block.text)
-    except ValueError:  # not begun, cut short or malformed; this API has no place for such text
-        arguments = {}
-    arguments = arguments if isinstance(arguments, dict) else {}
+    arguments = whole_arguments(block.text) or {}
     return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}
 
 

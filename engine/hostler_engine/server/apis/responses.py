@@ -17,6 +17,12 @@ from hostler_engine.server.limits import MAX_MESSAGES, MAX_TOOLS, check_depth
 from hostler_engine.server.service import Service
 
 _HOSTED_TOOLS = ("web_search", "image_generation")  # agents offer these unasked, and can do without
+_NEEDED_FIELDS = {
+    "message": ["content"],
+    "reasoning": [],
+    "function_call": ["name", "arguments"],
+    "function_call_output": ["output"],
+}
 
 
 class InputItem(Struct):
@@ -25,7 +31,7 @@ class InputItem(Struct):
     content: str | list[ContentPart] | None = None
     summary: list[ContentPart] | None = None
     call_id: str | None = None
-    name: str = ""
+    name: str | None = None
     namespace: str | None = None
     arguments: str | None = None
     output: str | list[ContentPart] | None = None
@@ -80,6 +86,8 @@ class ResponsesRequest(Struct, kw_only=True):
     priority: options.Priority | None = None
     cache_salt: options.CacheSalt | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    top_logprobs: int | None = None
+    include: list[str] | None = None
     previous_response_id: Any = None
     conversation: Any = None
     background: Any = None
@@ -92,6 +100,8 @@ def prepare(request: ResponsesRequest, service: Service) -> tuple[Job, Responses
             raise invalid(
                 field, f"{field} is not supported: nothing is stored. Send the whole history as input."
             )
+    if request.top_logprobs or "message.output_text.logprobs" in (request.include or []):
+        raise invalid("top_logprobs", "This route gives no logprobs. Use /v1/chat/completions.")
     tools = _functions(request.tools or [], "")
     if len(tools) > MAX_TOOLS:
         raise invalid("tools", f"A request takes at most {MAX_TOOLS} tools.")
@@ -154,6 +164,8 @@ def _messages(request: ResponsesRequest) -> list[chat.Message]:
     """An assistant's turn comes as several items (reasoning, a message, calls), and becomes one message."""
     messages = [chat.Message("system", request.instructions)] if request.instructions else []
     for item in [InputItem(content=request.input)] if isinstance(request.input, str) else request.input:
+        if missing := [field for field in _NEEDED_FIELDS[item.type] if getattr(item, field) is None]:
+            raise invalid("input", f"An input item of type {item.type!r} needs `{missing[0]}`.")
         text = text_of(item.content, "input")
         if item.type == "function_call_output":
             messages.append(chat.Message("tool", text_of(item.output, "input"), tool_call_id=item.call_id))
@@ -168,6 +180,6 @@ def _messages(request: ResponsesRequest) -> list[chat.Message]:
             elif item.type == "message":
                 turn.content = f"{turn.content}\n{text}" if turn.content else text
             elif turn.tool_calls is not None:
-                call = chat.FunctionCall(_qualified(item.namespace, item.name), item.arguments)
+                call = chat.FunctionCall(_qualified(item.namespace, item.name or ""), item.arguments)
                 turn.tool_calls.append(chat.ToolCall(call, item.call_id))
     return messages

@@ -93,7 +93,13 @@ class ResponsesFormat(BlocksFormat):
         }
 
     def _item(self, block: Block, *, done: bool) -> dict[str, Any]:
-        status = "in_progress" if not done else "incomplete" if block.cut_short else "completed"
+        status = (
+            "in_progress"
+            if not done
+            else "incomplete"
+            if block.cut_short or block.is_broken_call
+            else "completed"
+        )
         item = {"id": _ID_PREFIXES[block.kind] + block.id, "status": status}
         content = [_part(block)] if done else []
         if block.kind == "reasoning":

@@ -34,6 +34,15 @@ def strict_json(text: str) -> Any:
         raise ValueError(str(error)) from None
 
 
+def whole_arguments(text: str) -> dict[str, Any] | None:
+    """None for a call that was cut short or is malformed."""
+    try:
+        arguments = strict_json(text)
+    except ValueError:
+        return None
+    return arguments if isinstance(arguments, dict) else None
+
+
 class Arguments:
     def __init__(self, scanner: Scanner, name: str, tools: ToolSchemas) -> None:
         self._scanner = scanner

@@ -21,6 +21,7 @@ class OutputParser:
         self._scanner = Scanner()
         self._space = ""  # held, since markup may follow
         self._parser = self._answer(thinking, syntax, tools, one_call)
+        self.in_call = False
         self.complete = False  # the one call that was allowed has been made
 
     def feed(self, text: str, *, last: bool = False) -> list[Part]:
@@ -46,7 +47,9 @@ class OutputParser:
             yield from scanner.stream_until(lambda text: scanner.emit("content", text))
             return
         while (yield from scanner.stream_until(lambda text: self._prose("content", text), syntax.start)):
+            self.in_call = True
             not_a_call = yield from syntax.parse(scanner, tools, one_call)
+            self.in_call = False
             if not_a_call is not None:
                 self._prose("content", syntax.start + not_a_call)
             elif one_call:

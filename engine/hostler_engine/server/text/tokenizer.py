@@ -3,7 +3,7 @@
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -78,9 +78,17 @@ class Tokenizer:
             length *= 2
         return False
 
-    def as_plain_text(self, text: str) -> str:
-        """Marks `text` so that `encode` spells out any special token in it."""
-        return self._special_text.sub(lambda match: match[0][0] + _BREAK + match[0][1:], text)
+    def as_plain_text(self, value: Any, but: Container[str] = ()) -> Any:
+        """Marks every string in a JSON value, so that `encode` spells out the special tokens in it."""
+        if isinstance(value, str):
+            return self._special_text.sub(
+                lambda m: m[0] if m[0] in but else m[0][0] + _BREAK + m[0][1:], value
+            )
+        if isinstance(value, dict):
+            return {
+                self.as_plain_text(key, but): self.as_plain_text(item, but) for key, item in value.items()
+            }
+        return [self.as_plain_text(item, but) for item in value] if isinstance(value, list) else value
 
     def token_bytes(self, token: int) -> bytes:
         """May be part of a character. The ids that pad a model's vocabulary have none."""
