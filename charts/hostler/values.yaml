@@ -20,6 +20,9 @@ defaults:
   # A server to download models from in place of the hub.
   # mirror: https://models.example.com
 
+  # The memory of the cluster's largest GPU. A model that cannot fit it is refused before it takes a GPU.
+  # gpuMemory: 80Gi
+
   # Any field of spec.pod; see `kubectl explain infd.spec.pod`. The operator also uses `proxy` and `caBundle`
   # itself, to ask the hub for a model's commit.
   pod:

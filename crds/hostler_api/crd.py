@@ -15,6 +15,7 @@ JsonSchema = dict[str, Any]
 _DROPPED_KEYS = {"$defs", "default", "title"}
 _COLUMNS = [
     ("Ready", "string", '.status.conditions[?(@.type=="Ready")].status', 0),
+    ("Qualified", "string", '.status.conditions[?(@.type=="Qualified")].status', 0),
     ("Desired", "integer", ".spec.replicas", 0),
     ("Serving", "integer", ".status.readyReplicas", 0),
     ("Reason", "string", ".status.reason", 0),

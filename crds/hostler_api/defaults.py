@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The chart's `defaults`: what every deployment gets unless its spec says otherwise."""
 
+from hostler_api.quantity import Size
 from hostler_api.references import HttpUrl
 from hostler_api.schema import Schema
 from hostler_api.spec.pod import PodSettings
@@ -11,5 +12,7 @@ class Defaults(Schema):
 
     mirror: HttpUrl | None = None
     """A server to download models from in place of the hub."""
+    gpu_memory: Size | None = None
+    """The memory of the cluster's largest GPU. A model that cannot fit it never takes a GPU."""
     pod: PodSettings = PodSettings()
     """Settings of the engine's pods. The fields are those of spec.pod."""

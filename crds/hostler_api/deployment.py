@@ -5,7 +5,6 @@ from typing import ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
-from hostler_api.durations import PositiveDuration
 from hostler_api.engine_settings import EngineSettings
 from hostler_api.kv_cache_settings import STAGING_BYTES
 from hostler_api.quantity import to_bytes
@@ -18,6 +17,7 @@ from hostler_api.spec.kv_cache import KVCacheSpec
 from hostler_api.spec.model import ModelSpec
 from hostler_api.spec.pod import PodSettings
 from hostler_api.spec.resources import Resources
+from hostler_api.spec.rollout import QualificationSpec, Remediation, RolloutSettings
 from hostler_api.status import DeploymentStatus
 
 GROUP = "hostler.dev"
@@ -31,20 +31,10 @@ NAME_PATTERN = "^[a-z]([-a-z0-9]{0,38}[a-z0-9])?$"
 NAME_HINT = "must be at most 40 lower-case letters, digits and hyphens, and start with a letter"
 _ENGINE_MEMORY = "512Mi"  # Less than any engine needs beside its DRAM tier.
 
-Strategy = Literal["Auto", "Surge", "StopFirst"]
-
 
 class Auth(Schema):
     secret_ref: KeyReference
     """The Secret with the API keys, one a line. A change needs no restart. With none, nobody gets in."""
-
-
-class RolloutSettings(Schema):
-    strategy: Strategy = "Auto"
-    """Surge starts a new replica before it stops an old one, and StopFirst after. Auto, the default, surges
-    where the cluster has room."""
-    stall_timeout: PositiveDuration = "5m"
-    """How long a new replica may lack a node, an image or a volume before it is given up. Default: 5m."""
 
 
 def _dram_fits(spec: "DeploymentSpec") -> bool:
@@ -59,7 +49,7 @@ def _one_sequence_fits(spec: "DeploymentSpec") -> bool:
 
 
 class DeploymentSpec(RuledSchema):
-    """What to serve, and how. A change to anything but replicas and rollout makes a new revision."""
+    """What to serve, and how. A change to what a pod runs makes a new revision."""
 
     model: ModelSpec
     """Where the model comes from and what it is called."""
@@ -81,6 +71,12 @@ class DeploymentSpec(RuledSchema):
     """Settings of the engine's pods, over the chart's defaults."""
     rollout: RolloutSettings = RolloutSettings()
     """How one revision replaces another."""
+    qualification: QualificationSpec = QualificationSpec()
+    """What a revision must prove before it takes traffic."""
+    remediation: Remediation = Remediation()
+    """Whether the operator may mend a fault with settings that cost no quality."""
+    paused: bool = False
+    """True makes the operator change nothing, until it is false again. It still reports."""
 
     rules: ClassVar = (
         Rule(

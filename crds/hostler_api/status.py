@@ -10,7 +10,7 @@ from hostler_api.reports import Report
 
 class Condition(Report):
     type: str
-    """Ready, Progressing or Degraded."""
+    """Ready, Progressing, Qualified or Degraded."""
     status: Literal["True", "False", "Unknown"]
     """Whether the condition holds."""
     reason: str
@@ -30,6 +30,57 @@ class FailedRevision(Report):
     """Why, in one word."""
     message: str
     """Why, for a person."""
+    terms: str | None = None
+    """A hash of the settings that it was judged by. When they change, it is tried again."""
+
+
+class RevisionVerdict(Report):
+    revision: str
+    """The revision that was judged."""
+    outcome: Literal["Pass", "Fail", "NotComparable", "Promoted"]
+    """Promoted means that a user let it serve, whatever the gates say."""
+    message: str
+    """Why, with numbers."""
+    gate: str | None = None
+    """The first gate that failed."""
+    baseline: str | None = None
+    """The revision that it was compared with."""
+
+
+class Remedy(Report):
+    field: str
+    """The field of the spec that is overridden."""
+    value: int
+    """What it is set to. A size is in bytes."""
+    reason: str
+    """The fault that called for it."""
+    basis: str
+    """A hash of that field and of the model and resources. When they change, the remedy is dropped."""
+    spec_revision: str
+    """What the spec asked for when the remedy was chosen."""
+
+
+class Vitals(Report):
+    prefix_hit_percent: int | None = None
+    """Of the prompt tokens that were looked up on the device, those that were found."""
+    external_hit_percent: int | None = None
+    """Of the prompt tokens that were looked up in the tiers, those that were restored."""
+    preemptions: int = 0
+    """Sequences that gave up their blocks."""
+    ooms: int = 0
+    """Allocations that failed in a step."""
+    restarts: int = 0
+    """Restarts of an engine inside its container."""
+    kv_cache_usage_percent: int = 0
+    """The peak of the fullest replica."""
+    running: int = 0
+    """The most sequences that ran at once on one replica."""
+    waiting: int = 0
+    """The longest queue of one replica."""
+    prompt_tokens_per_second: int = 0
+    """The mean, over all replicas together."""
+    generation_tokens_per_second: int = 0
+    """The mean, over all replicas together."""
 
 
 class DeploymentStatus(Report):
@@ -49,12 +100,22 @@ class DeploymentStatus(Report):
     """Replicas of the target revision that take traffic."""
     selector: str | None = None
     """The label selector of the pods, for autoscalers."""
-    target_revision: str | None = None
+    spec_revision: str | None = None
     """The revision that the spec asks for."""
+    target_revision: str | None = None
+    """The revision to reach: that of the spec, unless remedies or a rollback replace it."""
     current_revision: str | None = None
     """The last revision that served alone. A failed rollout returns to it."""
+    previous_revision: str | None = None
+    """The current revision before that. `hostler rollback` returns to it."""
     failed_revision: FailedRevision | None = None
     """Set when the target revision was given up. It is not tried again until the spec changes."""
+    verdict: RevisionVerdict | None = None
+    """The verdict on the target revision. `hostler status` shows its evidence."""
+    remedies: list[Remedy] = Field(default=[])
+    """Settings that remediation has laid over the spec, in the order it tried them."""
+    vitals: Vitals | None = None
+    """The serving replicas over the last five minutes. It is written only when it changes markedly."""
     warm_slot: int | None = None
     """The slot of the serving replica that was stopped last. The next replica takes over its storage."""
     image: str | None = None
@@ -67,4 +128,4 @@ class DeploymentStatus(Report):
         default=[],
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
     )
-    """Ready, Progressing and Degraded."""
+    """Ready, Progressing, Qualified and Degraded."""

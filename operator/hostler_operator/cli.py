@@ -13,6 +13,8 @@ import yaml
 from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
 from hostler_operator import __version__
+from hostler_operator.control import commands as control
+from hostler_operator.fit.command import plan
 from hostler_operator.manifests import read_defaults, read_deployments
 
 app = typer.Typer(
@@ -94,12 +96,13 @@ def operator(
     ] = None,
     defaults: DefaultsFile = None,
     health_port: Annotated[int | None, typer.Option(min=1, max=65535, help="Answer /healthz here.")] = None,
+    metrics_port: Annotated[int | None, typer.Option(min=1, max=65535, help="Answer /metrics here.")] = None,
     log_level: Annotated[LogLevel, typer.Option(help="The least that is logged.")] = LogLevel.INFO,
 ) -> None:
     """Run the operator. Outside a cluster it uses KUBECONFIG."""
     from hostler_operator.cluster.daemon import run
 
-    run(namespace or [], read_defaults(defaults), health_port, log_level.upper())
+    run(namespace or [], read_defaults(defaults), health_port, metrics_port, log_level.upper())
 
 
 @app.command()
@@ -108,6 +111,10 @@ def chart() -> None:
     package = Path(__file__).resolve().parent
     packaged = package / "chart"
     typer.echo(packaged if packaged.is_dir() else package.parents[1] / "charts/hostler")
+
+
+for command in (plan, control.status, control.promote, control.approve, control.rollback):
+    app.command()(command)
 
 
 def main() -> None:

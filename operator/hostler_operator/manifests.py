@@ -19,6 +19,11 @@ from hostler_api.reasons import Reason
 
 Model = TypeVar("Model", bound=BaseModel)
 _READABLE_PATTERN = 70
+_METADATA_KEYS = {
+    *("name", "generateName", "namespace", "labels", "annotations", "finalizers", "ownerReferences"),
+    *("uid", "generation", "resourceVersion", "selfLink", "managedFields", "creationTimestamp"),
+    *("deletionTimestamp", "deletionGracePeriodSeconds"),
+}
 
 
 def read_deployments(path: Path) -> list[InferenceDeployment]:
@@ -26,7 +31,13 @@ def read_deployments(path: Path) -> list[InferenceDeployment]:
     documents = [item for item in _read_yaml(path) if isinstance(item, dict) and item.get("kind") == KIND]
     if not documents:
         raise HostlerError(Reason.INVALID_CONFIG, f"{path} holds no document with `kind: {KIND}`.")
-    return [parse(InferenceDeployment, document, str(path)) for document in documents]
+    deployments = [parse(InferenceDeployment, document, str(path)) for document in documents]
+    # The model lets unknown metadata pass, since a later API server may add to what the operator reads.
+    if unknown := {str(key) for document in documents for key in document["metadata"]} - _METADATA_KEYS:
+        raise HostlerError(
+            Reason.INVALID_CONFIG, f"{path} is invalid:\n  metadata.{min(unknown)}: unknown field"
+        )
+    return deployments
 
 
 def read_defaults(path: Path | None) -> Defaults:
@@ -35,9 +46,11 @@ def read_defaults(path: Path | None) -> Defaults:
 
 
 def parse(model: type[Model], document: object, origin: str) -> Model:
-    text = json.dumps(_without_nulls(document), default=str)
     try:
+        text = json.dumps(_without_nulls(document), default=str)
         return model.model_validate_json(text, strict=True, by_alias=True, by_name=False)
+    except RecursionError:
+        raise HostlerError(Reason.INVALID_CONFIG, f"{origin} is invalid: it contains itself.") from None
     except ValidationError as error:
         schema = structural_schema(model)
         faults = "".join(f"\n  {_explain(fault, schema)}" for fault in error.errors())
@@ -60,7 +73,7 @@ def _read_yaml(path: Path) -> list[object]:
         return [item for item in yaml.load_all(content, _LoaderWithUniqueKeys) if item is not None]
     except OSError as error:
         raise HostlerError(Reason.INVALID_CONFIG, f"Cannot read {path}: {error.strerror}.") from None
-    except (yaml.YAMLError, ValueError) as error:
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise HostlerError(Reason.INVALID_CONFIG, f"{path} is not valid YAML: {error}") from None
 
 

@@ -8,8 +8,8 @@ from urllib.parse import quote
 import httpx
 
 from hostler_api.spec.model import ModelSpec
+from hostler_operator.fit.reading import trusted_hub
 
-_HUB = "https://huggingface.co"
 _COMMIT = re.compile("[0-9a-f]{40}")
 _log = logging.getLogger(__name__)
 
@@ -19,10 +19,8 @@ async def resolve_commit(model: ModelSpec, chart_mirror: str | None) -> str | No
     revision = model.revision or "main"
     if _COMMIT.fullmatch(revision):
         return revision
-    # The operator calls no address that a manifest gives it, and reads no token.
-    if model.scheme != "hf" or model.mirror not in (None, chart_mirror):
+    if (hub := trusted_hub(model, chart_mirror)) is None:
         return None
-    hub = (chart_mirror or _HUB).rstrip("/")
     url = f"{hub}/api/models/{model.location}/revision/{quote(revision, safe='')}"
     try:
         async with httpx.AsyncClient(timeout=5) as client:

@@ -54,7 +54,7 @@ def test_listed_namespaces_need_nothing_cluster_wide():
     assert container["args"][-2:] == ["--namespace=a", "--namespace=123"]
 
 
-def test_the_operator_may_not_read_secrets_or_change_a_spec():
+def test_the_operator_may_not_list_secrets_or_change_a_spec():
     rules = only("Role", render(namespaces=["a"]))["rules"]
     granted = {(resource, verb) for rule in rules for resource in rule["resources"] for verb in rule["verbs"]}
     assert {verb for resource, verb in granted if resource == "inferencedeployments"} == {
@@ -62,7 +62,8 @@ def test_the_operator_may_not_read_secrets_or_change_a_spec():
         "list",
         "watch",
     }
-    assert not {word for pair in granted for word in pair} & {"*", "secrets", "pods/exec", "nodes"}
+    assert not {word for pair in granted for word in pair} & {"*", "pods/exec", "nodes"}
+    assert {verb for resource, verb in granted if resource == "secrets"} == {"get"}
 
 
 def test_the_defaults_reach_the_operator_as_written():

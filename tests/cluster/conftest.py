@@ -19,7 +19,7 @@ def pytest_collection_modifyitems(items):
         if item.path.is_relative_to(Path(__file__).parent):
             item.add_marker(pytest.mark.cluster)
             item.add_marker(pytest.mark.filterwarnings("ignore:deprecated"))  # openai's text completions
-            item.add_marker(pytest.mark.timeout(900, func_only=True))  # A first build of the images is slow.
+            item.add_marker(pytest.mark.timeout(900, func_only=True))  # Building the images is slow.
 
 
 @pytest.fixture(scope="package", autouse=True)

@@ -27,6 +27,7 @@ CASES = {
     "host-path": ("PodRefused", "PodSecurity"),
     "tiny-memory": ("HostOutOfMemory", "24Mi"),
     "too-slow": ("StartupTimedOut", "pod.startupTimeout"),
+    "too-big": ("InsufficientMemory", "It cannot fit"),
     "taken": ("NameConflict", "Service taken"),
 }
 
@@ -57,8 +58,14 @@ def failing(namespace, privileged_namespace, broken_models):
         "no-image": {"pod": {"image": "localhost/absent:dev", "imagePullPolicy": "Never"}},
         "no-secret": {"model": {"tokenSecretRef": {"name": "absent", "key": "token"}}},
         "host-path": {"model": {"source": "file:///models"}},
-        "tiny-memory": {"resources": {"requests": {"memory": "24Mi"}, "limits": {"memory": "24Mi"}}},
+        "tiny-memory": {
+            "model": {
+                "mirror": f"{layout.MIRROR_URL}/"
+            },  # Not the chart's word for word, so the fit is unknown.
+            "resources": {"requests": {"memory": "24Mi"}, "limits": {"memory": "24Mi"}},
+        },
         "too-slow": {"pod": {"startupTimeout": "1s"}, "resources": {"limits": {"cpu": "300m"}}},
+        "too-big": {"resources": {"requests": {"memory": "128Mi"}, "limits": {"memory": "128Mi"}}},
         "taken": {},
     }
     folders = {name: broken_models / name for name in ("unsupported", "truncated")} | {"no-folder": "/absent"}
@@ -75,6 +82,7 @@ def test_the_condition_names_the_cause(failing, name):
     eventually(lambda: detail in model.fault(reason))
     eventually(lambda: reason in model.namespace.kubectl("get", "infd", name))
     assert eventually(lambda: model.events(reason))
+    assert bool(model.children("statefulsets")) == (name not in ("too-big", "taken"))
     model.delete()
 
 

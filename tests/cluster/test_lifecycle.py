@@ -2,8 +2,6 @@
 """One deployment's life. Each test leaves it settled and serving, but for the last."""
 
 import re
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -40,7 +38,7 @@ def test_it_answers_through_the_service(model):
     assert "Paris" in model.ask()
     assert model.read()["status"]["modelCommit"] == smollm2().name
     row = model.namespace.kubectl("get", "infd", model.name, "--no-headers").split()
-    assert row[:5] == ["smollm2", "True", "1", "1", "Serving"]
+    assert row[:6] == ["smollm2", "True", "Unknown", "1", "1", "Serving"]
 
 
 def test_render_prints_the_objects_that_the_operator_made(model):
@@ -49,9 +47,10 @@ def test_render_prints_the_objects_that_the_operator_made(model):
     for wanted in render_objects(InferenceDeployment.model_validate(model.read()), defaults, "unused"):
         live = model.namespace.get(wanted["kind"], wanted["metadata"]["name"])
         if wanted["kind"] == "ConfigMap":  # With no network, render cannot pin the commit.
-            live["data"]["engine.json"] = live["data"]["engine.json"].replace(
-                f'"revision": "{model_commit}", ', ""
-            )
+            pin = f'"(revision|modelCommit)": "{model_commit}", '
+            live["data"] = {key: re.sub(pin, "", text) for key, text in live["data"].items()}
+        if wanted["kind"] == "ControllerRevision":
+            assert live["data"]["modelCommit"] == model_commit
         assert first_difference(wanted, live) is None
 
 
@@ -70,12 +69,15 @@ def test_a_new_operator_with_a_new_engine_image_writes_only_the_offer(model):
 
 def test_a_settled_deployment_causes_no_writes(model):
     """An annotation wakes the operator, and its reads show that a whole pass has run."""
-    applies = count_requests("APPLY")
-    for number in range(3):
-        passes = count_requests("LIST", "poddisruptionbudgets")
-        model.namespace.kubectl("annotate", "infd", model.name, f"touched={number}", "--overwrite")
-        eventually(lambda passes=passes: count_requests("LIST", "poddisruptionbudgets") > passes)
-    assert count_requests("APPLY") == applies
+
+    def wakes_without_a_write():
+        applies, passes = count_requests("APPLY"), count_requests("LIST", "poddisruptionbudgets")
+        for number in (1, 2):
+            model.namespace.kubectl("annotate", "infd", model.name, f"woken={passes}.{number}", "--overwrite")
+            eventually(lambda goal=passes + number: count_requests("LIST", "poddisruptionbudgets") >= goal)
+        return count_requests("APPLY") == applies
+
+    eventually(wakes_without_a_write, seconds=20)  # The vitals may yet follow the last request.
 
 
 def test_the_idle_operator_stays_under_150_mb(model):
@@ -92,6 +94,16 @@ def test_a_deleted_child_comes_back(model, kind):
     eventually(lambda: model.children(kind)[0]["metadata"]["uid"] != child["metadata"]["uid"])
     model.wait_until_settled()
     assert "Paris" in model.ask()
+
+
+def test_a_deleted_revision_comes_back_as_it_was(model):
+    name = model.read()["status"]["currentRevision"]
+    record = model.namespace.get("controllerrevision", name)["data"]
+    model.namespace.kubectl("delete", "controllerrevision", name)
+    assert eventually(lambda: model.namespace.get("controllerrevision", name))["data"] == record
+    assert eventually(
+        lambda: any("ControllerRevision" in message for message in model.events("DriftRepaired"))
+    )
 
 
 @pytest.mark.parametrize(
@@ -132,26 +144,14 @@ def test_it_scales_without_a_new_revision(model):
 
 
 def test_a_change_rolls_out_across_an_operator_restart_with_no_failed_request(model):
-    client, done = model.client(), threading.Event()
-
-    def keep_asking():
-        answers = []
-        while not done.wait(1):
-            answers.append(model.ask(client))
-        return answers
-
-    old = model.read()["status"]["currentRevision"]
-    with ThreadPoolExecutor() as pool:
-        traffic = pool.submit(keep_asking)
-        try:
-            model.change(model={"names": [model.name, "alias"]})
-            model.wait_for("Progressing", "RollingOut")
-            OPERATOR.kubectl("delete", "pods", "--all")
-            status = model.wait_until_settled()
-            eventually(lambda: len(model.children("pods")) == 1)
-        finally:
-            done.set()
-    assert traffic.result() and all("Paris" in answer for answer in traffic.result())
+    client, old = model.client(), model.read()["status"]["currentRevision"]
+    with model.under_load(lambda: model.ask(client)) as answers:
+        model.change(model={"names": [model.name, "alias"]})
+        model.wait_for("Progressing", "RollingOut")
+        OPERATOR.kubectl("delete", "pods", "--all")
+        status = model.wait_until_settled()
+        eventually(lambda: len(model.children("pods")) == 1)
+    assert answers and [answer for answer in answers if "Paris" not in str(answer)] == []
     assert old != status["currentRevision"] == status["targetRevision"]
     assert "Paris" in model.ask(model="alias")
 
@@ -160,7 +160,7 @@ def test_a_change_rolls_out_across_an_operator_restart_with_no_failed_request(mo
     ("change", "undo", "reason"),
     [
         ({"model": {"revision": "no-such-branch"}}, {"model": {"revision": None}}, "ModelNotFound"),
-        ({"pod": {"labels": {"team": "not a label"}}}, {"pod": None}, "InvalidConfig"),
+        ({"pod": {"labels": {"not a key": "a"}}}, {"pod": None}, "InvalidConfig"),
     ],
 )
 def test_a_change_that_fails_leaves_the_old_revision_serving(model, change, undo, reason):

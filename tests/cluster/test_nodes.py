@@ -1,14 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
 """Drains, lost nodes and folders on nodes."""
 
-import json
 import tempfile
 from pathlib import Path
 
 import pytest
 
 from hack.testcluster import layout
-from hack.testcluster.commands import ClusterError, run
+from hack.testcluster.commands import run
 from hack.testcluster.node import Node
 from tests.support.cluster import eventually
 
@@ -33,18 +32,6 @@ def model(privileged_namespace, nvme_folder):
     deployed.delete()
 
 
-def may_be_evicted(model, pod):
-    name = pod["metadata"]["name"]
-    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
-    path = f"/api/v1/namespaces/{model.namespace.name}/pods/{name}/eviction?dryRun=All"
-    try:
-        run("kubectl", "create", "--raw", path, "--filename=-", stdin=json.dumps(eviction))
-    except ClusterError as refusal:
-        assert "disruption budget" in str(refusal)
-        return False
-    return True
-
-
 def test_the_nvme_tier_uses_a_folder_of_its_own_on_the_node(model, nvme_folder):
     model.client().completions.create(model=model.name, prompt=list(range(1000, 1130)), max_tokens=1)
     folder = nvme_folder / model.namespace.name / "roamer-0"
@@ -54,13 +41,13 @@ def test_the_nvme_tier_uses_a_folder_of_its_own_on_the_node(model, nvme_folder):
 
 def test_a_drain_waits_neither_for_a_lone_replica_nor_for_one_that_cannot_start(model):
     serving = model.pod()
-    eventually(lambda: may_be_evicted(model, serving))
+    eventually(lambda: model.evict(serving, "?dryRun=All"))
     run("kubectl", "cordon", "node1", "node2")
     try:
         model.change(replicas=2)
         model.fault("Unschedulable")
         eventually(lambda: model.children("pdb")[0]["status"]["expectedPods"] == 2)
-        eventually(lambda: may_be_evicted(model, serving), seconds=30)
+        eventually(lambda: model.evict(serving, "?dryRun=All"), seconds=30)
         model.change(replicas=1)
         model.wait_until_settled()
     finally:

@@ -4,7 +4,6 @@
 import httpx
 import openai
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from hack.testcluster.node import Node
 from tests.support.cluster import QUESTION, eventually
@@ -14,11 +13,6 @@ DEVICE = "example.com/device"
 KEY = "first-key"
 PROMPT = list(range(1000, 1200))
 TOKENS_IN_WHOLE_BLOCKS = 192
-KILL_CORE = """
-import os, psutil
-(core,) = [child for child in psutil.Process(1).children() if "hostler_engine.core" in child.cmdline()]
-os.kill(core.pid, 9)
-"""
 
 
 @pytest.fixture(scope="module")
@@ -41,12 +35,6 @@ def complete(model):
         model=model.name, prompt=PROMPT, max_tokens=4, temperature=0
     )
     return answer.choices[0].text, answer.usage.prompt_tokens_details.cached_tokens
-
-
-def metric(model, name, **labels):
-    families = text_string_to_metric_families(httpx.get(f"{model.url()}/metrics", trust_env=False).text)
-    samples = [sample for family in families for sample in family.samples if sample.name == name]
-    return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
 
 def ready_since(pod):
@@ -81,11 +69,11 @@ def test_keys_rotate_with_no_restart(model):
 
 def test_kill_9_of_the_engine_is_mended_inside_the_same_container(model):
     before = model.pod()
-    model.namespace.kubectl("exec", before["metadata"]["name"], "--", "python", "-c", KILL_CORE)
+    model.kill_engine()
     eventually(lambda: ready_since(model.pod()) > ready_since(before))
     model.wait_until_settled()
     assert "Paris" in model.ask(model.client(KEY))
-    assert metric(model, "hostler_engine_restarts_total") == 1
+    assert model.metric("hostler_engine_restarts_total") == 1
     (first,), (last,) = before["status"]["containerStatuses"], model.pod()["status"]["containerStatuses"]
     assert (last["containerID"], last["restartCount"]) == (first["containerID"], 0)
 
@@ -110,7 +98,7 @@ def test_a_deleted_pod_finishes_its_stream_and_the_next_one_hits_the_nvme_tier(m
     eventually(lambda: model.pod()["metadata"]["uid"] != old["uid"])
     model.wait_until_settled()
     assert complete(model) == (cold, TOKENS_IN_WHOLE_BLOCKS)
-    eventually(lambda: metric(model, "vllm:external_prefix_cache_hits_total") == TOKENS_IN_WHOLE_BLOCKS)
+    eventually(lambda: model.metric("vllm:external_prefix_cache_hits_total") == TOKENS_IN_WHOLE_BLOCKS)
 
 
 def drains_a_request(model, name):

@@ -54,6 +54,7 @@ def test_files_are_read_as_editors_save_them(read, encoding):
     [
         (b"", "holds no document with `kind: InferenceDeployment`"),
         (b"- a\n", "holds no document"),
+        (b"kind: InferenceDeployment\nspec: &a {engine: *a}", "it contains itself"),
         (b"a: [", "not valid YAML"),
         (b"\xff\x00\x01", "not valid YAML"),
         (b"spec:\n  replicas: 1\n  replicas: 2\n", "replicas is set twice"),

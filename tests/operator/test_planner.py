@@ -8,6 +8,8 @@ from hostler_operator.rollout.state import Observation, Replica
 
 NO_ROOM = Fault("Unschedulable", "0/2 nodes are available: 2 Insufficient nvidia.com/gpu.", blocked=True)
 NO_NODE = Fault("Unschedulable", "2 node(s) didn't match Pod's node affinity/selector.", blocked=True)
+NO_SUCH_DEVICE = Fault("Unschedulable", "2 Insufficient cpu, 2 Insufficient nvidia.com/gpus.", blocked=True)
+REJECTED = Fault("QualificationFailed", "The bitsPerByte gate failed.")
 PINNED = Fault("Unschedulable", "1 node(s) didn't match PersistentVolume's node affinity.", blocked=True)
 BROKEN = Fault("CorruptWeights", "model.safetensors is truncated.", final=True)
 FLAKY = Fault("ModelDownloadFailed", "The hub timed out.")
@@ -15,7 +17,14 @@ FAILED = FailedRevision(name="new", reason="CorruptWeights", message="")
 
 
 def serving(revision, slot):
-    return Replica(revision, slot, admitted=True, ready=True, serving=True)
+    return Replica(
+        revision,
+        slot,
+        admitted=True,
+        ready=True,
+        serving=True,
+        resources=frozenset({"cpu", "nvidia.com/gpu"}),
+    )
 
 
 def rolling(*replicas, desired=1, **more):
@@ -54,6 +63,30 @@ CASES = {
     "no room yet": (rolling(OLD, Replica("new", 2, fault=NO_ROOM), draining_slots=frozenset({1})), []),
     "no room costs one replica at most": (rolling(OLD, Replica("new", 1, fault=NO_ROOM), desired=2), []),
     "a wrong selector stops nothing": (rolling(OLD, Replica("new", 1, fault=NO_NODE)), []),
+    "nor does a misspelt device": (rolling(OLD, Replica("new", 1, fault=NO_SUCH_DEVICE)), []),
+    "ready is not enough": (rolling(OLD, Replica("new", 1, ready=True), proven=False), []),
+    "a rejected candidate goes": (
+        rolling(OLD, Replica("new", 1, ready=True), proven=False, rejection=REJECTED),
+        ["fail", "stop new 1"],
+    ),
+    "a rejected first revision stays, unadmitted": (
+        Observation(1, "new", replicas=(Replica("new", 0, ready=True),), proven=False, rejection=REJECTED),
+        [],
+    ),
+    "what cannot fit never starts": (Observation(1, "new", rejection=REJECTED, may_start=False), []),
+    "new terms give another try": (rolling(OLD, failed=FAILED, terms="other"), ["start new 1"]),
+    "a baseline is measured before it stops": (rolling(OLD, strategy="StopFirst", may_stop_first=False), []),
+    "the last replica waits for approval": (
+        rolling(OLD, Replica("new", 1, fault=NO_ROOM, stalled=True), may_interrupt=False),
+        ["await approval"],
+    ),
+    "one of two does not": (
+        rolling(OLD, serving("old", 1), desired=2, strategy="StopFirst", may_interrupt=False),
+        ["stop old 1"],
+    ),
+    "paused": (rolling(OLD, Replica("new", 1, fault=BROKEN), desired=3, paused=True), []),
+    "a quarantined replica stays out": (steady(Replica("old", 0, ready=True, quarantined=True)), []),
+    "until it is cleared": (steady(Replica("old", 0, ready=True)), ["admit old 0"]),
     "StopFirst": (rolling(OLD, strategy="StopFirst"), ["stop old 0"]),
     "the successor waits for the drain": (rolling(draining_slots=frozenset({0})), []),
     "and takes the warm slot": (rolling(warm_slot=1), ["start new 1"]),
@@ -87,6 +120,7 @@ CASES = {
 def test_the_next_step(seen, expected):
     plan = make_plan(seen)
     steps = ["fail"] if plan.failed else []
+    steps += ["await approval"] * plan.awaits_approval
     steps += [f"admit {replica.revision} {replica.slot}" for replica in plan.admissions]
     for stop in plan.stops:
         steps.append(

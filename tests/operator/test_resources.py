@@ -13,6 +13,7 @@ from hostler_operator.resources.metadata import RESTART_ANNOTATION, SERVING_LABE
 from hostler_operator.resources.rendering import render_objects
 from hostler_operator.resources.replica import claims, stateful_set
 from hostler_operator.resources.revision import (
+    UNHASHED_FIELDS,
     controller_revision,
     make_revision,
     read_revision,
@@ -125,8 +126,9 @@ HASHED_FIELDS = {
 
 @pytest.mark.parametrize("field", [field.alias for field in PodSettings.model_fields.values()])
 def test_every_pod_field_reaches_the_pod_from_the_spec_and_from_the_chart(field):
-    def template(**arguments):
-        made = render(**arguments)["StatefulSet"]["spec"]["template"]
+    def template(defaults=None, **spec):
+        revision = make_revision(deployment(**spec), Defaults.model_validate(defaults or {}))
+        made = stateful_set(OWNER, revision, 0, admitted=True)["spec"]["template"]
         return json.dumps(made).replace(made["metadata"]["labels"]["hostler.dev/revision"], "REVISION")
 
     setting = {field: POD_FIELDS[field]}
@@ -134,7 +136,7 @@ def test_every_pod_field_reaches_the_pod_from_the_spec_and_from_the_chart(field)
 
 
 @pytest.mark.parametrize(
-    "field", sorted({field.alias for field in DeploymentSpec.model_fields.values()} - {"replicas", "rollout"})
+    "field", sorted({field.alias for field in DeploymentSpec.model_fields.values()} - UNHASHED_FIELDS)
 )
 def test_every_hashed_field_changes_the_revision_and_what_its_pods_run(field):
     plain, changed = (
@@ -170,7 +172,15 @@ def test_the_spec_is_laid_over_the_charts_defaults():
 @pytest.mark.parametrize(
     ("one", "other"),
     [
-        ({"replicas": 1}, {"replicas": 3, "rollout": {"strategy": "Surge"}}),
+        (
+            {"replicas": 1},
+            {
+                "replicas": 3,
+                "rollout": {"strategy": "Surge"},
+                "paused": True,
+                "qualification": {"enabled": False},
+            },
+        ),
         ({}, {"engine": {}, "pod": {"env": []}}),
         (
             {"resources": {"limits": {"memory": "2Gi", "cpu": 1}}},
@@ -185,6 +195,16 @@ def test_specs_that_mean_the_same_share_a_revision(one, other):
 
 def test_the_hash_is_fixed_since_a_new_one_would_restart_every_model():
     assert revision_name(deployment(engine={"maxModelLen": 2048})) == "demo-bcdcbf6"
+
+
+def test_an_empty_affinity_drops_the_charts_and_so_makes_a_new_revision():
+    assert "affinity" not in pod({"pod": {"affinity": POD_FIELDS["affinity"]}}, pod={"affinity": {}})
+    assert revision_name(deployment(pod={"affinity": {}})) != revision_name(deployment())
+
+
+def test_a_mount_needs_a_volume_of_the_spec_or_of_the_chart():
+    with pytest.raises(HostlerError, match="no volume is named data"):
+        render(pod={"volumeMounts": POD_FIELDS["volumeMounts"]})
 
 
 def test_the_restart_annotation_makes_a_new_revision():

@@ -14,18 +14,22 @@ def by_name(items):
     return {name_of(item): item for item in items}
 
 
-def test_five_unused_revisions_are_kept_and_none_of_their_configs():
+def test_five_unused_revisions_are_kept_with_their_evidence_and_without_their_configs():
     def stored(kind, number):
         return OWNER.child("v1", kind, f"r{number}", {REVISION_LABEL: f"r{number}"}) | {"revision": number}
 
     children = Children(
         {
             "ControllerRevision": by_name(stored("ControllerRevision", number) for number in range(8)),
-            "ConfigMap": by_name(stored("ConfigMap", number) for number in (0, 7)),
+            "ConfigMap": by_name(
+                stored("ConfigMap", number) for number in (0, 7, "1-evidence", "2-evidence")
+            ),
         }
     )
-    expired = [(item["kind"], name_of(item)) for item in expired_revisions(children, in_use={"r0"})]
-    assert expired == [("ControllerRevision", "r2"), ("ControllerRevision", "r1"), ("ConfigMap", "r7")]
+    expired = [
+        (item["kind"], name_of(item)) for item in expired_revisions(children, in_use={"r0"}, previous="r1")
+    ]
+    assert expired == [("ControllerRevision", "r2"), ("ConfigMap", "r7"), ("ConfigMap", "r2-evidence")]
 
 
 def test_a_claim_goes_only_if_nothing_mounts_it_and_it_is_empty_or_of_no_use():

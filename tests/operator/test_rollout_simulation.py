@@ -11,6 +11,8 @@ from hostler_operator.rollout.planner import make_plan
 from hostler_operator.rollout.state import Observation, Replica
 
 NO_ROOM = Fault("Unschedulable", "Insufficient nvidia.com/gpu", blocked=True)
+UNFIT = ("bad", "huge", "wrong")
+GPU = frozenset({"nvidia.com/gpu"})
 BROKEN = Fault("CorruptWeights", "truncated", final=True)
 
 
@@ -33,6 +35,10 @@ class ToyCluster:
         )
 
     def operate(self, most_actions):
+        # "wrong" loads and passes its probes, and only the gates can tell.
+        examined = any(item.ready for item in self.seen.replicas if item.revision == self.seen.target)
+        is_wrong = self.seen.target == "wrong"
+        self.update(proven=examined and not is_wrong, rejection=BROKEN if examined and is_wrong else None)
         plan = make_plan(self.seen)
         self.update(current=plan.current, failed=plan.failed, warm_slot=plan.warm_slot)
         for action in [*plan.admissions, *plan.stops, *plan.starts][:most_actions]:
@@ -46,7 +52,10 @@ class ToyCluster:
                     action.slot not in {item.slot for item in self.seen.replicas} | self.seen.draining_slots
                 )
                 self.update(
-                    replicas=(*self.seen.replicas, Replica(action.revision, action.slot, action.admitted))
+                    replicas=(
+                        *self.seen.replicas,
+                        Replica(action.revision, action.slot, action.admitted, resources=GPU),
+                    )
                 )
 
     def end_drains(self):
@@ -81,7 +90,7 @@ class ToyCluster:
 steps = st.one_of(
     st.tuples(st.just("operate"), st.integers(0, 3)),
     st.tuples(st.sampled_from(["end_drains", "run_pods"])),
-    st.tuples(st.just("edit"), st.sampled_from(["first", "second", "third", "bad", "huge"])),
+    st.tuples(st.just("edit"), st.sampled_from(["first", "second", "third", *UNFIT])),
 )
 
 
@@ -101,7 +110,7 @@ def test_any_history_keeps_the_service_up_and_ends_on_a_good_revision(desired, s
     def check():
         assert len(cluster.serving) >= desired - may_lose_one
         assert len(cluster.seen.replicas) <= desired + 1
-        assert not any(item.admitted for item in cluster.seen.replicas if item.revision in ("bad", "huge"))
+        assert not any(item.admitted for item in cluster.seen.replicas if item.revision in UNFIT)
 
     for step, *arguments in history:
         if step == "edit":
@@ -112,6 +121,6 @@ def test_any_history_keeps_the_service_up_and_ends_on_a_good_revision(desired, s
     cluster.settle(check)
 
     seen = cluster.seen
-    assert (seen.failed is not None) == (seen.target in ("bad", "huge"))
+    assert (seen.failed is not None) == (seen.target in UNFIT)
     assert seen.failed is not None or seen.current == seen.target
     assert [(item.revision, item.serving) for item in seen.replicas] == [(seen.current, True)] * desired

@@ -2,22 +2,33 @@
 """Driving the test cluster as a user does: with kubectl, helm and the `openai` client."""
 
 import json
+import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import httpx
 import openai
+from prometheus_client.parser import text_string_to_metric_families
 
 from hack.generated import CHART
 from hack.testcluster import lifecycle
-from hack.testcluster.commands import run
+from hack.testcluster.commands import ClusterError, run
 from tests.support.deployments import manifest, merged
 
 _SMALL = {
     "engine": {"maxModelLen": 1024, "maxSequences": 2, "maxBatchTokens": 128},
     "kvCache": {"blocks": 32},
+    "qualification": {"enabled": False},
     "resources": {"requests": {"cpu": "10m", "memory": "512Mi"}, "limits": {"memory": "3Gi"}},
 }
+_KILL_CORE = """
+import psutil
+(core,) = [child for child in psutil.Process(1).children() if "hostler_engine.core" in child.cmdline()]
+core.kill()
+"""
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 
@@ -97,7 +108,12 @@ class Deployed:
         selector = f"--field-selector=involvedObject.uid={self.read()['metadata']['uid']},reason={reason}"
         return [event["message"] for event in self.namespace.get("events", selector)]
 
-    def wait_for(self, condition, reason):
+    def hostler(self, command, *options):
+        return run(
+            sys.executable, "-m", "hostler_operator", command, self.name, "-n", self.namespace.name, *options
+        )
+
+    def wait_for(self, condition, reason, seconds=300):
         """Returns the status, once it describes the latest spec and has this condition."""
 
         def check():
@@ -109,7 +125,7 @@ class Deployed:
             )
             return status
 
-        return eventually(check)
+        return eventually(check, seconds)
 
     def wait_until_settled(self):
         status = self.wait_for("Progressing", "Settled")
@@ -117,9 +133,54 @@ class Deployed:
             eventually(lambda: httpx.get(f"{self.url()}/ready", trust_env=False).raise_for_status())
         return status
 
-    def fault(self, reason):
-        conditions = self.wait_for("Degraded", reason)["conditions"]
-        return next(item["message"] for item in conditions if item["type"] == "Degraded")
+    def message(self, condition, reason, seconds=300):
+        conditions = self.wait_for(condition, reason, seconds)["conditions"]
+        return next(item["message"] for item in conditions if item["type"] == condition)
+
+    def fault(self, reason, seconds=300):
+        return self.message("Degraded", reason, seconds)
+
+    def metric(self, name):
+        """The sum of its series, from the one pod, which need not be in the Service."""
+        text = httpx.get(f"http://{self.pod()['status']['podIP']}:8000/metrics", trust_env=False).text
+        families = text_string_to_metric_families(text)
+        return sum(sample.value for family in families for sample in family.samples if sample.name == name)
+
+    def evict(self, pod, query=""):
+        """As a drain does. Returns whether the disruption budget allows it."""
+        name = pod["metadata"]["name"]
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
+        path = f"/api/v1/namespaces/{self.namespace.name}/pods/{name}/eviction{query}"
+        try:
+            run("kubectl", "create", "--raw", path, "--filename=-", stdin=json.dumps(eviction))
+        except ClusterError as refusal:
+            assert "disruption budget" in str(refusal)
+            return False
+        return True
+
+    def kill_engine(self):
+        self.namespace.kubectl("exec", self.pod()["metadata"]["name"], "--", "python", "-c", _KILL_CORE)
+
+    @contextmanager
+    def under_load(self, request, clients=1, pause=1):
+        """Repeats a request while the block runs. The list gains each result, or its exception."""
+        results, done = [], threading.Event()
+
+        def repeat():
+            while not done.wait(pause):
+                try:
+                    results.append(request())
+                except (openai.OpenAIError, httpx.HTTPError) as error:
+                    results.append(error)
+
+        with ThreadPoolExecutor(clients) as pool:
+            running = [pool.submit(repeat) for _ in range(clients)]
+            try:
+                yield results
+            finally:
+                done.set()
+        for client in running:
+            client.result()
 
     def url(self):
         return f"http://{self.namespace.get('service', self.name)['spec']['clusterIP']}:8000"

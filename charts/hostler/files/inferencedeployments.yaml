@@ -28,6 +28,10 @@ spec:
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].status
       priority: 0
+    - name: Qualified
+      type: string
+      jsonPath: .status.conditions[?(@.type=="Qualified")].status
+      priority: 0
     - name: Desired
       type: integer
       jsonPath: .spec.replicas
@@ -67,7 +71,7 @@ spec:
           message: 'metadata.name: must be at most 40 lower-case letters, digits and hyphens, and start with a letter'
         properties:
           spec:
-            description: What to serve, and how. A change to anything but replicas and rollout makes a new revision.
+            description: What to serve, and how. A change to what a pod runs makes a new revision.
             required:
             - model
             type: object
@@ -178,9 +182,21 @@ spec:
                   rule: '!has(self.requests) || self.requests.all(name, !name.startsWith(''nvidia.com/'') || (has(self.limits)
                     && name in self.limits))'
                 - fieldPath: .limits
-                  message: nvidia.com/gpu must be 0 or 1, since a replica runs on one device
-                  rule: '!has(self.limits) || !(''nvidia.com/gpu'' in self.limits) || string(self.limits[''nvidia.com/gpu''])
-                    in [''0'', ''1'']'
+                  message: must ask for one NVIDIA device at most, since a replica runs on one
+                  rule: '!has(self.limits) || self.limits.all(name, !name.startsWith(''nvidia.com/'') || string(self.limits[name])
+                    in [''0'', ''1'']) && self.limits.filter(name, name.startsWith(''nvidia.com/'') && string(self.limits[name])
+                    == ''1'').size() <= 1'
+                - fieldPath: .limits.memory
+                  message: must be at least 1Mi
+                  rule: '!self.?limits.memory.hasValue() || !quantity(string(self.limits[''memory''])).isLessThan(quantity(''1Mi''))'
+                - fieldPath: .limits
+                  message: may name only cpu, memory, ephemeral-storage, hugepages, NVIDIA GPUs and devices that are no GPU
+                  rule: '!has(self.limits) || self.limits.all(name, name in [''cpu'', ''memory'', ''ephemeral-storage''] ||
+                    name.startsWith(''hugepages-'') || name.startsWith(''nvidia.com/'') || name.contains(''/'') && !name.contains(''gpu''))'
+                - fieldPath: .requests
+                  message: may name only cpu, memory, ephemeral-storage, hugepages, NVIDIA GPUs and devices that are no GPU
+                  rule: '!has(self.requests) || self.requests.all(name, name in [''cpu'', ''memory'', ''ephemeral-storage'']
+                    || name.startsWith(''hugepages-'') || name.startsWith(''nvidia.com/'') || name.contains(''/'') && !name.contains(''gpu''))'
                 properties:
                   limits:
                     additionalProperties:
@@ -404,6 +420,13 @@ spec:
                 - fieldPath: .labels
                   message: must not start with hostler.dev/, which marks Hostler's own labels
                   rule: '!has(self.labels) || self.labels.all(key, !key.startsWith(''hostler.dev/''))'
+                - fieldPath: .volumes
+                  message: must not repeat a name
+                  rule: '!has(self.volumes) || self.volumes.all(a, self.volumes.exists_one(b, a.name == b.name))'
+                - fieldPath: .volumeMounts
+                  message: must keep out of /etc/hostler/ and /var/lib/hostler/, where Hostler mounts its own
+                  rule: '!has(self.volumeMounts) || self.volumeMounts.all(mount, ![''/etc/hostler/'', ''/var/lib/hostler/''].exists(folder,
+                    (mount.mountPath + ''/'').startsWith(folder)))'
                 properties:
                   image:
                     maxLength: 1024
@@ -513,6 +536,8 @@ spec:
                     type: array
                   labels:
                     additionalProperties:
+                      maxLength: 63
+                      pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
                       type: string
                     description: Labels of the pods.
                     maxProperties: 64
@@ -525,6 +550,8 @@ spec:
                     type: object
                   nodeSelector:
                     additionalProperties:
+                      maxLength: 63
+                      pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
                       type: string
                     description: Labels that a node must have.
                     maxProperties: 64
@@ -1103,6 +1130,10 @@ spec:
                     description: Taints that the pods tolerate. A pod that asks for a GPU also tolerates nvidia.com/gpu.
                     items:
                       type: object
+                      x-kubernetes-validations:
+                      - fieldPath: .value
+                        message: cannot be set when operator is Exists
+                        rule: self.?operator.orValue('') != 'Exists' || self.?value.orValue('') == ''
                       properties:
                         key:
                           type: string
@@ -1426,6 +1457,195 @@ spec:
                     maxLength: 32
                     pattern: ^([1-9][0-9]*(ms|s|m|h))([0-9]+(ms|s|m|h))*$
                     type: string
+                  approval:
+                    description: Manual holds a rollout that would stop the last serving replica until `hostler approve`.
+                    enum:
+                    - Automatic
+                    - Manual
+                    type: string
+              qualification:
+                type: object
+                description: What a revision must prove before it takes traffic.
+                properties:
+                  enabled:
+                    description: 'False lets a revision serve as soon as it is ready. Default: true.'
+                    type: boolean
+                  needles:
+                    description: 'Tests retrieval from long prompts. Default: not run.'
+                    required:
+                    - tokens
+                    type: object
+                    properties:
+                      tokens:
+                        description: Lengths of the text, in the server's tokens. One that passes the context is cut to just
+                          under it.
+                        items:
+                          maximum: 16777216
+                          minimum: 256
+                          type: integer
+                        maxItems: 16
+                        minItems: 1
+                        type: array
+                  performance:
+                    description: Short, the default, times one prefill and two decodes. Full repeats more lengths and concurrencies.
+                    enum:
+                    - Short
+                    - Full
+                    type: string
+                  cases:
+                    description: A ConfigMap key that holds your own cases, as JSON Lines.
+                    required:
+                    - name
+                    - key
+                    type: object
+                    properties:
+                      name:
+                        description: Its name.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                      key:
+                        description: The key that holds the value.
+                        maxLength: 253
+                        pattern: ^[-._a-zA-Z0-9]+$
+                        type: string
+                  baseline:
+                    description: A ConfigMap key that holds a record from `hostler verify`, to compare a first revision with.
+                    required:
+                    - name
+                    - key
+                    type: object
+                    properties:
+                      name:
+                        description: Its name.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                      key:
+                        description: The key that holds the value.
+                        maxLength: 253
+                        pattern: ^[-._a-zA-Z0-9]+$
+                        type: string
+                  floors:
+                    description: The least that a revision must reach, with or without one to compare it with.
+                    type: object
+                    properties:
+                      arithmetic:
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                        description: Score on sums and products.
+                      factual:
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                        description: Score on common knowledge.
+                      instruction:
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                        description: Score on following an instruction to the letter.
+                      strictJson:
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                        description: Score on the answer inside strict JSON. The JSON itself must always be valid.
+                      tools:
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                        description: Score on calling the right tool with the right arguments.
+                      needles:
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                        description: Share of the needles found, over all lengths.
+                      degeneration:
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                        description: Share of answers that neither loop nor run away.
+                      cases:
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                        description: Score on your own cases.
+                      prefillTokensPerSecond:
+                        minimum: 0
+                        type: number
+                        description: Speed of the longest cold prefill that is measured.
+                      decodeTokensPerSecond:
+                        minimum: 0
+                        type: number
+                        description: Speed of one sequence's decode.
+                      acceptanceLength:
+                        minimum: 1
+                        type: number
+                        description: Mean tokens that a speculative step yields.
+                  ceilings:
+                    description: The most that a revision may reach, with or without one to compare it with.
+                    type: object
+                    properties:
+                      bitsPerByte:
+                        exclusiveMinimum: true
+                        type: number
+                        description: Surprise at a fixed English text. Sound models stay near 1; broken weights give several.
+                        minimum: 0
+                  tolerances:
+                    description: How far a revision may fall behind the last good one.
+                    type: object
+                    properties:
+                      score:
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                        description: 'Fall of a score. Default: 0.02, or one item where that is more and the gate has six
+                          or more.'
+                      bitsPerByte:
+                        description: 'Rise of bits per byte, as a share. Default: 0.03.'
+                        minimum: 0
+                        type: number
+                      speed:
+                        maximum: 1
+                        minimum: 0
+                        type: number
+                        description: 'Fall of any speed, as a share. Default: speeds are recorded and not compared.'
+                      consistency:
+                        exclusiveMinimum: true
+                        type: number
+                        description: 'Median change in log-probability between cold, cached and batched runs. Default: 0.25,
+                          and 0.01 in float32.'
+                        minimum: 0
+                  requestTimeout:
+                    description: 'How long one request of a gate may take. Default: 10m.'
+                    maxLength: 32
+                    pattern: ^([1-9][0-9]*(ms|s|m|h))([0-9]+(ms|s|m|h))*$
+                    type: string
+                  canary:
+                    required:
+                    - interval
+                    type: object
+                    description: 'Checks each serving replica again and again, and restarts one that has gone wrong. Default:
+                      off.'
+                    properties:
+                      interval:
+                        description: The time between two checks of a replica.
+                        maxLength: 32
+                        pattern: ^([1-9][0-9]*(ms|s|m|h))([0-9]+(ms|s|m|h))*$
+                        type: string
+              remediation:
+                type: object
+                description: Whether the operator may mend a fault with settings that cost no quality.
+                properties:
+                  enabled:
+                    description: 'Whether to try smaller settings after a lack of memory or a preemption storm. Default: false.'
+                    type: boolean
+                  allowDowntime:
+                    description: Whether a step may stop the last serving replica. By default such a step is only offered.
+                    type: boolean
+              paused:
+                description: True makes the operator change nothing, until it is false again. It still reports.
+                type: boolean
           status:
             description: What the operator last saw.
             type: object
@@ -1451,12 +1671,18 @@ spec:
               selector:
                 type: string
                 description: The label selector of the pods, for autoscalers.
-              targetRevision:
+              specRevision:
                 type: string
                 description: The revision that the spec asks for.
+              targetRevision:
+                type: string
+                description: 'The revision to reach: that of the spec, unless remedies or a rollback replace it.'
               currentRevision:
                 type: string
                 description: The last revision that served alone. A failed rollout returns to it.
+              previousRevision:
+                type: string
+                description: The current revision before that. `hostler rollback` returns to it.
               failedRevision:
                 required:
                 - name
@@ -1474,6 +1700,98 @@ spec:
                   message:
                     description: Why, for a person.
                     type: string
+                  terms:
+                    type: string
+                    description: A hash of the settings that it was judged by. When they change, it is tried again.
+              verdict:
+                required:
+                - revision
+                - outcome
+                - message
+                type: object
+                description: The verdict on the target revision. `hostler status` shows its evidence.
+                properties:
+                  revision:
+                    description: The revision that was judged.
+                    type: string
+                  outcome:
+                    description: Promoted means that a user let it serve, whatever the gates say.
+                    enum:
+                    - Pass
+                    - Fail
+                    - NotComparable
+                    - Promoted
+                    type: string
+                  message:
+                    description: Why, with numbers.
+                    type: string
+                  gate:
+                    type: string
+                    description: The first gate that failed.
+                  baseline:
+                    type: string
+                    description: The revision that it was compared with.
+              remedies:
+                description: Settings that remediation has laid over the spec, in the order it tried them.
+                items:
+                  required:
+                  - field
+                  - value
+                  - reason
+                  - basis
+                  - specRevision
+                  type: object
+                  properties:
+                    field:
+                      description: The field of the spec that is overridden.
+                      type: string
+                    value:
+                      description: What it is set to. A size is in bytes.
+                      type: integer
+                    reason:
+                      description: The fault that called for it.
+                      type: string
+                    basis:
+                      description: A hash of that field and of the model and resources. When they change, the remedy is dropped.
+                      type: string
+                    specRevision:
+                      description: What the spec asked for when the remedy was chosen.
+                      type: string
+                type: array
+              vitals:
+                type: object
+                description: The serving replicas over the last five minutes. It is written only when it changes markedly.
+                properties:
+                  prefixHitPercent:
+                    type: integer
+                    description: Of the prompt tokens that were looked up on the device, those that were found.
+                  externalHitPercent:
+                    type: integer
+                    description: Of the prompt tokens that were looked up in the tiers, those that were restored.
+                  preemptions:
+                    description: Sequences that gave up their blocks.
+                    type: integer
+                  ooms:
+                    description: Allocations that failed in a step.
+                    type: integer
+                  restarts:
+                    description: Restarts of an engine inside its container.
+                    type: integer
+                  kvCacheUsagePercent:
+                    description: The peak of the fullest replica.
+                    type: integer
+                  running:
+                    description: The most sequences that ran at once on one replica.
+                    type: integer
+                  waiting:
+                    description: The longest queue of one replica.
+                    type: integer
+                  promptTokensPerSecond:
+                    description: The mean, over all replicas together.
+                    type: integer
+                  generationTokensPerSecond:
+                    description: The mean, over all replicas together.
+                    type: integer
               warmSlot:
                 type: integer
                 description: The slot of the serving replica that was stopped last. The next replica takes over its storage.
@@ -1488,7 +1806,7 @@ spec:
                 type: string
                 description: The commit of an hf:// source to which that revision is pinned.
               conditions:
-                description: Ready, Progressing and Degraded.
+                description: Ready, Progressing, Qualified and Degraded.
                 items:
                   required:
                   - type
@@ -1500,7 +1818,7 @@ spec:
                   type: object
                   properties:
                     type:
-                      description: Ready, Progressing or Degraded.
+                      description: Ready, Progressing, Qualified or Degraded.
                       type: string
                     status:
                       description: Whether the condition holds.

@@ -37,6 +37,7 @@ spec:
           args:
             - --defaults=/etc/hostler/defaults/defaults.yaml
             - --health-port=8080
+            - --metrics-port=8081
             - --log-level={{ .Values.logLevel }}
             {{- range .Values.namespaces | uniq }}
             - --namespace={{ . }}

@@ -37,10 +37,14 @@ rules:
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [get, list, watch, create, patch]
-  # The patch sets the serving label.
+  # The patch sets the serving label, and a pod that fails its canary is deleted.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, watch, patch]
+    verbs: [list, watch, patch, delete]
+  # Qualification audits a candidate's log, and calls it with a key from auth.secretRef.
+  - apiGroups: [""]
+    resources: [pods/log, secrets]
+    verbs: [get]
   # A refused pod and a failed mount show only in events.
   - apiGroups: [""]
     resources: [events]

@@ -12,6 +12,8 @@ from hostler_api.schema import Schema
 from hostler_api.spec.scheduling import Affinity, Toleration
 from hostler_api.spec.volumes import Volume, VolumeMount
 
+_OWN_FOLDERS = ["/etc/hostler/", "/var/lib/hostler/"]
+
 
 class KeySelector(KeyReference):
     optional: bool | None = None
@@ -66,6 +68,7 @@ class Proxy(Schema):
     """Hosts, domains and networks to reach directly."""
 
 
+LabelValue = Annotated[str, Field(pattern=r"^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$", max_length=63)]
 UserId = Annotated[int, Field(ge=1, le=2**31 - 1)]
 
 
@@ -80,11 +83,11 @@ class PodSettings(RuledSchema):
     """Secrets with which to pull the image."""
     env: list[EnvVar] = Field(default=[], max_length=256)
     """Environment variables of the engine. They replace any of the same name."""
-    labels: dict[str, str] = Field(default={}, max_length=64)
+    labels: dict[str, LabelValue] = Field(default={}, max_length=64)
     """Labels of the pods."""
     annotations: dict[str, str] = Field(default={}, max_length=64)
     """Annotations of the pods."""
-    node_selector: dict[str, str] = Field(default={}, max_length=64)
+    node_selector: dict[str, LabelValue] = Field(default={}, max_length=64)
     """Labels that a node must have."""
     affinity: Affinity | None = None
     """Nodes to run on, and pods to run near or away from. It replaces the chart's."""
@@ -117,5 +120,20 @@ class PodSettings(RuledSchema):
             "must not start with hostler.dev/, which marks Hostler's own labels",
             "!has(self.labels) || self.labels.all(key, !key.startsWith('hostler.dev/'))",
             lambda pod: not any(key.startswith("hostler.dev/") for key in pod.labels),
+        ),
+        Rule(
+            "volumes",
+            "must not repeat a name",
+            "!has(self.volumes) || self.volumes.all(a, self.volumes.exists_one(b, a.name == b.name))",
+            lambda pod: len({volume.name for volume in pod.volumes}) == len(pod.volumes),
+        ),
+        Rule(
+            "volumeMounts",
+            f"must keep out of {' and '.join(_OWN_FOLDERS)}, where Hostler mounts its own",
+            "!has(self.volumeMounts) || self.volumeMounts.all(mount, "
+            f"!{_OWN_FOLDERS}.exists(folder, (mount.mountPath + '/').startsWith(folder)))",
+            lambda pod: (
+                not any(f"{mount.mount_path}/".startswith(tuple(_OWN_FOLDERS)) for mount in pod.volume_mounts)
+            ),
         ),
     )

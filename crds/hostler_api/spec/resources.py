@@ -10,10 +10,29 @@ from hostler_api.rules import Rule, RuledSchema
 
 GPU = "nvidia.com/gpu"
 _GPU_PREFIX = "nvidia.com/"  # MIG slices and shared GPUs have names of their own.
+_STANDARD = ["cpu", "memory", "ephemeral-storage"]
+_MEMORY_LIMIT = "self.limits['memory']"
 
 
 def _cel_quantity(expression: str) -> str:
     return f"quantity(string({expression}))"
+
+
+def _known_names(field: str) -> Rule:
+    """A pod that holds another maker's GPU would run on the CPU, and one with a misspelt limit has none."""
+    return Rule(
+        field,
+        f"may name only {', '.join(_STANDARD)}, hugepages, NVIDIA GPUs and devices that are no GPU",
+        f"!has(self.{field}) || self.{field}.all(name, name in {_STANDARD} || "
+        "name.startsWith('hugepages-') || "
+        f"name.startsWith('{_GPU_PREFIX}') || name.contains('/') && !name.contains('gpu'))",
+        lambda resources: all(
+            name in _STANDARD
+            or name.startswith(("hugepages-", _GPU_PREFIX))
+            or ("/" in name and "gpu" not in name)
+            for name in getattr(resources, field)
+        ),
+    )
 
 
 class Resources(RuledSchema):
@@ -46,12 +65,27 @@ class Resources(RuledSchema):
         ),
         Rule(
             "limits",
-            f"{GPU} must be 0 or 1, since a replica runs on one device",
-            f"!has(self.limits) || !('{GPU}' in self.limits) || string(self.limits['{GPU}']) in ['0', '1']",
-            lambda resources: str(resources.limits.get(GPU, 0)) in ("0", "1"),
+            "must ask for one NVIDIA device at most, since a replica runs on one",
+            f"!has(self.limits) || self.limits.all(name, !name.startsWith('{_GPU_PREFIX}') || "
+            "string(self.limits[name]) in ['0', '1']) && "
+            f"self.limits.filter(name, name.startsWith('{_GPU_PREFIX}') && "
+            "string(self.limits[name]) == '1').size() <= 1",
+            lambda resources: [str(count) for count in resources.gpus if str(count) != "0"] in ([], ["1"]),
         ),
+        Rule(
+            "limits.memory",
+            "must be at least 1Mi",
+            f"!self.?limits.memory.hasValue() || !{_cel_quantity(_MEMORY_LIMIT)}.isLessThan(quantity('1Mi'))",
+            lambda resources: to_number(resources.limits.get("memory", 2**20)) >= 2**20,
+        ),
+        _known_names("limits"),
+        _known_names("requests"),
     )
 
     @property
+    def gpus(self) -> list[int | str]:
+        return [count for name, count in self.limits.items() if name.startswith(_GPU_PREFIX)]
+
+    @property
     def has_gpu(self) -> bool:
-        return any(name.startswith(_GPU_PREFIX) and to_number(count) for name, count in self.limits.items())
+        return any(map(to_number, self.gpus))

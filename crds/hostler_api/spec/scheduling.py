@@ -1,14 +1,15 @@
 # SPDX-License-Identifier: Apache-2.0
 """Kubernetes' tolerations and affinities, spelt out so that a misspelt field is refused."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
+from hostler_api.rules import Rule, RuledSchema
 from hostler_api.schema import Schema
 
 
-class Toleration(Schema):
+class Toleration(RuledSchema):
     key: str | None = None
     """The taint's key. With none, every taint matches."""
     operator: Literal["Equal", "Exists"] | None = None
@@ -19,6 +20,15 @@ class Toleration(Schema):
     """The taint's effect. With none, every effect matches."""
     toleration_seconds: int | None = None
     """How long the pod stays on a node with a NoExecute taint. Default: for ever."""
+
+    rules: ClassVar = (
+        Rule(
+            "value",
+            "cannot be set when operator is Exists",
+            "self.?operator.orValue('') != 'Exists' || self.?value.orValue('') == ''",
+            lambda toleration: toleration.operator != "Exists" or not toleration.value,
+        ),
+    )
 
 
 class Requirement(Schema):

@@ -4,6 +4,7 @@
 import json
 from http import HTTPStatus
 from typing import Any
+from urllib.parse import quote
 
 from kubernetes.aio.client import ApiClient
 
@@ -20,6 +21,7 @@ CHILD_KINDS = {
     "StatefulSet": ("apps/v1", "statefulsets"),
 }
 _KINDS = CHILD_KINDS | {
+    "Secret": ("v1", "secrets"),
     "Event": ("v1", "events"),
     deployment.KIND: (deployment.API_VERSION, deployment.PLURAL),
 }
@@ -49,6 +51,10 @@ class Api:
         found = await self._request("GET", _path(kind, namespace), **query)
         return [{"kind": kind, **item} for item in found["items"]]
 
+    async def read_log(self, pod: Manifest, **query: str) -> str:
+        content = await self._send("GET", f"{_path_of(pod)}/log", None, "json", query)
+        return content.decode(errors="replace")
+
     async def create(self, item: Manifest) -> Manifest:
         return await self._request("POST", _path(item["kind"], item["metadata"]["namespace"]), item)
 
@@ -73,20 +79,23 @@ class Api:
     async def _request(
         self, method: str, path: str, body: Any = None, media: str = "json", **query: str
     ) -> Manifest:
+        answer: Manifest = json.loads(await self._send(method, path, body, media, query))
+        return answer
+
+    async def _send(self, method: str, path: str, body: Any, media: str, query: dict[str, str]) -> bytes:
         request = await self._client.param_serialize(
             method,
             path,
             query_params=list(query.items()),
-            header_params={"Accept": "application/json", "Content-Type": f"application/{media}"},
+            header_params={"Accept": "application/json, */*", "Content-Type": f"application/{media}"},
             body=body,
             auth_settings=["BearerToken"],
         )
         response = await self._client.call_api(*request, _request_timeout=_TIMEOUT_SECONDS)
-        content = await response.read()
+        content: bytes = await response.read()
         if response.status >= HTTPStatus.BAD_REQUEST:
             raise ApiError(response.status, _message(content))
-        answer: Manifest = json.loads(content)
-        return answer
+        return content
 
 
 def _message(content: bytes) -> str:
@@ -99,6 +108,7 @@ def _message(content: bytes) -> str:
 def _path(kind: str, namespace: str | None, name: str | None = None) -> str:
     api_version, plural = _KINDS[kind]
     root = "apis" if "/" in api_version else "api"
+    namespace, name = (part and quote(part, safe="") for part in (namespace, name))
     return "/" + "/".join(
         filter(None, [root, api_version, namespace and f"namespaces/{namespace}", plural, name])
     )

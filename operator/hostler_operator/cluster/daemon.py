@@ -6,69 +6,55 @@ Only `on.event` handlers are used: the others would add finalizers and annotatio
 
 import asyncio
 import logging
-import os
-from functools import partial
 from http import HTTPStatus
 from typing import Any
 
-import aiohttp
 import kopf
-import yaml
-from kubernetes.aio import client, config
 
 from hostler_api import deployment
 from hostler_api.defaults import Defaults
 from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
 from hostler_operator.cluster.api import CHILD_KINDS, Api, ApiError
-from hostler_operator.cluster.reconciler import reconcile
+from hostler_operator.cluster.connection import connect
+from hostler_operator.cluster.reconciler import Reconciler
 from hostler_operator.cluster.work_queue import WorkQueue
+from hostler_operator.health.exporter import Exporter
 from hostler_operator.resources.metadata import DEPLOYMENT_LABEL
 
 _WATCH_SECONDS = 300  # A watch can go silent without closing, so each one is renewed.
 _log = logging.getLogger(__name__)
 
 
-def run(namespaces: list[str], defaults: Defaults, health_port: int | None, log_level: str) -> None:
+def run(
+    namespaces: list[str],
+    defaults: Defaults,
+    health_port: int | None,
+    metrics_port: int | None,
+    log_level: str,
+) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
     logging.getLogger("hostler_operator").setLevel(log_level)
-    asyncio.run(_operate(namespaces, defaults, health_port))
+    exporter = Exporter()
+    if metrics_port is not None:
+        exporter.serve(metrics_port)
+    asyncio.run(_operate(namespaces, defaults, health_port, exporter))
 
 
-async def _operate(namespaces: list[str], defaults: Defaults, health_port: int | None) -> None:
-    async with client.ApiClient(await _load_credentials()) as connection:
-        api = Api(connection)
+async def _operate(
+    namespaces: list[str], defaults: Defaults, health_port: int | None, exporter: Exporter
+) -> None:
+    async with connect() as api, Reconciler(api, defaults, exporter) as reconciler:
         await _check_access(api, namespaces)
-        queue = WorkQueue(partial(reconcile, api, defaults))
         _log.info("Watching %s", ", ".join(namespaces) or "every namespace")
-        try:
-            await kopf.operator(
-                registry=_handlers(queue),
-                settings=_settings(),
-                standalone=True,
-                clusterwide=not namespaces,
-                namespaces=namespaces,
-                liveness_endpoint=f"http://0.0.0.0:{health_port}/healthz" if health_port else None,
-            )
-        finally:
-            await queue.close()
-
-
-async def _load_credentials() -> client.Configuration:
-    credentials = client.Configuration()
-    try:
-        if "KUBERNETES_SERVICE_HOST" in os.environ:
-            config.load_incluster_config(client_configuration=credentials)
-        else:
-            await config.load_kube_config(client_configuration=credentials)
-    except (config.ConfigException, OSError, TypeError, yaml.YAMLError) as error:  # TypeError: an empty file.
-        # A YAML error quotes the line, which may hold a credential.
-        cause = (
-            error if isinstance(error, config.ConfigException | OSError) else "the file is not a kubeconfig"
+        await kopf.operator(
+            registry=_handlers(reconciler.queue),
+            settings=_settings(),
+            standalone=True,
+            clusterwide=not namespaces,
+            namespaces=namespaces,
+            liveness_endpoint=f"http://0.0.0.0:{health_port}/healthz" if health_port else None,
         )
-        message = f"No cluster is configured ({cause}). Set KUBECONFIG."
-        raise HostlerError(Reason.INVALID_CONFIG, message) from None
-    return credentials
 
 
 async def _check_access(api: Api, namespaces: list[str]) -> None:
@@ -78,11 +64,10 @@ async def _check_access(api: Api, namespaces: list[str]) -> None:
         for namespace in scopes:
             await api.find(deployment.KIND, namespace, limit="1")
     except ApiError as error:
-        missing = "The CRD is not installed. Install the chart, or apply crds/inferencedeployments.yaml."
-        message = missing if error.status == HTTPStatus.NOT_FOUND else str(error)
+        if error.status != HTTPStatus.NOT_FOUND:
+            raise
+        message = "The CRD is not installed. Install the chart, or apply crds/inferencedeployments.yaml."
         raise HostlerError(Reason.INVALID_CONFIG, message) from None
-    except (aiohttp.ClientError, TimeoutError) as error:
-        raise HostlerError(Reason.INVALID_CONFIG, f"Cannot reach the API server: {error}") from None
 
 
 def _settings() -> kopf.OperatorSettings:

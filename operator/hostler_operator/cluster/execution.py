@@ -3,7 +3,13 @@
 
 from hostler_api.reasons import Reason
 from hostler_operator.cluster.writer import Writer
-from hostler_operator.resources.metadata import SERVING_LABEL, Manifest, labels_of, name_of
+from hostler_operator.resources.metadata import (
+    QUARANTINE_ANNOTATION,
+    SERVING_LABEL,
+    Manifest,
+    labels_of,
+    name_of,
+)
 from hostler_operator.resources.replica import claims, replica_name, stateful_set
 from hostler_operator.resources.revision import Revision, config_map
 from hostler_operator.resources.service import disruption_budget, service
@@ -22,7 +28,9 @@ class Execution:
     async def run(self, seen: Observation, plan: Plan) -> None:
         was_settled = seen.current is not None
         await self._ensure(service(self._owner), is_repair=was_settled)
-        stuck = sum(replica.fault is not None for replica in plan.kept)
+        stuck = sum(
+            bool(replica.fault and (replica.fault.blocked or replica.fault.final)) for replica in plan.kept
+        )
         await self._ensure(disruption_budget(self._owner, stuck))
         running = {replica.revision for replica in plan.kept}
         for name in sorted((running | {plan.wanted}) & self._revisions.keys()):
@@ -46,9 +54,14 @@ class Execution:
 
     async def _maintain(self, replica: Replica, admit: bool) -> None:
         name, admitted = replica_name(replica.revision, replica.slot), replica.admitted or admit
+        live = self._children.stateful_set_of(replica)
+        if admit and QUARANTINE_ANNOTATION in live["metadata"].get(
+            "annotations", {}
+        ):  # The canary is off now.
+            await self._writer.api.merge(live, {"metadata": {"annotations": {QUARANTINE_ANNOTATION: None}}})
         if revision := self._revisions.get(replica.revision):
             await self._ensure_replica(revision, replica.slot, admitted, is_repair=not admit)
-        pod = self._children.pod_of(self._children["StatefulSet"][name])
+        pod = self._children.pod_of(live)
         label = "true" if admitted else None
         if pod is not None and labels_of(pod).get(SERVING_LABEL) != label:
             patch = {"metadata": {"uid": pod["metadata"]["uid"], "labels": {SERVING_LABEL: label}}}
@@ -78,7 +91,7 @@ class Execution:
         revisions = [revision for name, revision in self._revisions.items() if name in in_use]
         busy = {replica.slot for replica in plan.kept} | {start.slot for start in plan.starts}
         for item in [
-            *retention.expired_revisions(self._children, in_use),
+            *retention.expired_revisions(self._children, in_use, self._writer.status.previous_revision),
             *retention.spare_claims(self._owner, self._children, revisions, busy),
         ]:
             await self._writer.api.delete(item)

@@ -11,16 +11,27 @@ from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
 from hostler_api.status import DeploymentStatus
 from hostler_operator.cluster.api import Api, ApiError
+from hostler_operator.health.exporter import Exporter
 from hostler_operator.resources.comparison import first_difference
+from hostler_operator.resources.dossier import empty_dossier
 from hostler_operator.resources.metadata import Manifest, Owner, name_of
+from hostler_operator.rollout.conditions import timestamp
 from hostler_operator.rollout.observation import Children
-from hostler_operator.rollout.status import timestamp
 
+_MILESTONES = {
+    Reason.SETTLED,
+    Reason.ROLLED_BACK,
+    Reason.AWAITING_APPROVAL,
+    Reason.PAUSED,
+    Reason.QUALIFIED,
+    Reason.PROMOTED,
+}
 _log = logging.getLogger(__name__)
 
 
 class Writer:
-    def __init__(self, api: Api, owner: Owner, status: DeploymentStatus) -> None:
+    def __init__(self, api: Api, owner: Owner, status: DeploymentStatus, exporter: Exporter) -> None:
+        self._exporter = exporter
         self.api = api
         self.owner = owner
         self.status = status
@@ -43,12 +54,19 @@ class Writer:
             await self.record(Reason.DRIFT_REPAIRED, f"Restored {kind} {name}, which {change}.")
         return written
 
+    async def file(self, revision: str, entries: Manifest) -> None:
+        """Adds to a revision's dossier. Passes and measurements both do, each with its own keys."""
+        dossier = empty_dossier(self.owner, revision)
+        await self.ensure(dossier, Children({}))
+        await self.api.merge(dossier, entries)
+
     async def record(self, reason: str, message: str, warning: bool = False) -> None:
         _log.log(
             logging.WARNING if warning else logging.INFO,
             "%s/%s %s: %s",
             *(self.owner.namespace, self.owner.name, reason, message),
         )
+        self._exporter.count_event(self.owner.namespace, self.owner.name, reason)
         now = timestamp(datetime.now(UTC))
         event = {
             "apiVersion": "v1",
@@ -78,7 +96,7 @@ class Writer:
         self.status = status
         for item in status.conditions:
             is_fault = item.type == "Degraded" and item.status == "True"
-            is_milestone = item.reason in (Reason.SETTLED, Reason.ROLLED_BACK)
+            is_milestone = item.reason in _MILESTONES
             if (is_fault or is_milestone) and (item.type, item.reason) not in known:
                 await self.record(item.reason, item.message, warning=is_fault)
 

@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """From a pod's status and its latest event to the cause, in words that a condition can carry."""
 
+import re
+from collections.abc import Set
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -13,8 +15,9 @@ from hostler_operator.resources.metadata import Manifest
 _IMAGE_FAULTS = {"ErrImagePull", "ErrImageNeverPull", "ImagePullBackOff", "InvalidImageName"}
 _SETUP_FAULTS = {"CreateContainerConfigError", "CreateContainerError", "RunContainerError"}
 # The words of the scheduler and of quota admission for what another pod's end can cure.
-_LACK_OF_ROOM = ("Insufficient ", "Too many pods", "anti-affinity", "exceeded quota")
+_CROWDING = ("Too many pods", "anti-affinity", "exceeded quota")
 _PINNED_BY_VOLUME = ("PersistentVolume's node affinity", "volume node affinity conflict")
+CRASHES_IN_A_LOOP = 2
 _DOWNLOAD_ATTEMPTS = 3
 _LONGEST_MESSAGE = 900
 
@@ -30,7 +33,14 @@ class Fault:
 
     @property
     def lacks_room(self) -> bool:
-        return self.blocked and any(words in self.message for words in _LACK_OF_ROOM)
+        return self.blocked and any(words in self.message for words in ("Insufficient ", *_CROWDING))
+
+    def is_cured_by_freeing(self, resources: Set[str]) -> bool:
+        """Whether the end of a pod that holds these can make room. It cannot for a misspelt device."""
+        scarce = {name.rstrip(".") for name in re.findall(r"Insufficient ([\w./-]+)", self.message)}
+        if not self.lacks_room or any("/" in name for name in scarce - resources):
+            return False
+        return bool(scarce & resources) or any(words in self.message for words in _CROWDING)
 
     @property
     def pinned_by_volume(self) -> bool:
@@ -58,6 +68,8 @@ def diagnose(pod: Manifest | None, event: Manifest | None) -> Fault | None:
     warning = event["message"] if event and event.get("type") == "Warning" else None
     if pod is None:
         return _blocked(Reason.POD_REFUSED, warning) if warning else None
+    if disruption := _disruption(pod):
+        return disruption
     if is_ready(pod) or "deletionTimestamp" in pod["metadata"]:
         return None
     scheduling = condition_of(pod, "PodScheduled")
@@ -71,6 +83,16 @@ def diagnose(pod: Manifest | None, event: Manifest | None) -> Fault | None:
 
 def _containers(pod: Manifest) -> list[Manifest]:
     return [*pod["status"].get("initContainerStatuses", []), *pod["status"].get("containerStatuses", [])]
+
+
+def _disruption(pod: Manifest) -> Fault | None:
+    cause = condition_of(pod, "DisruptionTarget")
+    if cause.get("status") != "True":
+        return None
+    told = str(cause.get("message", cause["reason"]))[:_LONGEST_MESSAGE].removesuffix(".")
+    if cause["reason"] == "PreemptionByScheduler":
+        return Fault(Reason.POD_PREEMPTED, f"{told}. To prevent it, set pod.priorityClassName.")
+    return Fault(Reason.POD_EVICTED, f"{told}. Another pod takes its place.")
 
 
 def _blocked(reason: Reason, message: str) -> Fault:
@@ -88,7 +110,15 @@ def _diagnose_container(pod: Manifest, container: Manifest) -> Fault | None:
     if container.get("started") or container.get("ready"):
         return None
     ended = container["state"].get("terminated") or container.get("lastState", {}).get("terminated")
-    return _diagnose_exit(pod["spec"]["containers"][0], ended, container["restartCount"]) if ended else None
+    if not ended:
+        return None
+    restarts = container["restartCount"]
+    fault = _diagnose_exit(pod["spec"]["containers"][0], ended, restarts)
+    if fault.reason == Reason.ENGINE_CRASHED and restarts >= CRASHES_IN_A_LOOP:
+        return Fault(
+            Reason.CRASH_LOOP, f"The container has restarted {restarts} times. {fault.message}", final=True
+        )
+    return fault
 
 
 def _diagnose_exit(engine: Manifest, ended: Manifest, restarts: int) -> Fault:

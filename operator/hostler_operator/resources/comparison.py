@@ -9,6 +9,7 @@ from hostler_api.quantity import to_number
 
 _QUANTITY_MAPS = {"limits", "requests"}
 _QUANTITY_FIELDS = {"size", "sizeLimit"}
+_KEPT_EMPTY = {"affinity"}  # An empty one drops the chart's.
 _FREE_TEXT_MAPS = {"annotations", "labels", "matchLabels", "nodeSelector", "volumeAttributes"}
 # The API server replaces these maps whole, so a key that someone added is ours to remove.
 _ATOMIC_MAPS = {"selector", "nodeSelector"}
@@ -29,7 +30,9 @@ def first_difference(wanted: Any, live: Any) -> str | None:
 def _canonical(value: Any, key: str = "", parent: str = "") -> Any:
     if isinstance(value, dict):
         fields = {name: _canonical(item, name, key) for name, item in value.items()}
-        return {name: item for name, item in fields.items() if item not in (None, [], {})}
+        return {
+            name: item for name, item in fields.items() if item not in (None, [], {}) or name in _KEPT_EMPTY
+        }
     if isinstance(value, list):
         return [_canonical(item) for item in value]
     if parent in _QUANTITY_MAPS or (key in _QUANTITY_FIELDS and parent not in _FREE_TEXT_MAPS):

@@ -13,6 +13,7 @@ REVISION_LABEL = f"{GROUP}/revision"
 SLOT_LABEL = f"{GROUP}/slot"
 SERVING_LABEL = f"{GROUP}/serving"
 RESTART_ANNOTATION = f"{GROUP}/restart"
+QUARANTINE_ANNOTATION = f"{GROUP}/quarantine"
 PORT = 8000
 
 
@@ -61,6 +62,11 @@ def name_of(item: Manifest) -> str:
 
 def labels_of(item: Manifest) -> dict[str, str]:
     return dict(item.get("metadata", {}).get("labels") or {})
+
+
+def pod_url(pod: Manifest) -> str:
+    address = pod["status"]["podIP"]
+    return f"http://[{address}]:{PORT}" if ":" in address else f"http://{address}:{PORT}"
 
 
 def without_empty(fields: Manifest) -> Manifest:

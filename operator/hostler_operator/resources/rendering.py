@@ -3,6 +3,8 @@
 
 from hostler_api.defaults import Defaults
 from hostler_api.deployment import InferenceDeployment
+from hostler_api.errors import HostlerError
+from hostler_api.reasons import Reason
 from hostler_operator.resources.metadata import Manifest, Owner
 from hostler_operator.resources.replica import claims, stateful_set
 from hostler_operator.resources.revision import config_map, controller_revision, make_revision
@@ -12,6 +14,13 @@ from hostler_operator.resources.service import disruption_budget, service
 def render_objects(deployment: InferenceDeployment, defaults: Defaults, namespace: str) -> list[Manifest]:
     owner = Owner(deployment.metadata.name, deployment.metadata.namespace or namespace)
     revision = make_revision(deployment, defaults)
+    pod = revision.pod_template["spec"]
+    # The API server's schema cannot tell, since the volume may be one of the chart's.
+    volumes = {volume["name"] for volume in pod["volumes"]}
+    if unknown := {mount["name"] for mount in pod["containers"][0]["volumeMounts"]} - volumes:
+        raise HostlerError(
+            Reason.INVALID_CONFIG, f"spec.pod.volumeMounts: no volume is named {min(unknown)}."
+        )
     objects = [controller_revision(owner, revision, number=1), config_map(owner, revision)]
     for slot in range(deployment.spec.replicas):
         objects += [*claims(owner, revision, slot), stateful_set(owner, revision, slot, admitted=True)]

@@ -11,13 +11,17 @@ from hostler_api.defaults import Defaults
 from hostler_api.deployment import DeploymentSpec, InferenceDeployment
 from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
-from hostler_api.reports import Report
+from hostler_api.reports import FailureReport, Report
+from hostler_api.status import Remedy
 from hostler_operator.engine_config import Surroundings, engine_config
 from hostler_operator.resources import volumes
 from hostler_operator.resources.comparison import digest
 from hostler_operator.resources.metadata import RESTART_ANNOTATION, REVISION_LABEL, Manifest, Owner, name_of
 from hostler_operator.resources.pod_settings import merge_settings
 from hostler_operator.resources.pod_template import drain_seconds, pod_template
+
+RECORD_KEY = "revision.json"
+UNHASHED_FIELDS = {"replicas", "rollout", "qualification", "remediation", "paused"}
 
 
 class Revision(Report):
@@ -30,6 +34,10 @@ class Revision(Report):
     pod_template: Manifest
     engine_config: dict[str, Any]
     lent_volumes: list[volumes.LentVolume]
+    remedies: list[Remedy] | None = None
+    """Those that `spec` includes."""
+    refusal: FailureReport | None = None
+    """Why it certainly cannot run. No pod is started for it."""
 
 
 def revision_name(deployment: InferenceDeployment) -> str:
@@ -76,9 +84,13 @@ def read_revision(stored: Manifest) -> Revision:
 
 
 def config_map(owner: Owner, revision: Revision) -> Manifest:
-    data = {volumes.CONFIG_FILE.name: json.dumps(revision.engine_config, sort_keys=True)}
+    """It also holds a copy of the record, so that either of the two objects can restore the other."""
+    data = {
+        volumes.CONFIG_FILE.name: json.dumps(revision.engine_config, sort_keys=True),
+        RECORD_KEY: json.dumps(revision.model_dump(exclude_none=True), sort_keys=True),
+    }
     return owner.child("v1", "ConfigMap", revision.name, {REVISION_LABEL: revision.name}) | {"data": data}
 
 
 def _hashed_fields(spec: DeploymentSpec) -> dict[str, Any]:
-    return spec.model_dump(exclude={"replicas", "rollout"}, exclude_unset=True)
+    return spec.model_dump(exclude=UNHASHED_FIELDS, exclude_unset=True)

@@ -1,13 +1,16 @@
 # SPDX-License-Identifier: Apache-2.0
 """From the objects in the cluster to what the planner is told."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
-from hostler_api.deployment import InferenceDeployment
+from hostler_api.deployment import DeploymentSpec, InferenceDeployment
 from hostler_api.durations import seconds
-from hostler_operator.health.diagnosis import condition_of, diagnose, is_ready
+from hostler_api.reasons import Reason
+from hostler_operator.health.diagnosis import Fault, condition_of, diagnose, is_ready
 from hostler_operator.resources.metadata import (
+    QUARANTINE_ANNOTATION,
     REVISION_LABEL,
     SERVING_LABEL,
     SLOT_LABEL,
@@ -15,6 +18,7 @@ from hostler_operator.resources.metadata import (
     labels_of,
     name_of,
 )
+from hostler_operator.resources.replica import replica_name
 from hostler_operator.resources.revision import Revision
 from hostler_operator.rollout.state import Observation, Replica
 
@@ -37,6 +41,16 @@ class Children:
         owners = pod["metadata"].get("ownerReferences", []) if pod else []
         return pod if any(owner["uid"] == stateful_set["metadata"]["uid"] for owner in owners) else None
 
+    def stateful_set_of(self, replica: Replica) -> Manifest:
+        return self["StatefulSet"][replica_name(replica.revision, replica.slot)]
+
+    def running_pod_of(self, replica: Replica) -> Manifest | None:
+        """The pod, if it has an address and has not been told to stop."""
+        pod = self.pod_of(self.stateful_set_of(replica))
+        return (
+            pod if pod and pod["status"].get("podIP") and "deletionTimestamp" not in pod["metadata"] else None
+        )
+
     @property
     def replica_sets(self) -> list[Manifest]:
         return [item for item in self["StatefulSet"].values() if "deletionTimestamp" not in item["metadata"]]
@@ -53,10 +67,14 @@ class Children:
 
 
 def observe(
-    deployment: InferenceDeployment, target: Revision, children: Children, now: datetime
+    deployment: InferenceDeployment,
+    target: Revision,
+    children: Children,
+    symptoms: Mapping[str, Fault],
+    now: datetime,
 ) -> Observation:
+    """`symptoms` are the faults that metrics show, by the pod's uid."""
     spec, current = deployment.spec, deployment.status.current_revision
-    stalled_since = now - timedelta(seconds=min(seconds(spec.rollout.stall_timeout), 1e9))
     leaving = children.leaving_pods
     return Observation(
         desired=spec.replicas,
@@ -65,10 +83,11 @@ def observe(
         failed=deployment.status.failed_revision,
         warm_slot=deployment.status.warm_slot,
         strategy=spec.rollout.strategy,
-        replicas=tuple(_replica(item, children, now, stalled_since) for item in children.replica_sets),
+        replicas=tuple(_replica(item, spec, children, symptoms, now) for item in children.replica_sets),
         draining_slots=frozenset(slot_of(pod) for pod in leaving if not _is_lost(pod, now)),
         lost_slots=frozenset(slot_of(pod) for pod in leaving if _is_lost(pod, now)),
         lends_volumes=bool(target.lent_volumes),
+        paused=spec.paused,
     )
 
 
@@ -76,14 +95,30 @@ def slot_of(item: Manifest) -> int:
     return int(labels_of(item)[SLOT_LABEL])
 
 
-def _replica(stateful_set: Manifest, children: Children, now: datetime, stalled_since: datetime) -> Replica:
+def _replica(
+    stateful_set: Manifest,
+    spec: DeploymentSpec,
+    children: Children,
+    symptoms: Mapping[str, Fault],
+    now: datetime,
+) -> Replica:
     identity = stateful_set["spec"]["selector"]["matchLabels"]  # Unlike labels, nobody can change it.
-    pod = children.pod_of(stateful_set)
-    fault = diagnose(pod, children.latest_events.get(name_of(stateful_set)))
-    born = datetime.fromisoformat((pod or stateful_set)["metadata"]["creationTimestamp"])
-    ready = pod is not None and is_ready(pod)
     slot = int(identity[SLOT_LABEL])
-    stalled = fault is not None and fault.blocked and born < stalled_since
+    pod = children.pod_of(stateful_set)
+    ready = pod is not None and is_ready(pod)
+    quarantine = spec.qualification.canary and stateful_set["metadata"].get("annotations", {}).get(
+        QUARANTINE_ANNOTATION
+    )
+    fault = (
+        diagnose(pod, children.latest_events.get(name_of(stateful_set)))
+        or (Fault(Reason.CANARY_FAILED, quarantine) if quarantine else None)
+        or (symptoms.get(pod["metadata"]["uid"]) if pod else None)
+    )
+    age = now - datetime.fromisoformat((pod or stateful_set)["metadata"]["creationTimestamp"])
+    stalled = (
+        fault is not None and fault.blocked and age.total_seconds() > seconds(spec.rollout.stall_timeout)
+    )
+    asked = stateful_set["spec"]["template"]["spec"]["containers"][0].get("resources", {})
     holds_claims = any(
         slot_of(claim) == slot and claim["status"].get("phase") == "Bound"
         for claim in children["PersistentVolumeClaim"].values()
@@ -98,6 +133,8 @@ def _replica(stateful_set: Manifest, children: Children, now: datetime, stalled_
         stalled=stalled,
         pinned=stalled and holds_claims and fault is not None and fault.pinned_by_volume,
         lost=pod is not None and _is_lost(pod, now),
+        resources=frozenset(asked.get("limits", {}) | asked.get("requests", {})),
+        quarantined=bool(quarantine),
     )
 
 

@@ -12,35 +12,45 @@ def make_plan(seen: Observation) -> Plan:
     failed = _failure_of_target(seen)
     wanted = seen.current if failed and seen.current else seen.target
     plan = Plan(wanted, seen.current, failed, seen.warm_slot, kept=list(seen.replicas))
+    if seen.paused:
+        return plan
     _stop_hopeless(plan)
     _stop_surplus(seen, plan)
-    if not plan.stops and not seen.draining_slots:
+    if not plan.stops and not seen.draining_slots and seen.may_stop_first:
         _make_room(seen, plan)
-    if not plan.stops:
+    if not plan.stops and (seen.may_start or wanted != seen.target):
         _start_missing(seen, plan)
     if not plan.old and any(replica.serving for replica in plan.new):
         plan.current = wanted
-    plan.admissions = [replica for replica in plan.kept if not replica.admitted and _is_proven(replica, plan)]
+    plan.admissions = [
+        replica for replica in plan.kept if not replica.admitted and _may_serve(replica, seen, plan)
+    ]
     return plan
 
 
-def _is_proven(replica: Replica, plan: Plan) -> bool:
+def _may_serve(replica: Replica, seen: Observation, plan: Plan) -> bool:
     """The one gate in front of the Service."""
-    return replica.ready or replica.revision == plan.current
+    is_proven_candidate = replica.revision == seen.target and seen.proven and replica.ready
+    return not replica.quarantined and (replica.revision == plan.current or is_proven_candidate)
 
 
 def _failure_of_target(seen: Observation) -> FailedRevision | None:
     """A revision is given up only where there is another to return to. A first one keeps trying."""
     if seen.current in (None, seen.target):
         return None
-    if seen.failed is not None and seen.failed.name == seen.target:
+    if seen.failed is not None and (seen.failed.name, seen.failed.terms) == (seen.target, seen.terms):
         return seen.failed
-    for replica in seen.replicas:
-        if replica.revision != seen.target or (fault := replica.fault) is None:
-            continue
-        if fault.final or (replica.stalled and not replica.pinned and not _can_make_room(seen, replica)):
-            return FailedRevision(name=seen.target, reason=fault.reason, message=fault.message)
-    return None
+    candidates = [replica for replica in seen.replicas if replica.revision == seen.target]
+    fault = seen.rejection or next((item.fault for item in candidates if _is_beyond_hope(seen, item)), None)
+    if fault is None or seen.paused:
+        return None
+    return FailedRevision(name=seen.target, reason=fault.reason, message=fault.message, terms=seen.terms)
+
+
+def _is_beyond_hope(seen: Observation, replica: Replica) -> bool:
+    if replica.fault is not None and replica.fault.final:
+        return True
+    return replica.stalled and not replica.pinned and not _can_make_room(seen, replica)
 
 
 def _stop_hopeless(plan: Plan) -> None:
@@ -64,21 +74,26 @@ def _stop_surplus(seen: Observation, plan: Plan) -> None:
 
 
 def _make_room(seen: Observation, plan: Plan) -> None:
-    if not plan.old:
+    waiting = next((replica for replica in plan.new if _can_make_room(seen, replica)), None)
+    is_its_turn = len(plan.kept) >= seen.desired and all(replica.serving for replica in plan.new)
+    if not plan.old or not (waiting or (seen.strategy == "StopFirst" and is_its_turn)):
         return
     yielding = _least_useful(plan.old)[0]
-    if seen.strategy == "StopFirst":
-        if len(plan.kept) >= seen.desired and all(replica.serving for replica in plan.new):
-            plan.stop(yielding, "rollout.strategy is StopFirst")
-    elif waiting := next((replica for replica in plan.new if _can_make_room(seen, replica)), None):
+    is_last = [replica for replica in plan.kept if replica.serving] == [yielding]
+    if is_last and plan.wanted == seen.target and not seen.may_interrupt:
+        plan.awaits_approval = True
+    elif waiting:
         plan.stop(yielding, f"the cluster has no room for {plan.wanted} beside it")
         plan.stop(waiting, "it starts again once there is room, with the storage of the replica that yields")
+    else:
+        plan.stop(yielding, "rollout.strategy is StopFirst")
 
 
 def _can_make_room(seen: Observation, waiting: Replica) -> bool:
     """Only a surplus replica may push an old one out, so a revision that never fits costs at most one."""
-    lacks_room = waiting.fault is not None and waiting.fault.lacks_room
-    return seen.strategy == "Auto" and lacks_room and len(seen.replicas) > seen.desired
+    held = frozenset().union(*(item.resources for item in seen.replicas if item.revision != waiting.revision))
+    is_curable = waiting.fault is not None and waiting.fault.is_cured_by_freeing(held)
+    return seen.strategy == "Auto" and is_curable and len(seen.replicas) > seen.desired
 
 
 def _start_missing(seen: Observation, plan: Plan) -> None:

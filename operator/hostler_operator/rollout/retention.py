@@ -3,6 +3,7 @@
 
 from collections.abc import Iterable
 
+from hostler_operator.resources.dossier import dossier_name
 from hostler_operator.resources.metadata import REVISION_LABEL, Manifest, Owner, labels_of, name_of
 from hostler_operator.resources.replica import claims
 from hostler_operator.resources.revision import Revision
@@ -18,15 +19,14 @@ def revisions_in_use(seen: Observation, plan: Plan, children: Children) -> set[s
     return {name for name in running | named if name}
 
 
-def expired_revisions(children: Children, in_use: set[str]) -> list[Manifest]:
-    """The ControllerRevisions past the history, and the ConfigMaps that no pod can need."""
-    unused = [item for name, item in children["ControllerRevision"].items() if name not in in_use]
-    unused.sort(key=lambda item: item["revision"], reverse=True)
-    configs = [item for name, item in children["ConfigMap"].items() if name not in in_use]
-    return [
-        *unused[HISTORY:],
-        *(item for item in configs if labels_of(item).get(REVISION_LABEL) == name_of(item)),
-    ]
+def expired_revisions(children: Children, in_use: set[str], previous: str | None) -> list[Manifest]:
+    """The ControllerRevisions past the history, their dossiers, and the configs that no pod can need."""
+    stored = children["ControllerRevision"]
+    unused = [item for name, item in stored.items() if name not in in_use and name != previous]
+    expired = sorted(unused, key=lambda item: item["revision"], reverse=True)[HISTORY:]
+    kept = stored.keys() - {name_of(item) for item in expired}
+    needed = in_use | {dossier_name(revision) for revision in kept}
+    return [*expired, *(item for name, item in children["ConfigMap"].items() if name not in needed)]
 
 
 def spare_claims(

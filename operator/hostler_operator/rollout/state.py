@@ -3,7 +3,7 @@
 
 from dataclasses import dataclass, field
 
-from hostler_api.deployment import Strategy
+from hostler_api.spec.rollout import Strategy
 from hostler_api.status import FailedRevision
 from hostler_operator.health.diagnosis import Fault
 
@@ -24,6 +24,10 @@ class Replica:
     """It is stalled, and its slot's claims keep it from other nodes."""
     lost: bool = False
     """Its node no longer answers."""
+    resources: frozenset[str] = frozenset()
+    """The names of what its pod asks for."""
+    quarantined: bool = False
+    """It failed its canary, and stays out of the Service until it passes."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,18 @@ class Observation:
     lost_slots: frozenset[int] = frozenset()
     """Slots of such pods on lost nodes. They may never end."""
     lends_volumes: bool = False
+    paused: bool = False
+    terms: str | None = None
+    """A hash of the settings that the target is judged by."""
+    proven: bool = True
+    """Replicas of the target may take traffic."""
+    rejection: Fault | None = None
+    """Why the target may not: it failed a gate, or cannot fit."""
+    may_start: bool = True
+    may_stop_first: bool = True
+    """False while the serving revision is being measured."""
+    may_interrupt: bool = True
+    """Whether the last serving replica may be stopped to make room."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +88,7 @@ class Plan:
     stops: list[Stop] = field(default_factory=list)
     kept: list[Replica] = field(default_factory=list)
     """The replicas that are not stopped."""
+    awaits_approval: bool = False
 
     def stop(self, replica: Replica, why: str, release_claims: bool = False) -> None:
         self.kept.remove(replica)

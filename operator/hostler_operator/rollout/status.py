@@ -1,57 +1,64 @@
 # SPDX-License-Identifier: Apache-2.0
-"""What a deployment's status says, given a plan."""
+"""What a deployment's status says, given a decision."""
 
 from datetime import datetime
-from typing import NamedTuple
 
 from hostler_api.deployment import InferenceDeployment
 from hostler_api.reasons import Reason
-from hostler_api.status import Condition, DeploymentStatus
-from hostler_operator.resources.metadata import RESTART_ANNOTATION, Owner
-from hostler_operator.resources.replica import replica_name
+from hostler_api.status import DeploymentStatus, Vitals
+from hostler_operator.health.remedies import as_patch
+from hostler_operator.resources.metadata import Owner
 from hostler_operator.resources.revision import Revision
 from hostler_operator.resources.service import service_url
-from hostler_operator.rollout.state import Observation, Plan
-
-
-class Finding(NamedTuple):
-    holds: bool
-    reason: str
-    message: str
+from hostler_operator.rollout import conditions
+from hostler_operator.rollout.conditions import Finding
+from hostler_operator.rollout.decision import Decision
 
 
 def describe(
     owner: Owner,
     deployment: InferenceDeployment,
-    seen: Observation,
-    plan: Plan,
+    decision: Decision,
+    *,
     wanted: Revision,
     chart_image: str,
+    vitals: Vitals | None,
+    interruption: str | None,
     now: datetime,
 ) -> DeploymentStatus:
+    seen, plan, before = decision.seen, decision.plan, deployment.status
     serving = [replica for replica in plan.kept if replica.serving]
-    degraded = _degraded(plan)
-    progressing = _progressing(seen, plan)
-    ready = _ready(len(serving), seen.desired, degraded)
-    pressing = next((finding for finding in (degraded, progressing) if finding.holds), ready)
-    findings = {"Ready": ready, "Progressing": progressing, "Degraded": degraded}
+    degraded = conditions.degraded(seen, plan, conditions.findings_of(before.conditions).get("Degraded"))
+    progressing = conditions.progressing(seen, plan, _how_to_approve(owner, decision))
+    qualified = conditions.qualified(seen, decision.standing, interruption)
+    obstacles = [degraded] if degraded.holds else []
+    obstacles += [qualified] if qualified.reason == Reason.QUALIFYING else []
+    ready = conditions.ready(len(serving), seen.desired, obstacles)
+    pressing = [*obstacles, *([progressing] if progressing.holds or seen.paused else []), ready]
+    findings = {"Ready": ready, "Progressing": progressing, "Qualified": qualified, "Degraded": degraded}
     generation = deployment.metadata.generation
+    has_moved_on = seen.current not in (None, plan.current)
     return DeploymentStatus(
         observed_generation=generation,
-        reason=pressing.reason,
+        reason=pressing[0].reason,
         url=service_url(owner),
         replicas=len(plan.kept),
         ready_replicas=len(serving),
         updated_replicas=sum(replica.revision == seen.target for replica in serving),
         selector=owner.selector_text,
+        spec_revision=decision.aim.spec_revision,
         target_revision=seen.target,
         current_revision=plan.current,
+        previous_revision=seen.current if has_moved_on else before.previous_revision,
         failed_revision=plan.failed,
+        verdict=decision.standing.verdict,
+        remedies=[*decision.aim.remedies, *filter(None, [decision.next_remedy])],
+        vitals=vitals,
         warm_slot=plan.warm_slot,
         image=wanted.image,
         available_image=chart_image if chart_image != wanted.image else None,
         model_commit=wanted.model_commit,
-        conditions=_conditions(findings, deployment.status, generation, now),
+        conditions=conditions.to_conditions(findings, before.conditions, generation, now),
     )
 
 
@@ -64,68 +71,19 @@ def with_error(
     now: datetime,
 ) -> DeploymentStatus:
     """For a pass that could not do what it planned. Replicas that serve go on serving."""
-    findings = {
-        item.type: Finding(item.status == "True", item.reason, item.message) for item in status.conditions
-    }
+    findings = conditions.findings_of(status.conditions)
     if not status.ready_replicas:
         findings["Ready"] = Finding(False, reason, message)
     findings |= {"Progressing": Finding(False, reason, message), "Degraded": Finding(True, reason, message)}
-    conditions = _conditions(findings, previous, generation, now)
+    updated = conditions.to_conditions(findings, previous.conditions, generation, now)
     return status.model_copy(
-        update={"observed_generation": generation, "reason": reason, "conditions": conditions}
+        update={"observed_generation": generation, "reason": reason, "conditions": updated}
     )
 
 
-def _ready(serving: int, desired: int, degraded: Finding) -> Finding:
-    if serving:
-        return Finding(True, Reason.SERVING, f"{serving} of {desired} replicas serve.")
-    if not desired:
-        return Finding(False, Reason.SCALED_TO_ZERO, "spec.replicas is 0.")
-    if degraded.holds:
-        return Finding(False, degraded.reason, degraded.message)
-    return Finding(False, Reason.STARTING, "No replica is ready yet. The pods' logs show the progress.")
-
-
-def _progressing(seen: Observation, plan: Plan) -> Finding:
-    serving = sum(replica.serving for replica in plan.new)
-    progress = f"{serving} of {seen.desired} replicas serve {plan.wanted}."
-    if plan.old or (seen.desired and plan.current not in (None, plan.wanted)):
-        return Finding(True, Reason.ROLLING_OUT, progress)
-    if serving != seen.desired:
-        return Finding(True, Reason.STARTING, progress)
-    return Finding(False, Reason.ROLLED_BACK if plan.failed else Reason.SETTLED, progress)
-
-
-def _degraded(plan: Plan) -> Finding:
-    if failed := plan.failed:
-        retry = f"Change the spec, or the annotation {RESTART_ANNOTATION}, to try again."
-        return Finding(
-            True, failed.reason, f"Gave up {failed.name} for {plan.wanted}: {failed.message} {retry}"
-        )
-    for replica in [*plan.new, *plan.old]:
-        if fault := replica.fault:
-            return Finding(
-                True, fault.reason, f"{replica_name(replica.revision, replica.slot)}: {fault.message}"
-            )
-    return Finding(False, Reason.HEALTHY, "No replica has a fault.")
-
-
-def _conditions(
-    findings: dict[str, Finding], previous: DeploymentStatus, generation: int, now: datetime
-) -> list[Condition]:
-    since = {(item.type, item.status == "True"): item.last_transition_time for item in previous.conditions}
-    return [
-        Condition(
-            type=kind,
-            status="True" if finding.holds else "False",
-            reason=finding.reason,
-            message=finding.message,
-            observed_generation=generation,
-            last_transition_time=since.get((kind, finding.holds), timestamp(now)),
-        )
-        for kind, finding in findings.items()
-    ]
-
-
-def timestamp(moment: datetime) -> str:
-    return moment.strftime("%Y-%m-%dT%H:%M:%SZ")
+def _how_to_approve(owner: Owner, decision: Decision) -> str:
+    where = f"{owner.name} -n {owner.namespace}"
+    if decision.aim.is_remedy:
+        patch = as_patch(decision.aim.remedies)
+        return f"To apply the remedy: kubectl patch infd {where} --type merge -p '{patch}'"
+    return f"To allow it: hostler approve {where}"

@@ -1,0 +1,75 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What the operator does for one deployment between passes. All of it may be lost, and is then redone."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+
+import httpx
+
+from hostler_api.spec.rollout import QualificationSpec
+from hostler_api.status import Vitals
+from hostler_operator.cluster.canary import Canary
+from hostler_operator.cluster.errands import Errand, Errands
+from hostler_operator.cluster.examiner import Examiner
+from hostler_operator.cluster.writer import Writer
+from hostler_operator.health.watch import Watch
+from hostler_operator.qualify.suite import Suite
+from hostler_operator.resources.metadata import pod_url
+from hostler_operator.resources.revision import Revision
+from hostler_operator.rollout.decision import Decision
+from hostler_operator.rollout.observation import Children
+
+
+class Attendant:
+    def __init__(
+        self, uid: str, http: httpx.AsyncClient, vitals: Vitals | None, wake: Callable[[], None]
+    ) -> None:
+        self.uid = uid
+        self.watch = Watch(http, vitals, wake)
+        self._errands = Errands(wake)
+        self._measuring: set[Hashable] = set()
+
+    @property
+    def interruption(self) -> str | None:
+        """What keeps the gates from running."""
+        return next(
+            (cause for key, cause in self._errands.interruptions.items() if key in self._measuring), None
+        )
+
+    def dismiss(self) -> None:
+        self._errands.keep({})
+
+    def assign(
+        self,
+        writer: Writer,
+        examiner: Examiner,
+        decision: Decision,
+        children: Children,
+        revisions: dict[str, Revision],
+        settings: QualificationSpec,
+        suite: Suite | None,
+    ) -> None:
+        measuring: dict[Hashable, Errand] = {}
+        canaries: dict[Hashable, Errand] = {}
+        urls = {}
+        for replica in decision.plan.kept:
+            pod, revision = children.running_pod_of(replica), revisions.get(replica.revision)
+            if pod is None:
+                continue
+            uid = pod["metadata"]["uid"]
+            if replica.admitted:
+                urls[uid] = pod_url(pod)
+            if revision is None or decision.seen.paused:
+                continue
+            if suite is not None and replica in (decision.standing.candidate, decision.standing.baseline):
+                is_candidate = replica == decision.standing.candidate
+                measuring[uid, suite.digest] = partial(examiner.measure, revision, pod, suite, is_candidate)
+            elif settings.canary and (replica.serving or (replica.quarantined and replica.ready)):
+                canary = Canary(writer, examiner, revision, children.stateful_set_of(replica), pod, settings)
+                check = canary.await_recovery if replica.quarantined else canary.await_failure
+                canaries[uid, replica.quarantined, settings.model_dump_json()] = check
+        self._measuring = set(measuring)
+        scraping: dict[Hashable, Errand] = (
+            {frozenset(urls.items()): partial(self.watch.run, urls)} if urls else {}
+        )
+        self._errands.keep(measuring | canaries | scraping)

@@ -1,0 +1,122 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Runs the gates on a pod, by its address, and files what they find."""
+
+import asyncio
+import base64
+from functools import partial
+
+from hostler_api.errors import HostlerError
+from hostler_api.qualification_settings import Ceilings, Floors, QualificationSettings
+from hostler_api.reasons import Reason
+from hostler_api.references import KeyReference
+from hostler_operator.cluster.writer import Writer
+from hostler_operator.qualify.evidence import Evidence, Subject
+from hostler_operator.qualify.runner import qualify
+from hostler_operator.qualify.server import InterruptionError, Target
+from hostler_operator.qualify.suite import CANARY_GATES, Suite
+from hostler_operator.qualify.verdict import judge
+from hostler_operator.resources.dossier import Dossier, dossier_name, evidence_entries, read_dossier
+from hostler_operator.resources.metadata import Manifest, pod_url
+from hostler_operator.resources.pod_template import ENGINE_CONTAINER
+from hostler_operator.resources.revision import Revision
+
+_MOST_LOG_LINES = 20_000
+
+
+class Examiner:
+    def __init__(self, writer: Writer, turns: asyncio.Semaphore) -> None:
+        self._writer = writer
+        self._api = writer.api
+        self._namespace = writer.owner.namespace
+        self._turns = turns
+
+    async def suite(self, settings: QualificationSettings) -> Suite:
+        return Suite(settings, await self._read(settings.cases, "qualification.cases"))
+
+    async def users_baseline(self, settings: QualificationSettings) -> Evidence | None:
+        content = await self._read(settings.baseline, "qualification.baseline")
+        return None if content is None else Evidence.parse(content, "qualification.baseline")
+
+    async def measure(self, revision: Revision, pod: Manifest, suite: Suite, is_candidate: bool) -> None:
+        """Goes on from the last gate that was saved for the same replica."""
+        replica = pod["metadata"]["ownerReferences"][0]["uid"]
+
+        async def save(evidence: Evidence) -> None:
+            await self._writer.file(
+                revision.name, evidence_entries(evidence, replica, voids_verdict=is_candidate)
+            )
+
+        async with self._turns:
+            dossier = await self._dossier(revision)
+            digest = pod["status"]["containerStatuses"][0].get("imageID") or revision.image
+            await qualify(
+                await self._target(revision, pod, audits_log=is_candidate),
+                suite,
+                subject=Subject(
+                    revision=revision.name, spec=revision.spec, image=digest, weights=revision.model_commit
+                ),
+                resume=dossier.evidence if dossier.candidate == replica else None,
+                save=save,
+            )
+
+    async def canary(self, revision: Revision, pod: Manifest, settings: QualificationSettings) -> str | None:
+        """What has gone wrong, if two runs in a row say that something has."""
+        async with self._turns:
+            own = (await self._dossier(revision)).finished_evidence
+            # A replica is held to what its revision once did, which a promoted one may have done badly.
+            failed_before = {gate.name for gate in own.gates if gate.status == "failed"} if own else set()
+            gates = [gate for gate in CANARY_GATES if gate not in failed_before]
+            suite = Suite(QualificationSettings(request_timeout=settings.request_timeout))
+            own = own and _only(own, gates, suite)
+            terms = (
+                settings.model_copy(update={"floors": Floors(), "ceilings": Ceilings()}) if own else settings
+            )
+            target = await self._target(revision, pod, audits_log=False)
+            for _ in range(2):
+                verdict = judge(await qualify(target, suite, gates=gates), own, terms)
+                if not verdict.failures.keys() & set(gates):
+                    return None
+            return verdict.message
+
+    async def _dossier(self, revision: Revision) -> Dossier:
+        return read_dossier(await self._api.get("ConfigMap", self._namespace, dossier_name(revision.name)))
+
+    async def _target(self, revision: Revision, pod: Manifest, audits_log: bool) -> Target:
+        read_log = partial(
+            self._api.read_log, pod, container=ENGINE_CONTAINER, tailLines=str(_MOST_LOG_LINES)
+        )
+        names = revision.engine_config["model"]["names"]
+        return Target(pod_url(pod), names, await self._api_key(revision), read_log if audits_log else None)
+
+    async def _api_key(self, revision: Revision) -> str | None:
+        if "auth" not in revision.spec:
+            return None
+        reference = KeyReference.model_validate(revision.spec["auth"]["secretRef"])
+        secret = await self._api.get("Secret", self._namespace, reference.name) or {}
+        keys = (
+            base64.b64decode(secret.get("data", {}).get(reference.key, ""))
+            .decode("utf-8-sig", "replace")
+            .split()
+        )
+        if not keys:
+            raise InterruptionError(f"Secret {reference.name} has no API key in {reference.key!r}.")
+        return keys[0]
+
+    async def _read(self, reference: KeyReference | None, field: str) -> bytes | str | None:
+        if reference is None:
+            return None
+        found = await self._api.get("ConfigMap", self._namespace, reference.name) or {}
+        if reference.key in found.get("binaryData", {}):
+            return base64.b64decode(found["binaryData"][reference.key])
+        if reference.key in found.get("data", {}):
+            return str(found["data"][reference.key])
+        message = f"{field}: there is no ConfigMap {reference.name} with the key {reference.key!r}."
+        raise HostlerError(Reason.INVALID_CONFIG, message)
+
+
+def _only(evidence: Evidence, gates: list[str], suite: Suite) -> Evidence:
+    """The canary's part of a record, which still pairs after other gates of the suite have changed."""
+    results = [result for result in evidence.gates if result.name in gates]
+    contracts = suite.contracts | {result.name: evidence.contracts[result.name] for result in results}
+    planned = [result.name for result in results]
+    return evidence.model_copy(update={"contracts": contracts, "planned": planned, "gates": results})

@@ -1,0 +1,59 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What the commands do in the cluster, with the user's own credentials."""
+
+from collections.abc import Callable
+
+from hostler_api.deployment import KIND, InferenceDeployment
+from hostler_api.errors import HostlerError
+from hostler_api.reasons import Reason
+from hostler_operator.cluster.api import Api
+from hostler_operator.cluster.connection import connect, default_namespace
+from hostler_operator.control.snapshot import Annotations, Snapshot
+from hostler_operator.manifests import parse
+from hostler_operator.resources.dossier import dossier_name, read_dossier
+from hostler_operator.resources.metadata import Manifest, Owner, name_of
+from hostler_operator.resources.revision import read_revision
+
+
+async def look(name: str, namespace: str | None) -> Snapshot:
+    async with connect() as api:
+        return await _snapshot(api, await _find(api, name, namespace))
+
+
+async def request(
+    name: str, namespace: str | None, ask: Callable[[Snapshot], tuple[Annotations, str]]
+) -> str:
+    """Sets the annotations that `ask` returns, and returns its words."""
+    async with connect() as api:
+        document = await _find(api, name, namespace)
+        annotations, words = ask(await _snapshot(api, document))
+        await api.merge(
+            document, {"metadata": {"uid": document["metadata"]["uid"], "annotations": annotations}}
+        )
+        return words
+
+
+async def _find(api: Api, name: str, namespace: str | None) -> Manifest:
+    namespace = namespace or default_namespace()
+    if (document := await api.get(KIND, namespace, name)) is None:
+        raise HostlerError(Reason.INVALID_CONFIG, f"There is no {KIND} {name} in the namespace {namespace}.")
+    return document
+
+
+async def _snapshot(api: Api, document: Manifest) -> Snapshot:
+    metadata = document["metadata"]
+    owner = Owner(metadata["name"], metadata["namespace"], metadata["uid"])
+    stored, config_maps = [
+        [
+            item
+            for item in await api.find(kind, owner.namespace, labelSelector=owner.selector_text)
+            if owner.owns(item)
+        ]
+        for kind in ("ControllerRevision", "ConfigMap")
+    ]
+    revisions = {
+        name_of(item): read_revision(item) for item in sorted(stored, key=lambda item: -item["revision"])
+    }
+    by_name = {name_of(item): item for item in config_maps}
+    dossiers = {name: read_dossier(by_name.get(dossier_name(name))) for name in revisions}
+    return Snapshot(parse(InferenceDeployment, document, owner.name), revisions, dossiers)

@@ -1,0 +1,159 @@
+# SPDX-License-Identifier: Apache-2.0
+"""One pass over one deployment: observe, decide, record, act, report."""
+
+import contextlib
+from dataclasses import replace
+from datetime import UTC, datetime
+from http import HTTPStatus
+
+from hostler_api.defaults import Defaults
+from hostler_api.deployment import InferenceDeployment
+from hostler_api.errors import HostlerError
+from hostler_api.reasons import Reason
+from hostler_api.spec.rollout import QualificationSpec
+from hostler_api.status import FailedRevision
+from hostler_operator.cluster.api import ApiError
+from hostler_operator.cluster.attendant import Attendant
+from hostler_operator.cluster.examiner import Examiner
+from hostler_operator.cluster.execution import Execution
+from hostler_operator.cluster.reader import read_children
+from hostler_operator.cluster.revisions import restore_revisions, store_revision
+from hostler_operator.cluster.writer import Writer
+from hostler_operator.manifests import parse
+from hostler_operator.qualify.suite import Suite
+from hostler_operator.resources.dossier import log_entries, verdict_entries
+from hostler_operator.resources.metadata import Manifest
+from hostler_operator.resources.pod_settings import merge_settings
+from hostler_operator.resources.pod_template import ENGINE_CONTAINER
+from hostler_operator.resources.revision import make_revision, read_revision
+from hostler_operator.rollout.decision import Aim, Decision, decide, take_aim
+from hostler_operator.rollout.gatekeeping import Standing, dossier_of, settled_standing, standing_by_gates
+from hostler_operator.rollout.observation import Children, observe
+from hostler_operator.rollout.state import Observation
+from hostler_operator.rollout.status import describe, with_error
+
+_PASSING_ERRORS = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT, HTTPStatus.TOO_MANY_REQUESTS)
+_KEPT_LOG_LINES = 200
+
+
+class Pass:
+    def __init__(self, writer: Writer, defaults: Defaults, attendant: Attendant, examiner: Examiner) -> None:
+        self._writer = writer
+        self._defaults = defaults
+        self._attendant = attendant
+        self._examiner = examiner
+        self._now = datetime.now(UTC)
+        self._status = writer.status
+        self._decision: Decision | None = None
+        self._suite: Suite | None = None
+        self._unusable_suite: HostlerError | None = None
+
+    async def run(self, document: Manifest) -> bool:
+        """Returns whether the deployment is at rest."""
+        try:
+            is_settled = await self._converge(parse(InferenceDeployment, document, "The spec"))
+        except (HostlerError, ApiError) as error:
+            if isinstance(error, ApiError) and error.status in _PASSING_ERRORS:
+                raise
+            self._note(error, document["metadata"]["generation"])
+            is_settled = False
+        await self._writer.set_status(self._status)
+        return is_settled
+
+    async def _converge(self, deployment: InferenceDeployment) -> bool:
+        writer, spec, watch = self._writer, deployment.spec, self._attendant.watch
+        children = await read_children(writer.api, writer.owner)
+        if not spec.paused:
+            await restore_revisions(writer, children)
+        aim = take_aim(deployment, children["ControllerRevision"])
+        if aim.target not in children["ControllerRevision"] and not spec.paused:
+            await store_revision(writer, aim, self._defaults, children)
+        revisions = {name: read_revision(item) for name, item in children["ControllerRevision"].items()}
+        target = revisions.get(aim.target) or make_revision(aim.remedied, self._defaults)
+        seen = replace(observe(deployment, target, children, watch.symptoms, self._now), terms=aim.terms)
+        standing = await self._standing(aim, seen, children, spec.qualification)
+        decision = self._decision = decide(deployment, aim, target, seen, standing, watch.vitals)
+        plan = decision.plan
+
+        self._attendant.assign(
+            writer, self._examiner, decision, children, revisions, spec.qualification, self._suite
+        )
+        self._status = describe(
+            writer.owner,
+            deployment,
+            decision,
+            wanted=revisions.get(plan.wanted, target),
+            chart_image=str(merge_settings(self._defaults.pod, spec.pod).image),
+            vitals=watch.vitals if plan.kept else None,
+            interruption=self._attendant.interruption,
+            now=self._now,
+        )
+        if spec.paused:
+            return True
+        await self._record(decision, children)
+        await Execution(writer, children, revisions).run(decision.seen, plan)
+        if self._unusable_suite is not None:
+            raise self._unusable_suite
+        at_rest = not (plan.starts or plan.stops or seen.draining_slots)
+        return at_rest and all(replica.serving for replica in plan.kept)
+
+    async def _standing(
+        self, aim: Aim, seen: Observation, children: Children, settings: QualificationSpec
+    ) -> Standing:
+        standing = settled_standing(
+            seen, children, enabled=settings.enabled, promotion=aim.promotion, is_rollback=aim.is_rollback
+        )
+        if standing is not None:
+            return standing
+        try:
+            self._suite = await self._examiner.suite(settings)
+            baseline = None if seen.current else await self._examiner.users_baseline(settings)
+        except HostlerError as error:  # What serves is still looked after, and nothing stops for the target.
+            self._suite, self._unusable_suite = None, error
+            return Standing(False, baseline=next((item for item in seen.replicas if item.serving), None))
+        return standing_by_gates(seen, children, self._suite, baseline)
+
+    async def _record(self, decision: Decision, children: Children) -> None:
+        """Stores the conclusions before the actions delete what they rest on."""
+        seen, plan, verdict = decision.seen, decision.plan, decision.standing.verdict
+        is_new_verdict = verdict is not None and verdict != dossier_of(children, seen.target).verdict
+        if verdict is not None and is_new_verdict:
+            await self._writer.file(seen.target, verdict_entries(verdict))
+        if (plan.failed and plan.failed != seen.failed) or (is_new_verdict and seen.rejection):
+            await self._keep_log(seen, children)
+        remembered = (plan.current, plan.failed, plan.warm_slot, None)
+        if remembered != (seen.current, seen.failed, seen.warm_slot, decision.next_remedy):
+            await self._writer.set_status(self._status)
+        if remedy := decision.next_remedy:
+            message = f"Trying {remedy.field}={remedy.value} as a new revision, because of {remedy.reason}."
+            await self._writer.record(Reason.REMEDY_CHOSEN, message)
+
+    async def _keep_log(self, seen: Observation, children: Children) -> None:
+        candidates = [replica for replica in seen.replicas if replica.revision == seen.target]
+        for replica in sorted(candidates, key=lambda replica: replica.fault is None)[:1]:
+            if pod := children.running_pod_of(replica):
+                # After a crash the cause is in the log of the container before this one.
+                state: Manifest = next(iter(pod["status"].get("containerStatuses", [])), {})
+                has_crashed = (
+                    not state.get("started") and "running" in state.get("state", {}) and state["restartCount"]
+                )
+                query = {"tailLines": str(_KEPT_LOG_LINES), "previous": "true" if has_crashed else "false"}
+                with contextlib.suppress(ApiError):  # A container that never ran has none.
+                    log = await self._writer.api.read_log(pod, container=ENGINE_CONTAINER, **query)
+                    await self._writer.file(seen.target, log_entries(log))
+
+    def _note(self, error: HostlerError | ApiError, generation: int) -> None:
+        reason = error.reason if isinstance(error, HostlerError) else Reason.RECONCILE_FAILED
+        message = " ".join(str(error).split())[:1000]
+        if isinstance(error, ApiError) and error.status == HTTPStatus.UNPROCESSABLE_ENTITY:
+            reason, decision = Reason.INVALID_CONFIG, self._decision
+            if (
+                decision
+                and decision.plan.starts
+                and decision.plan.current not in (None, decision.plan.wanted)
+            ):
+                failed = FailedRevision(
+                    name=decision.aim.target, reason=reason, message=message, terms=decision.aim.terms
+                )
+                self._status = self._status.model_copy(update={"failed_revision": failed})
+        self._status = with_error(self._status, self._writer.status, reason, message, generation, self._now)

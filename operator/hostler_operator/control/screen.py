@@ -1,0 +1,135 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`hostler status`: revisions, verdicts, health, and what to do next."""
+
+import re
+from collections.abc import Sequence
+
+from hostler_api.reasons import Reason
+from hostler_api.status import Vitals
+from hostler_operator.control.snapshot import Snapshot
+from hostler_operator.qualify.rendering import render
+from hostler_operator.qualify.verdict import judge
+from hostler_operator.resources.metadata import RESTART_ANNOTATION
+from hostler_operator.rollout.requests import Requests
+
+_SHOWN_LOG_LINES = 10
+
+
+def status_screen(snapshot: Snapshot, revision: str | None, markdown: bool) -> str:
+    metadata, spec, status = (
+        snapshot.deployment.metadata,
+        snapshot.deployment.spec,
+        snapshot.deployment.status,
+    )
+    shown = snapshot.kept(revision) if revision else status.target_revision
+    summary = f"{status.reason or 'No status yet'}: {status.ready_replicas} of {spec.replicas} replicas serve"
+    conditions = [(item.type, item.status, item.reason, item.message) for item in status.conditions]
+    sections = {
+        f"{metadata.namespace}/{metadata.name}": f"{summary} {spec.model.source} at {status.url}",
+        "Conditions": _table(("Condition", "Status", "Reason", "Message"), conditions, markdown),
+        "Revisions": _table(("Revision", "Role", "Verdict", "Image"), _revisions(snapshot), markdown),
+        "Last five minutes": status.vitals and _vitals(status.vitals),
+        "Remedies": "\n".join(f"- {item.field}={item.value}, for {item.reason}" for item in status.remedies),
+        f"Evidence of {shown}": shown and _evidence(snapshot, shown, markdown),
+        f"End of the log of {shown}": shown and _log(snapshot, shown, markdown),
+        "Next": "\n".join(f"- {step}" for step in _next_steps(snapshot)),
+    }
+    text = "\n\n".join(
+        f"## {title}\n\n{body}" if markdown else f"{title}\n{body}"
+        for title, body in sections.items()
+        if body
+    )
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)  # Logs must not steer the terminal.
+
+
+def _revisions(snapshot: Snapshot) -> list[tuple[str, ...]]:
+    status = snapshot.deployment.status
+    roles = {
+        "current": status.current_revision,
+        "target": status.target_revision,
+        "previous": status.previous_revision,
+        "failed": status.failed_revision and status.failed_revision.name,
+    }
+    rows: list[tuple[str, ...]] = []
+    for name, revision in snapshot.revisions.items():
+        verdict = snapshot.dossiers[name].verdict
+        outcome = "-" if verdict is None else verdict.outcome + (f" ({verdict.gate})" if verdict.gate else "")
+        role = ", ".join(role for role, holder in roles.items() if holder == name)
+        rows.append((name, role or "-", outcome, revision.image))
+    return rows
+
+
+def _vitals(vitals: Vitals) -> str:
+    device, tiers = (
+        "-" if percent is None else f"{percent}%"
+        for percent in (vitals.prefix_hit_percent, vitals.external_hit_percent)
+    )
+    return (
+        f"- Tokens a second: {vitals.prompt_tokens_per_second} in, "
+        f"{vitals.generation_tokens_per_second} out\n"
+        f"- Prefix hits: {device} on the device, {tiers} in the tiers\n"
+        f"- Peaks: {vitals.running} running, {vitals.waiting} waiting, "
+        f"{vitals.kv_cache_usage_percent}% of the cache\n"
+        f"- Preemptions {vitals.preemptions}, out of memory {vitals.ooms}, restarts {vitals.restarts}"
+    )
+
+
+def _evidence(snapshot: Snapshot, revision: str, markdown: bool) -> str | None:
+    dossier = snapshot.dossiers.get(revision)
+    if dossier is None or (evidence := dossier.evidence) is None:
+        return None
+    if evidence.pending:
+        return f"{len(evidence.gates)} of {len(evidence.planned)} gates have run; next: {evidence.pending[0]}"
+    compared_with = snapshot.dossiers.get((dossier.verdict and dossier.verdict.baseline) or "")
+    baseline = compared_with.finished_evidence if compared_with else None
+    baseline = baseline if baseline and baseline.suite == evidence.suite else None
+    return render(
+        evidence, judge(evidence, baseline, snapshot.deployment.spec.qualification), markdown=markdown
+    )
+
+
+def _log(snapshot: Snapshot, revision: str, markdown: bool) -> str | None:
+    dossier = snapshot.dossiers.get(revision)
+    lines = (dossier.log or "").splitlines()[-_SHOWN_LOG_LINES:] if dossier else []
+    return "\n".join(("    " if markdown else "  ") + line for line in lines)
+
+
+def _next_steps(snapshot: Snapshot) -> list[str]:
+    metadata, status = snapshot.deployment.metadata, snapshot.deployment.status
+    where = f"{metadata.name} -n {metadata.namespace}"
+    reasons = {item.reason for item in status.conditions}
+    restart = f'`kubectl annotate infd {where} --overwrite {RESTART_ANNOTATION}="$(date +%s)"`'
+    is_rolled_back = Requests(metadata.annotations).rollback_of(status.spec_revision or "") is not None
+    is_degraded = any(item.type == "Degraded" and item.status == "True" for item in status.conditions)
+    steps = [
+        (
+            status.observed_generation != metadata.generation,
+            "The operator has not seen the spec. Is it running?",
+        ),
+        (Reason.PAUSED in reasons, "Set spec.paused to false to go on."),
+        (Reason.AWAITING_APPROVAL in reasons, f"Allow the outage: `hostler approve {where}`"),
+        (is_degraded, f"Look up {status.reason} in docs/troubleshooting.md."),
+        (
+            Reason.QUALIFICATION_FAILED in reasons,
+            f"Override the verdict: `hostler promote {where} --reason WHY`",
+        ),
+        (status.failed_revision is not None, f"Mend the spec, or try the same again: {restart}"),
+        (
+            is_rolled_back,
+            f"A rollback overrides the spec. Mend the spec, or `hostler rollback {where} --cancel`",
+        ),
+        (bool(status.remedies), "Put the remedies into your manifest to keep them."),
+        (status.available_image is not None, f"Adopt {status.available_image}: {restart}"),
+    ]
+    return [step for applies, step in steps if applies] or ["Nothing."]
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]], markdown: bool) -> str:
+    if not rows:
+        return ""
+    cells = [[" ".join(cell.split()) for cell in row] for row in [header, *rows]]
+    if markdown:
+        cells = [[re.sub(r"([\\|<\[`*])", r"\\\1", cell) for cell in row] for row in cells]
+        return "\n".join(f"| {' | '.join(row)} |" for row in [cells[0], ["---"] * len(header), *cells[1:]])
+    widths = [max(len(row[column]) for row in cells) for column in range(len(header))]
+    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

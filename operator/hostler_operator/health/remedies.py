@@ -1,0 +1,89 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The ladder of settings that may end a fault and cost no quality. The user's spec is never changed."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from hostler_api.deployment import DeploymentSpec
+from hostler_api.reasons import Reason
+from hostler_api.status import Remedy, Vitals
+from hostler_operator.resources.comparison import digest
+
+MOST_STEPS = 6
+_CHUNK, _SEQUENCES, _DRAM = "engine.maxBatchTokens", "engine.maxSequences", "kvCache.dram.size"
+_LADDERS: dict[str, tuple[str, ...]] = {
+    Reason.DEVICE_OUT_OF_MEMORY: (_CHUNK, _SEQUENCES),
+    Reason.INSUFFICIENT_MEMORY: (_CHUNK, _SEQUENCES),
+    Reason.PREEMPTION_STORM: (_SEQUENCES,),
+    Reason.HOST_OUT_OF_MEMORY: (_DRAM,),
+}
+_LEAST = {_CHUNK: 128, _SEQUENCES: 1, _DRAM: 256 * 2**20}
+_STEPS_PER_FIELD = 3
+
+
+def next_remedy(
+    reasons: Iterable[str],
+    spec: DeploymentSpec,
+    taken: Sequence[Remedy],
+    spec_revision: str,
+    vitals: Vitals | None,
+) -> Remedy | None:
+    """Halves the first setting that bears on a fault and can still shrink."""
+    if len(taken) >= MOST_STEPS:
+        return None
+    values = current_values(with_remedies(spec, taken))
+    for reason in reasons:
+        ladder = _LADDERS.get(reason, ())
+        if reason == Reason.HOST_OUT_OF_MEMORY and not spec.resources.has_gpu:
+            ladder += _LADDERS[Reason.DEVICE_OUT_OF_MEMORY]  # On a CPU the host is the device.
+        for field in ladder:
+            value = values[field]
+            if reason == Reason.PREEMPTION_STORM and vitals and vitals.running > 1:
+                value = min(value, vitals.running)  # A limit that is never reached would change nothing.
+            may_repeat = field == ladder[-1] or sum(item.field == field for item in taken) < _STEPS_PER_FIELD
+            if may_repeat and value // 2 >= _LEAST[field]:
+                basis = _basis(spec, field)
+                return Remedy(
+                    field=field, value=value // 2, reason=reason, basis=basis, spec_revision=spec_revision
+                )
+    return None
+
+
+def current_values(spec: DeploymentSpec) -> dict[str, int]:
+    sequences, chunk = (64, 8192) if spec.resources.has_gpu else (8, 256)  # The engine's defaults.
+    return {
+        _CHUNK: spec.engine.max_batch_tokens or chunk,
+        _SEQUENCES: spec.engine.max_sequences or sequences,
+        _DRAM: spec.kv_cache.dram_bytes,
+    }
+
+
+def still_apply(remedies: Iterable[Remedy], spec: DeploymentSpec) -> list[Remedy]:
+    """A remedy survives any edit but one to its own field, the model, the resources or the cache's size."""
+    if not spec.remediation.enabled:
+        return []
+    return [item for item in remedies if item.field in _LEAST and item.basis == _basis(spec, item.field)]
+
+
+def with_remedies(spec: DeploymentSpec, remedies: Iterable[Remedy]) -> DeploymentSpec:
+    return DeploymentSpec.model_validate(_lay_over(spec.model_dump(exclude_unset=True), remedies))
+
+
+def as_patch(remedies: Iterable[Remedy]) -> str:
+    return json.dumps({"spec": _lay_over({}, remedies)}, separators=(",", ":"))
+
+
+def _lay_over(document: dict[str, Any], remedies: Iterable[Remedy]) -> dict[str, Any]:
+    for remedy in remedies:
+        *parents, name = remedy.field.split(".")
+        holder = document
+        for parent in parents:
+            holder = holder.setdefault(parent, {})
+        holder[name] = remedy.value
+    return document
+
+
+def _basis(spec: DeploymentSpec, field: str) -> str:
+    resources = spec.resources.model_dump()
+    return digest([current_values(spec)[field], spec.model.source, resources, spec.kv_cache.blocks])

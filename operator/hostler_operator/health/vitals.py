@@ -1,0 +1,98 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What the replicas' histories add up to: figures for the status, and faults that no probe sees."""
+
+from collections.abc import Collection
+
+from hostler_api.metrics import Metric
+from hostler_api.reasons import Reason
+from hostler_api.status import Vitals
+from hostler_operator.health.diagnosis import CRASHES_IN_A_LOOP, Fault
+from hostler_operator.health.history import History
+
+_STORM_SECONDS = 60
+_STORM_PREEMPTIONS = 5
+_STORM_SHARE = 0.1
+_EVENT_COUNTS = {"preemptions", "ooms", "restarts"}
+_NOISE = 5
+
+
+def summarize(histories: Collection[History]) -> Vitals | None:
+    measured = [history for history in histories if history.seconds]
+    if not measured:
+        return None
+
+    def total(metric: Metric) -> int:
+        return sum(history.rise(metric) for history in measured)
+
+    def percent(hits: Metric, queries: Metric) -> int | None:
+        return min(100, round(100 * total(hits) / total(queries))) if total(queries) else None
+
+    def per_second(metric: Metric) -> int:
+        return round(sum(history.rise(metric) / history.seconds for history in measured))
+
+    def peak(metric: Metric, scale: int = 1) -> int:
+        return round(scale * max(history.peak(metric) for history in measured))
+
+    return Vitals(
+        prefix_hit_percent=percent(Metric.PREFIX_HITS, Metric.PREFIX_QUERIES),
+        external_hit_percent=percent(Metric.EXTERNAL_HITS, Metric.EXTERNAL_QUERIES),
+        preemptions=total(Metric.PREEMPTIONS),
+        ooms=total(Metric.OOMS),
+        restarts=total(Metric.RESTARTS),
+        kv_cache_usage_percent=peak(Metric.KV_CACHE_USAGE, scale=100),
+        running=peak(Metric.RUNNING),
+        waiting=peak(Metric.WAITING),
+        prompt_tokens_per_second=per_second(Metric.PROMPT_TOKENS),
+        generation_tokens_per_second=per_second(Metric.GENERATION_TOKENS),
+    )
+
+
+def differs_markedly(old: Vitals | None, new: Vitals | None) -> bool:
+    """By a quarter and more than noise. A rare event counts from its first, and until its last has gone."""
+    if old is None or new is None:
+        return old != new
+    for field in Vitals.model_fields:
+        before, now = getattr(old, field), getattr(new, field)
+        if before is None or now is None:
+            changed = before != now
+        else:
+            changed = abs(now - before) > max(0 if field in _EVENT_COUNTS else _NOISE, min(before, now) / 4)
+        if changed:
+            return True
+    return False
+
+
+def symptom(history: History, now: float) -> Fault | None:
+    """The gravest fault of the last five minutes."""
+    if count := history.rise(Metric.RESTARTS, "host_oom"):
+        remedy = "Raise resources.limits.memory, or lower kvCache.dram.size."
+        return Fault(Reason.HOST_OUT_OF_MEMORY, f"The kernel killed the engine {_lately(count)}. {remedy}")
+    if count := history.rise(Metric.OOMS) + history.rise(Metric.RESTARTS, "oom"):
+        remedy = "Lower engine.maxBatchTokens or kvCache.blocks."
+        return Fault(Reason.DEVICE_OUT_OF_MEMORY, f"A step ran out of memory {_lately(count)}. {remedy}")
+    if (count := history.rise(Metric.RESTARTS, "crash")) >= CRASHES_IN_A_LOOP:
+        return Fault(Reason.CRASH_LOOP, f"The engine crashed {_lately(count)}. The pod's log has the cause.")
+    if count := history.rise(Metric.RESTARTS, "hang"):
+        return Fault(Reason.ENGINE_HUNG, f"The engine hung {_lately(count)}. The pod's log has its stacks.")
+    since = now - _STORM_SECONDS
+    preemptions, finished = (
+        history.rise(metric, since=since) for metric in (Metric.PREEMPTIONS, Metric.FINISHED)
+    )
+    if preemptions >= max(_STORM_PREEMPTIONS, _STORM_SHARE * finished):
+        numbers = f"In a minute, {preemptions} sequences were preempted and {finished} finished."
+        return Fault(
+            Reason.PREEMPTION_STORM, f"{numbers} Lower engine.maxSequences, or add blocks or replicas."
+        )
+    for (metric, tier), failures in history.latest.items():
+        if (
+            metric is Metric.TIER_FAILURES
+            and failures
+            and not history.latest.get((Metric.TIER_ENABLED, tier))
+        ):
+            remedy = "Serving goes on without it. Free or replace the disk, then delete the pod."
+            return Fault(Reason.CACHE_TIER_FAILED, f"The {tier[:16]} tier failed and is off. {remedy}")
+    return None
+
+
+def _lately(count: int) -> str:
+    return f"{'once' if count == 1 else f'{count} times'} in five minutes"

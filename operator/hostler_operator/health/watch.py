@@ -1,0 +1,78 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Scrapes a deployment's replicas, and says when there is news."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Mapping
+from typing import NoReturn
+
+import httpx
+
+from hostler_api.status import Vitals
+from hostler_operator.health.diagnosis import Fault
+from hostler_operator.health.history import WINDOW_SECONDS, History, parse_metrics
+from hostler_operator.health.vitals import differs_markedly, summarize, symptom
+
+PERIOD_SECONDS = 5
+_TIMEOUT_SECONDS = 4
+_MOST_BYTES = 2 * 2**20
+_QUIET_SECONDS = 30  # Between two changes of the figures. A fault does not wait.
+_log = logging.getLogger(__name__)
+
+
+class Watch:
+    def __init__(self, http: httpx.AsyncClient, vitals: Vitals | None, on_news: Callable[[], None]) -> None:
+        """`vitals` are the status's, which stand until there are new ones."""
+        self.vitals = vitals
+        self.symptoms: dict[str, Fault] = {}
+        """By the pod's uid."""
+        self._http = http
+        self._on_news = on_news
+        self._histories: dict[str, History] = {}
+        self._told_at = -float("inf")
+
+    async def run(self, urls: Mapping[str, str]) -> NoReturn:
+        """`urls` has the address of each pod, by its uid."""
+        self._histories = {uid: self._histories.get(uid) or History() for uid in urls}
+        while True:
+            await asyncio.gather(*(self._scrape(url, self._histories[uid]) for uid, url in urls.items()))
+            self._review(time.monotonic())
+            await asyncio.sleep(PERIOD_SECONDS)
+
+    async def _scrape(self, url: str, history: History) -> None:
+        try:
+            async with (
+                asyncio.timeout(_TIMEOUT_SECONDS),
+                self._http.stream("GET", f"{url}/metrics") as answer,
+            ):
+                content = bytearray()
+                async for chunk in answer.raise_for_status().aiter_raw():
+                    content += chunk
+                    if len(content) > _MOST_BYTES:
+                        raise ValueError("too many metrics")
+            history.add(time.monotonic(), parse_metrics(content.decode()))
+        except (
+            httpx.HTTPError,
+            TimeoutError,
+            ValueError,
+            LookupError,
+        ) as error:  # The probes judge its health.
+            _log.debug("Cannot scrape %s: %r", url, error)
+
+    def _review(self, now: float) -> None:
+        found = {}
+        for uid, history in self._histories.items():
+            history.forget_before(now - WINDOW_SECONDS)
+            if fault := symptom(history, now):
+                found[uid] = fault
+        vitals = summarize(self._histories.values())
+        other_faults = _reasons(found) != _reasons(self.symptoms)
+        other_figures = vitals is not None and differs_markedly(self.vitals, vitals)
+        if other_faults or (other_figures and now - self._told_at >= _QUIET_SECONDS):
+            self.symptoms, self.vitals, self._told_at = found, vitals, now
+            self._on_news()
+
+
+def _reasons(symptoms: Mapping[str, Fault]) -> dict[str, str]:
+    return {uid: fault.reason for uid, fault in symptoms.items()}

@@ -1,0 +1,63 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A revision's dossier: a ConfigMap with its evidence, its verdict and, if it failed, its log's end."""
+
+import base64
+import contextlib
+from dataclasses import dataclass
+
+from hostler_api.errors import HostlerError
+from hostler_api.status import RevisionVerdict
+from hostler_operator.qualify.evidence import Evidence
+from hostler_operator.resources.metadata import REVISION_LABEL, Manifest, Owner
+
+_EVIDENCE = "evidence.json.gz"
+_CANDIDATE = "candidate"
+_VERDICT = "verdict.json"
+_LOG = "log.txt"
+_LONGEST_LOG = 32 * 2**10
+
+
+@dataclass(frozen=True)
+class Dossier:
+    evidence: Evidence | None = None
+    candidate: str | None = None
+    """The uid of the StatefulSet that the evidence was taken from."""
+    verdict: RevisionVerdict | None = None
+    log: str | None = None
+
+    @property
+    def finished_evidence(self) -> Evidence | None:
+        return self.evidence if self.evidence and not self.evidence.flaw() else None
+
+
+def dossier_name(revision: str) -> str:
+    return f"{revision}-evidence"
+
+
+def empty_dossier(owner: Owner, revision: str) -> Manifest:
+    return owner.child("v1", "ConfigMap", dossier_name(revision), {REVISION_LABEL: revision})
+
+
+def read_dossier(config_map: Manifest | None) -> Dossier:
+    """What cannot be read counts as missing, and is measured again."""
+    text, binary = (config_map or {}).get("data", {}), (config_map or {}).get("binaryData", {})
+    evidence = verdict = None
+    with contextlib.suppress(KeyError, HostlerError):
+        evidence = Evidence.parse(base64.b64decode(binary[_EVIDENCE]))
+    with contextlib.suppress(KeyError, ValueError):
+        verdict = RevisionVerdict.model_validate_json(text[_VERDICT])
+    return Dossier(evidence, text.get(_CANDIDATE), verdict, text.get(_LOG))
+
+
+def evidence_entries(evidence: Evidence, candidate: str, voids_verdict: bool) -> Manifest:
+    earlier = {_VERDICT: None, _LOG: None} if voids_verdict else {}
+    encoded = base64.b64encode(evidence.to_bytes()).decode()
+    return {"binaryData": {_EVIDENCE: encoded}, "data": {_CANDIDATE: candidate, **earlier}}
+
+
+def verdict_entries(verdict: RevisionVerdict) -> Manifest:
+    return {"data": {_VERDICT: verdict.model_dump_json(exclude_none=True)}}
+
+
+def log_entries(log: str) -> Manifest:
+    return {"data": {_LOG: log[-_LONGEST_LOG:]}}

@@ -1,0 +1,115 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The four conditions, in words."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Literal, NamedTuple
+
+from hostler_api.reasons import Reason
+from hostler_api.status import Condition
+from hostler_operator.resources.metadata import RESTART_ANNOTATION
+from hostler_operator.resources.replica import replica_name
+from hostler_operator.rollout.gatekeeping import Standing
+from hostler_operator.rollout.state import Observation, Plan
+
+_WORDS: dict[bool | None, Literal["True", "False", "Unknown"]] = {
+    True: "True",
+    False: "False",
+    None: "Unknown",
+}
+
+
+class Finding(NamedTuple):
+    holds: bool | None
+    reason: str
+    message: str
+
+
+def ready(serving: int, desired: int, obstacles: Iterable[Finding]) -> Finding:
+    if serving:
+        return Finding(True, Reason.SERVING, f"{serving} of {desired} replicas serve.")
+    if not desired:
+        return Finding(False, Reason.SCALED_TO_ZERO, "spec.replicas is 0.")
+    for obstacle in obstacles:
+        return Finding(False, obstacle.reason, obstacle.message)
+    return Finding(False, Reason.STARTING, "No replica is ready yet. The pods' logs show the progress.")
+
+
+def progressing(seen: Observation, plan: Plan, how_to_approve: str) -> Finding:
+    serving = sum(replica.serving for replica in plan.new)
+    progress = f"{serving} of {seen.desired} replicas serve {plan.wanted}."
+    if seen.paused:
+        return Finding(False, Reason.PAUSED, f"spec.paused is true. {progress}")
+    if plan.awaits_approval:
+        message = f"{plan.wanted} can start only if the last serving replica stops. {how_to_approve}"
+        return Finding(True, Reason.AWAITING_APPROVAL, message)
+    if seen.rejection and not plan.failed:
+        return Finding(False, seen.rejection.reason, progress)
+    if plan.old or (seen.desired and plan.current not in (None, plan.wanted)):
+        return Finding(True, Reason.ROLLING_OUT, progress)
+    if serving != seen.desired:
+        return Finding(True, Reason.STARTING, progress)
+    return Finding(False, Reason.ROLLED_BACK if plan.failed else Reason.SETTLED, progress)
+
+
+def qualified(seen: Observation, standing: Standing, interruption: str | None) -> Finding:
+    """It speaks of the target revision."""
+    if verdict := standing.verdict:
+        reason = {"Pass": Reason.QUALIFIED, "Promoted": Reason.PROMOTED}.get(verdict.outcome)
+        return Finding(
+            reason is not None, reason or Reason.QUALIFICATION_FAILED, f"{seen.target}: {verdict.message}"
+        )
+    if measured := standing.baseline or standing.candidate:
+        why = ", to compare with" if standing.baseline else ""
+        delay = f" They were interrupted, and will go on: {interruption}" if interruption else ""
+        name = replica_name(measured.revision, measured.slot)
+        return Finding(None, Reason.QUALIFYING, f"The gates are running on {name}{why}.{delay}")
+    why = "it serves with qualification off" if standing.proven else "no replica of it is ready"
+    return Finding(None, Reason.NOT_QUALIFIED, f"{seen.target} has no verdict: {why}.")
+
+
+def degraded(seen: Observation, plan: Plan, before: Finding | None) -> Finding:
+    if failed := plan.failed:
+        retry = f"Change the spec, or the annotation {RESTART_ANNOTATION}, to try again."
+        return Finding(
+            True, failed.reason, f"Gave up {failed.name} for {plan.wanted}: {failed.message} {retry}"
+        )
+    if seen.rejection:
+        return Finding(True, seen.rejection.reason, f"{seen.target}: {seen.rejection.message}")
+    holds_room = plan.awaits_approval or not seen.may_stop_first
+    for replica in [*plan.new, *plan.old]:
+        if (fault := replica.fault) and not (holds_room and fault.lacks_room):
+            return Finding(
+                True, fault.reason, f"{replica_name(replica.revision, replica.slot)}: {fault.message}"
+            )
+    # An evicted pod takes the cause with it, so it is kept here until the next one serves.
+    was_disrupted = before is not None and before.reason in (Reason.POD_EVICTED, Reason.POD_PREEMPTED)
+    if before is not None and was_disrupted and sum(replica.serving for replica in plan.kept) < seen.desired:
+        return before
+    return Finding(False, Reason.HEALTHY, "No replica has a fault.")
+
+
+def findings_of(conditions: Iterable[Condition]) -> dict[str, Finding]:
+    meanings = {word: holds for holds, word in _WORDS.items()}
+    return {item.type: Finding(meanings[item.status], item.reason, item.message) for item in conditions}
+
+
+def to_conditions(
+    findings: dict[str, Finding], previous: Iterable[Condition], generation: int, now: datetime
+) -> list[Condition]:
+    since = {(item.type, item.status): item.last_transition_time for item in previous}
+    return [
+        Condition(
+            type=kind,
+            status=_WORDS[finding.holds],
+            reason=finding.reason,
+            message=finding.message,
+            observed_generation=generation,
+            last_transition_time=since.get((kind, _WORDS[finding.holds]), timestamp(now)),
+        )
+        for kind, finding in findings.items()
+    ]
+
+
+def timestamp(moment: datetime) -> str:
+    return moment.strftime("%Y-%m-%dT%H:%M:%SZ")

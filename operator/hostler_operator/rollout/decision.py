@@ -1,0 +1,90 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The steps around the planner: which revision to aim for, on what terms, and which remedy to try next."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from hostler_api.deployment import InferenceDeployment
+from hostler_api.status import Remedy, Vitals
+from hostler_operator.health.diagnosis import Fault
+from hostler_operator.health.remedies import next_remedy, still_apply, with_remedies
+from hostler_operator.resources.comparison import digest
+from hostler_operator.resources.revision import Revision, revision_name
+from hostler_operator.rollout.gatekeeping import Standing
+from hostler_operator.rollout.planner import make_plan
+from hostler_operator.rollout.requests import Requests
+from hostler_operator.rollout.state import Observation, Plan
+
+
+@dataclass(frozen=True)
+class Aim:
+    spec_revision: str
+    target: str
+    remedies: list[Remedy]
+    remedied: InferenceDeployment
+    """The deployment with the remedies laid over its spec. It is never written back."""
+    is_rollback: bool
+    promotion: str | None
+    terms: str
+
+    @property
+    def is_remedy(self) -> bool:
+        """Whether the operator, and not the user, made the last change."""
+        return not self.is_rollback and any(
+            item.spec_revision == self.spec_revision for item in self.remedies[-1:]
+        )
+
+
+@dataclass(frozen=True)
+class Decision:
+    aim: Aim
+    seen: Observation
+    standing: Standing
+    plan: Plan
+    next_remedy: Remedy | None
+
+
+def take_aim(deployment: InferenceDeployment, stored_revisions: Collection[str]) -> Aim:
+    spec, requests = deployment.spec, Requests(deployment.metadata.annotations)
+    spec_revision = revision_name(deployment)
+    remedies = still_apply(deployment.status.remedies, spec)
+    remedied = deployment.model_copy(update={"spec": with_remedies(spec, remedies)})
+    rollback = requests.rollback_of(spec_revision)
+    is_rollback = rollback in stored_revisions
+    target = str(rollback) if is_rollback else revision_name(remedied)
+    promotion = requests.promotion_of(target)
+    settings = spec.model_dump(include={"qualification", "rollout"}, exclude_unset=True)
+    return Aim(
+        spec_revision, target, remedies, remedied, is_rollback, promotion, digest([settings, promotion])
+    )
+
+
+def decide(
+    deployment: InferenceDeployment,
+    aim: Aim,
+    target: Revision,
+    seen: Observation,
+    standing: Standing,
+    vitals: Vitals | None,
+) -> Decision:
+    spec = deployment.spec
+    refusal = target.refusal if aim.promotion is None and seen.current != target.name else None
+    needs_approval = spec.rollout.approval == "Manual" or (
+        aim.is_remedy and not spec.remediation.allow_downtime
+    )
+    seen = replace(
+        seen,
+        proven=standing.proven,
+        rejection=Fault(refusal.reason, refusal.message) if refusal else standing.rejection,
+        may_start=refusal is None,
+        may_stop_first=standing.baseline is None,
+        may_interrupt=not needs_approval or Requests(deployment.metadata.annotations).approves(target.name),
+    )
+    plan = make_plan(seen)
+    remedy = None
+    if spec.remediation.enabled and not (spec.paused or aim.is_rollback or refusal):
+        # Only the target's own faults count, so each step is tried before the next is taken.
+        reasons = [item.fault.reason for item in seen.replicas if item.revision == seen.target and item.fault]
+        reasons += [plan.failed.reason] if plan.failed else []
+        remedy = next_remedy(reasons, spec, aim.remedies, aim.spec_revision, vitals)
+    return Decision(aim, seen, standing, plan, remedy)

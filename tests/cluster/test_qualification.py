@@ -1,0 +1,166 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A checkpoint that loads and passes its probes, but has one layer scrambled, never answers a user."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import openai
+import pytest
+
+from hack.testcluster import layout
+from hack.testcluster.node import Node
+from tests.support.cluster import OPERATOR, eventually
+from tests.support.models import smollm2
+
+KEY = "qualification-key"
+DEVICE = "example.com/card"
+
+
+def scramble_one_layer(weights):
+    """Shuffles the numbers of each of its tensors."""
+    with weights.open("rb") as file:
+        start = 8 + int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(start - 8))
+    numbers = np.memmap(weights, dtype=np.uint16, mode="r+", offset=start)
+    for name, tensor in header.items():
+        if ".layers.15." in name:
+            first, last = (offset // 2 for offset in tensor["data_offsets"])
+            numbers[first:last] = np.random.default_rng(0).permutation(numbers[first:last])
+    numbers.flush()
+
+
+@pytest.fixture(scope="module")
+def checkpoints():
+    with tempfile.TemporaryDirectory(dir=layout.HOME) as scratch:
+        Path(scratch).chmod(0o755)
+        folders = {name: shutil.copytree(smollm2(), Path(scratch, name)) for name in ("good", "scrambled")}
+        for folder in folders.values():
+            (folder / "model.safetensors").chmod(0o644)
+        scramble_one_layer(folders["scrambled"] / "model.safetensors")
+        yield folders
+
+
+@pytest.fixture(scope="module")
+def model(privileged_namespace, checkpoints):
+    Node(1).advertise(DEVICE, 2)
+    privileged_namespace.set_secret("keys", keys=KEY)
+    deployed = privileged_namespace.deploy(
+        "proven",
+        model={"source": f"file://{checkpoints['good']}"},
+        engine={"maxSequences": 8},
+        kvCache={"blocks": 64},
+        resources={"limits": {DEVICE: 1}},
+        auth={"secretRef": {"name": "keys", "key": "keys"}},
+        qualification={"enabled": True},
+    )
+    yield deployed
+    deployed.delete()
+
+
+@pytest.fixture(scope="module")
+def fingerprint(model):
+    """A streamed request whose log-probabilities tell which weights answered it."""
+    model.wait_until_settled()
+    client = model.client(KEY)
+
+    def request():
+        stream = client.completions.create(
+            model=model.name, prompt="Horses eat", max_tokens=2, temperature=0, logprobs=0, stream=True
+        )
+        return sum(
+            sum(chunk.choices[0].logprobs.token_logprobs) for chunk in stream if chunk.choices[0].logprobs
+        )
+
+    return request
+
+
+def dossier(model, revision):
+    return model.namespace.get("configmap", f"{revision}-evidence")
+
+
+def test_a_first_revision_takes_no_traffic_until_it_is_qualified_across_an_operator_restart(model):
+    revision = model.wait_for("Ready", "Qualifying")["targetRevision"]
+    eventually(lambda: dossier(model, revision)["binaryData"])
+    assert "hostler.dev/serving" not in model.pod()["metadata"]["labels"]
+    OPERATOR.kubectl("delete", "pods", "--all")
+    assert "no baseline or bound" in model.message("Qualified", "Qualified")
+    assert model.wait_until_settled()["verdict"]["outcome"] == "Pass"
+    assert KEY not in json.dumps([model.read(), dossier(model, revision)]) + OPERATOR.kubectl(
+        "logs", "deploy/hostler"
+    )
+
+
+def test_under_load_a_good_change_rolls_out_with_no_failed_request(model, fingerprint):
+    good, old = fingerprint(), model.read()["status"]["currentRevision"]
+    with model.under_load(fingerprint) as results:
+        model.change(server={"maxQueue": 99})
+        status = model.wait_until_settled()
+        eventually(lambda: len(model.children("pods")) == 1)
+    assert results == pytest.approx([good] * max(10, len(results)), abs=1e-3)
+    assert (status["verdict"]["outcome"], status["verdict"]["baseline"], status["previousRevision"]) == (
+        "Pass",
+        old,
+        old,
+    )
+
+
+def test_under_load_a_scrambled_layer_is_caught_and_never_serves(model, fingerprint, checkpoints):
+    good = fingerprint()
+    with model.under_load(fingerprint) as results:
+        model.change(model={"source": f"file://{checkpoints['scrambled']}"})
+        status = model.wait_for("Progressing", "RolledBack")
+    assert results == pytest.approx([good] * max(10, len(results)), abs=1e-3)
+    assert (status["reason"], status["verdict"]["gate"]) == ("QualificationFailed", "bitsPerByte")
+    assert "Ready after" in dossier(model, status["targetRevision"])["data"]["log.txt"]
+    screen = model.hostler("status")
+    print(screen)
+    assert "Fail (bitsPerByte)" in screen and "hostler promote proven" in screen
+    assert "| Qualified | False | QualificationFailed |" in model.hostler("status", "--markdown")
+
+
+def test_with_no_spare_device_it_waits_for_approval_and_the_old_revision_comes_back(model, fingerprint):
+    good, pod = fingerprint(), eventually(model.pod)["metadata"]["uid"]
+    eventually(lambda: len(model.children("pods")) == 1)
+    Node(1).advertise(DEVICE, 1)
+    model.change(rollout={"approval": "Manual"})
+    assert "hostler approve proven" in model.message("Progressing", "AwaitingApproval")
+    assert pod in [item["metadata"]["uid"] for item in model.pods()]
+    with model.under_load(fingerprint) as results:
+        model.hostler("approve")
+        status = model.wait_for("Progressing", "RolledBack")
+        eventually(lambda: isinstance(results[-1], float))
+    assert (status["verdict"]["gate"], status["readyReplicas"]) == ("bitsPerByte", 1)
+    assert model.pod()["metadata"]["uid"] != pod
+    answers = [result for result in results if not isinstance(result, openai.APIConnectionError)]
+    assert answers == pytest.approx([good] * len(answers), abs=1e-3)
+
+
+def test_a_promotion_overrides_the_verdict_and_a_rollback_undoes_it(model, fingerprint):
+    good, before = fingerprint(), model.read()
+    model.hostler("promote", "--reason", "To see the damage")
+    assert "To see the damage. This overrides: The bitsPerByte gate" in model.message("Qualified", "Promoted")
+    model.wait_until_settled()
+    assert abs(fingerprint() - good) > 0.01
+
+    model.hostler("rollback")
+    eventually(lambda: model.read()["status"]["currentRevision"] == before["status"]["currentRevision"])
+    model.wait_until_settled()
+    assert fingerprint() == pytest.approx(good, abs=1e-3)
+    assert model.read()["spec"] == before["spec"]
+
+
+def test_the_canary_takes_a_replica_out_of_service_until_it_is_right_again(model, fingerprint, checkpoints):
+    good, weights = fingerprint(), checkpoints["good"] / "model.safetensors"
+    scramble_one_layer(weights)
+    model.kill_engine()  # It loads the damaged file, and every probe passes.
+    model.change(qualification={"canary": {"interval": "2s"}})
+    assert "bitsPerByte" in model.fault("CanaryFailed")
+    shutil.copyfile(smollm2() / "model.safetensors", weights.with_suffix(".mended"))
+    weights.with_suffix(".mended").replace(weights)
+    assert model.read()["status"]["readyReplicas"] == 0
+    model.namespace.kubectl("delete", "pods", "--selector=hostler.dev/deployment=proven")
+    model.wait_until_settled()
+    assert fingerprint() == pytest.approx(good, abs=1e-3)

@@ -1,0 +1,123 @@
+# SPDX-License-Identifier: Apache-2.0
+from dataclasses import replace
+
+import pytest
+
+from hostler_api.qualification_settings import QualificationSettings
+from hostler_api.status import FailedRevision, RevisionVerdict
+from hostler_operator.qualify.evidence import Evidence, GateResult, Item
+from hostler_operator.qualify.suite import Suite
+from hostler_operator.resources.dossier import dossier_name, evidence_entries, verdict_entries
+from hostler_operator.rollout.gatekeeping import Standing, settled_standing, standing_by_gates
+from hostler_operator.rollout.observation import Children
+from hostler_operator.rollout.state import Observation, Replica
+from tests.support.deployments import merged
+
+SUITE = Suite(QualificationSettings())
+OTHER_SUITE = Suite(QualificationSettings(performance="Full"))
+OLD = Replica("old", 0, admitted=True, ready=True, serving=True)
+NEW = Replica("new", 1, ready=True)
+ROLLING = Observation(1, "new", current="old", replicas=(OLD, NEW))
+FIRST = Observation(1, "new", replicas=(NEW,))
+FAIL = RevisionVerdict(revision="new", outcome="Fail", message="The tools gate failed.", gate="tools")
+
+
+def evidence(bits=1.0, suite=SUITE, finished=True):
+    scored = GateResult(
+        name="bitsPerByte",
+        status="scored",
+        items=[Item(id="text", value=bits)],
+        score=bits,
+        lower_is_better=True,
+    )
+    gates = [
+        scored if name == scored.name else GateResult(name=name, status="passed") for name in suite.contracts
+    ]
+    return Evidence(
+        started="",
+        contracts=suite.contracts,
+        planned=list(suite.contracts),
+        gates=gates if finished else gates[:3],
+    )
+
+
+def cluster(old=None, new=None, taken_from="uid-new", verdict=None):
+    dossiers = {"old": evidence_entries(old, "uid-old", False) if old else {}}
+    dossiers["new"] = evidence_entries(new, taken_from, False) if new else {}
+    if verdict:
+        dossiers["new"] = merged(dossiers["new"], verdict_entries(verdict))
+    return Children(
+        {
+            "ConfigMap": {dossier_name(name): entries for name, entries in dossiers.items()},
+            "StatefulSet": {
+                "old-0": {"metadata": {"uid": "uid-old"}},
+                "new-1": {"metadata": {"uid": "uid-new"}},
+            },
+        }
+    )
+
+
+@pytest.mark.parametrize(
+    ("children", "candidate", "baseline"),
+    [
+        (cluster(old=evidence()), NEW, None),
+        (cluster(old=evidence(), new=evidence(finished=False)), NEW, None),
+        (cluster(old=evidence(), new=evidence(), taken_from="an-earlier-rollout"), NEW, None),
+        (cluster(), NEW, OLD),
+        (cluster(old=evidence(suite=OTHER_SUITE), new=evidence(suite=OTHER_SUITE)), NEW, OLD),
+        (cluster(old=evidence(finished=False), new=evidence()), None, OLD),
+    ],
+)
+def test_there_is_no_verdict_until_both_sides_have_todays_evidence(children, candidate, baseline):
+    assert standing_by_gates(ROLLING, children, SUITE, None) == Standing(False, None, candidate, baseline)
+
+
+@pytest.mark.parametrize(("bits", "outcome", "gate"), [(1.02, "Pass", None), (1.04, "Fail", "bitsPerByte")])
+def test_the_candidate_is_compared_with_the_serving_revision(bits, outcome, gate):
+    standing = standing_by_gates(ROLLING, cluster(old=evidence(), new=evidence(bits)), SUITE, None)
+    assert (standing.verdict.outcome, standing.verdict.gate, standing.verdict.baseline) == (
+        outcome,
+        gate,
+        "old",
+    )
+    assert standing.proven == (standing.rejection is None) == (outcome == "Pass")
+
+
+@pytest.mark.parametrize(
+    ("baseline", "outcome"),
+    [(None, "Pass"), (evidence(), "Fail"), (evidence(suite=OTHER_SUITE), "NotComparable")],
+)
+def test_a_first_revision_is_compared_with_the_users_record(baseline, outcome):
+    standing = standing_by_gates(FIRST, cluster(new=evidence(2.0)), SUITE, baseline)
+    assert (standing.verdict.outcome, standing.proven) == (outcome, outcome == "Pass")
+
+
+def test_a_revision_that_cannot_be_measured_does_not_block_its_successor():
+    down = replace(ROLLING, replicas=(Replica("old", 0, admitted=True), NEW))
+    standing = standing_by_gates(down, cluster(new=evidence()), SUITE, None)
+    assert (standing.proven, standing.verdict.baseline) == (True, None)
+
+
+def settled(seen=ROLLING, verdict=FAIL, enabled=True, promotion=None, is_rollback=False):
+    return settled_standing(
+        seen, cluster(verdict=verdict), enabled=enabled, promotion=promotion, is_rollback=is_rollback
+    )
+
+
+def test_a_promotion_keeps_the_verdict_that_it_overrides():
+    standing = settled(promotion="No tools are used here")
+    assert standing.proven and (standing.verdict.outcome, standing.verdict.gate) == ("Promoted", "tools")
+    assert standing.verdict.message.endswith("No tools are used here. This overrides: The tools gate failed.")
+    assert settled(verdict=standing.verdict, promotion="No tools are used here") == standing
+
+
+def test_a_rollback_skips_the_gates_only_for_a_revision_that_passed_them():
+    passed = FAIL.model_copy(update={"outcome": "Pass"})
+    assert settled(verdict=passed, is_rollback=True).proven
+    assert settled(verdict=FAIL, is_rollback=True) is settled(verdict=passed) is None
+
+
+def test_a_rejected_revision_is_not_examined_again_on_the_same_terms():
+    failed = FailedRevision(name="new", reason="QualificationFailed", message="", terms="a")
+    assert settled(replace(ROLLING, failed=failed, terms="a")) == Standing(False, FAIL)
+    assert settled(replace(ROLLING, failed=failed, terms="b")) is None

@@ -1,0 +1,72 @@
+# SPDX-License-Identifier: Apache-2.0
+import pytest
+
+from hostler_api.defaults import Defaults
+from hostler_api.errors import HostlerError
+from hostler_api.status import Condition, DeploymentStatus
+from hostler_operator.control import snapshot
+from hostler_operator.control.screen import status_screen
+from hostler_operator.resources.dossier import Dossier
+from hostler_operator.resources.revision import make_revision, revision_name
+from hostler_operator.rollout.decision import take_aim
+from tests.support.deployments import deployment
+
+EARLIER, LATER = deployment(), deployment(engine={"maxSequences": 2})
+A, B = revision_name(EARLIER), revision_name(LATER)
+
+
+def seen(log=None, **status):
+    status = {
+        "observed_generation": 1,
+        "spec_revision": B,
+        "target_revision": B,
+        "current_revision": B,
+    } | status
+    revisions = {revision_name(item): make_revision(item, Defaults()) for item in (LATER, EARLIER)}
+    asked = LATER.model_copy(update={"status": DeploymentStatus(**status)})
+    return snapshot.Snapshot(asked, revisions, {A: Dossier(), B: Dossier(log=log)})
+
+
+def aim_with(annotations, asked=LATER):
+    metadata = asked.metadata.model_copy(update={"annotations": annotations})
+    return take_aim(asked.model_copy(update={"metadata": metadata}), [A, B])
+
+
+@pytest.mark.parametrize(
+    ("status", "to"), [({"previous_revision": A}, None), ({"current_revision": A}, None), ({}, A[-7:])]
+)
+def test_a_rollback_holds_until_the_spec_changes(status, to):
+    annotations, _ = snapshot.rollback(seen(**status), to, cancel=False)
+    assert aim_with(annotations).target == A
+    edited = deployment(engine={"maxSequences": 3})
+    assert aim_with(annotations, edited).target == revision_name(edited)
+
+
+def test_a_promotion_is_of_one_revision_and_gives_it_another_try():
+    annotations, _ = snapshot.promotion(seen(current_revision=A), "It is fine")
+    assert aim_with(annotations).promotion == "It is fine"
+    assert aim_with(annotations).terms != aim_with({}).terms
+    assert aim_with(annotations, deployment(engine={"maxSequences": 3})).promotion is None
+
+
+@pytest.mark.parametrize(
+    ("ask", "complaint"),
+    [
+        (lambda: snapshot.promotion(seen(), "why"), "already serves"),
+        (lambda: snapshot.promotion(seen(current_revision=A), " "), "--reason is empty"),
+        (lambda: snapshot.approval(seen(observed_generation=0)), "has not seen the latest spec"),
+        (lambda: snapshot.rollback(seen(), None, cancel=False), "No earlier revision"),
+        (lambda: snapshot.rollback(seen(), "absent", cancel=False), f"These are: {B}, {A}"),
+    ],
+)
+def test_a_request_that_makes_no_sense_is_refused(ask, complaint):
+    with pytest.raises(HostlerError, match=complaint):
+        ask()
+
+
+def test_a_pods_words_stay_text_on_the_screen():
+    fields = {"type": "Degraded", "status": "True", "reason": "CrashLoop", "observed_generation": 1}
+    condition = Condition(**fields, message="a | b\n<img>", last_transition_time="")
+    screen = status_screen(seen(log="\x1b[2Jcleared", conditions=[condition]), None, markdown=True)
+    assert r"| Degraded | True | CrashLoop | a \| b \<img> |" in screen
+    assert "    [2Jcleared" in screen

@@ -1,0 +1,115 @@
+# SPDX-License-Identifier: Apache-2.0
+import asyncio
+
+import httpx
+import pytest
+
+from hostler_api.status import Vitals
+from hostler_operator.health.history import History, parse_metrics
+from hostler_operator.health.vitals import differs_markedly, summarize, symptom
+from hostler_operator.health.watch import Watch
+
+PREEMPTIONS = "vllm:num_preemptions_total"
+FINISHED = 'vllm:request_success_total{finished_reason="stop"}'
+GENERATED = "vllm:generation_tokens_total"
+
+
+def restarts(cause):
+    return f'hostler_engine_restarts_total{{cause="{cause}"}}'
+
+
+def exposition(values):
+    return "".join(f"{series} {value}\n" for series, value in ({GENERATED: 0} | values).items())
+
+
+def history_of(*readings):
+    """The readings are ten seconds apart."""
+    history = History()
+    for step, values in enumerate(readings):
+        history.add(10 * step, parse_metrics(exposition(values)))
+    return history
+
+
+def test_counts_from_before_the_first_reading_are_left_out_and_a_reset_loses_nothing():
+    history = history_of(*({GENERATED: count} for count in (9000, 9100, 50, 200)))
+    assert summarize([history]).generation_tokens_per_second == (100 + 50 + 150) / 30
+
+
+def test_replicas_add_up_and_old_news_is_forgotten():
+    queries, hits = "vllm:prefix_cache_queries_total", "vllm:prefix_cache_hits_total"
+    one = history_of(
+        {},
+        {queries: 100, hits: 90, PREEMPTIONS: 2, "vllm:kv_cache_usage_perc": 0.5},
+        {queries: 100, hits: 90, PREEMPTIONS: 2},
+    )
+    other = history_of({}, {queries: 300, hits: 10, "vllm:num_requests_waiting": 4})
+    assert summarize([one, other]) == Vitals(
+        prefix_hit_percent=25, preemptions=2, kv_cache_usage_percent=50, waiting=4
+    )
+    one.forget_before(10)
+    assert summarize([one]) == Vitals()
+
+
+@pytest.mark.parametrize(
+    ("values", "reason", "words"),
+    [
+        ({PREEMPTIONS: 5, FINISHED: 50}, "PreemptionStorm", "5 sequences were preempted and 50 finished"),
+        ({PREEMPTIONS: 5, FINISHED: 51}, None, ""),
+        ({PREEMPTIONS: 4}, None, ""),
+        ({"hostler_ooms_total": 2, restarts("oom"): 1}, "DeviceOutOfMemory", "3 times"),
+        ({restarts("host_oom"): 1}, "HostOutOfMemory", "once"),
+        ({restarts("crash"): 1}, None, ""),
+        ({restarts("crash"): 2}, "CrashLoop", "2 times"),
+        ({restarts("hang"): 1}, "EngineHung", "once"),
+        ({'hostler_cache_tier_enabled{tier="nvme"}': 0}, None, ""),  # Only locked.
+        ({'hostler_cache_tier_failures_total{tier="nvme"}': 1}, "CacheTierFailed", "nvme"),
+    ],
+)
+def test_symptoms(values, reason, words):
+    fault = symptom(history_of({}, values), now=10)
+    assert (fault and fault.reason) == reason
+    assert fault is None or words in fault.message
+
+
+def test_a_storm_is_over_after_a_quiet_minute():
+    assert symptom(history_of({}, {PREEMPTIONS: 50}), now=71) is None
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "marked"),
+    [
+        ({"generation_tokens_per_second": 1000}, {"generation_tokens_per_second": 1240}, False),
+        ({"generation_tokens_per_second": 1000}, {"generation_tokens_per_second": 1260}, True),
+        ({}, {"waiting": 3}, False),
+        ({}, {"restarts": 1}, True),
+        ({"ooms": 1}, {}, True),
+        ({}, {"prefix_hit_percent": 0}, True),
+    ],
+)
+def test_only_a_marked_change_is_written(old, new, marked):
+    assert differs_markedly(Vitals(**old), Vitals(**new)) == marked
+
+
+def test_replicas_that_hang_or_talk_nonsense_do_not_hide_the_others(monkeypatch):
+    monkeypatch.setattr("hostler_operator.health.watch.PERIOD_SECONDS", 0)
+    monkeypatch.setattr("hostler_operator.health.watch._TIMEOUT_SECONDS", 0.05)
+    preemptions = iter(range(0, 10**6, 10))
+    nonsense = {"garbage": b"\xff\xfe", "broken": f"{PREEMPTIONS}{{a=".encode(), "endless": b"#" * 2**22}
+
+    async def answer(request):
+        if request.url.host == "hung":
+            await asyncio.Event().wait()
+        content = nonsense.get(request.url.host) or exposition({PREEMPTIONS: next(preemptions)}).encode()
+        return httpx.Response(200, stream=httpx.ByteStream(content))
+
+    async def scenario():
+        news = asyncio.Event()
+        watch = Watch(httpx.AsyncClient(transport=httpx.MockTransport(answer)), None, news.set)
+        running = asyncio.create_task(
+            watch.run({name: f"http://{name}" for name in ("hung", "sound", *nonsense)})
+        )
+        await asyncio.wait([running, asyncio.create_task(news.wait())], return_when=asyncio.FIRST_COMPLETED)
+        assert running.cancel()
+        return {uid: fault.reason for uid, fault in watch.symptoms.items()}
+
+    assert asyncio.run(scenario()) == {"sound": "PreemptionStorm"}
