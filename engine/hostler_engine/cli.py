@@ -37,6 +37,7 @@ def serve(
         int, typer.Option(min=0, max=65535, help="Port to listen on; 0 takes a free one.")
     ] = 8000,
     termination_log: Annotated[Path | None, typer.Option(help="File for the cause of a fatal fault.")] = None,
+    sockets_fd: Annotated[int | None, typer.Option(hidden=True)] = None,  # for `hostler serve`: see Handover
 ) -> None:
     """Serve one model over HTTP, and restart its engine when it crashes or hangs."""
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # until there is a drain: PID 1 would ignore it
@@ -45,7 +46,7 @@ def serve(
     configure_logging()
     status = 1
     try:
-        asyncio.run(run(load_config(config), config, host, port))
+        asyncio.run(run(load_config(config), config, host, port, sockets_fd))
         status = 0
     except HostlerError as error:
         logger.error("%s: %s", error.reason, error.message)

@@ -34,6 +34,9 @@ class Listener(uvicorn.Server):
         )
         super().__init__(config)
 
+    def stop(self) -> None:
+        self.should_exit = True
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # signals are the supervisor's

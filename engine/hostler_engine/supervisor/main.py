@@ -17,6 +17,7 @@ from hostler_engine.server.model import ServedModel
 from hostler_engine.server.service import Service
 from hostler_engine.supervisor.drain import drain
 from hostler_engine.supervisor.fetch import fetch_model
+from hostler_engine.supervisor.handover import Handover
 from hostler_engine.supervisor.listener import Listener, bind
 from hostler_engine.supervisor.supervisor import Supervisor
 
@@ -26,7 +27,9 @@ CORE_COMMAND = [sys.executable, "-m", "hostler_engine.core"]
 _FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGQUIT)
 
 
-async def run(config: EngineConfig, config_file: Path, host: str, port: int) -> None:
+async def run(
+    config: EngineConfig, config_file: Path, host: str, port: int, sockets_fd: int | None = None
+) -> None:
     """Returns after a drain. Raises `HostlerError` when the model cannot be served."""
     service = Service(config)
     supervisor = Supervisor(config.restart_policy, service.engine)
@@ -41,15 +44,20 @@ async def run(config: EngineConfig, config_file: Path, host: str, port: int) -> 
 
     draining = asyncio.create_task(drain(service))
     await asyncio.sleep(0)  # its signal handlers are in place before anyone can know our port
-    listener = Listener(create_app(service))
-    serving = asyncio.create_task(listener.serve([bind(host, port)]))
+    listener: Listener | Handover
+    if sockets_fd is None:
+        listener = Listener(create_app(service))
+        serving = asyncio.create_task(listener.serve([bind(host, port)]))
+    else:
+        listener = Handover(create_app(service), sockets_fd)
+        serving = asyncio.create_task(listener.serve())
     running = asyncio.create_task(run_engine())
     done, _ = await asyncio.wait([draining, running, serving], return_when=asyncio.FIRST_COMPLETED)
 
     running.cancel()
     service.engine.detach(Phase.STOPPING, "the server is shutting down")
     service.engine.fail_all(ApiError(503, "The server shut down. Send the request again.", code="shut_down"))
-    listener.should_exit = True
+    listener.stop()
     await asyncio.gather(supervisor.stop(), serving)
     for task in done:
         task.result()
