@@ -11,28 +11,27 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from hack.testcluster import layout
-from hack.testcluster.commands import run, succeeds
+from hack.testcluster.commands import ClusterError, run, succeeds
 from hack.testcluster.node import PAUSE_IMAGE, nodes
 
 BASE_IMAGE = "localhost/python:dev"
 OPERATOR_IMAGE = "localhost/hostler-operator:dev"
 ENGINE_IMAGE = "localhost/hostler-engine:dev"
 TARGETS = {"operator": OPERATOR_IMAGE, "engine": ENGINE_IMAGE}
+# In a mount namespace of its own, a build that is interrupted leaves nothing mounted.
 _BUILDAH = (
-    "buildah",
-    "--storage-driver=overlay",
-    "--root",
-    layout.IMAGES,
-    "--runroot",
-    layout.HOME / "locks",
+    *("unshare", "--mount", "buildah", "--storage-driver=overlay"),
+    *("--root", layout.IMAGES, "--runroot", layout.HOME / "locks"),
 )
 
 
 def build_and_load(targets: Iterable[str] = TARGETS, show: bool = False) -> None:
     """Builds targets of the Containerfile. Layers that did not change are reused."""
+    if not nodes():
+        raise ClusterError("No cluster is running. Start one with `hack/cluster up`.")
     if not _exists(BASE_IMAGE):
         _build_base()
-    with tempfile.TemporaryDirectory(dir=layout.HOME) as scratch:
+    with tempfile.TemporaryDirectory(dir=layout.STATE) as scratch:
         for target in targets:
             run(
                 *(*_BUILDAH, "build", "--layers", "--isolation=chroot", "--pull-never"),
@@ -52,8 +51,13 @@ def load_pause() -> None:
     _load(PAUSE_IMAGE)
 
 
+def forget_interrupted_builds() -> None:
+    if layout.IMAGES.exists():
+        succeeds(*_BUILDAH, "rm", "--all")
+
+
 def _load(image: str) -> None:
-    with tempfile.TemporaryDirectory(dir=layout.HOME) as scratch, ThreadPoolExecutor() as pool:
+    with tempfile.TemporaryDirectory(dir=layout.STATE) as scratch, ThreadPoolExecutor() as pool:
         archive = Path(scratch, "image.tar")
         run(*_BUILDAH, "push", image, f"docker-archive:{archive}:{image}")
         for loading in [pool.submit(node.load_image, archive) for node in nodes()]:
@@ -77,7 +81,7 @@ def _build_base() -> None:
     apt = Path("/etc/apt")
     candidates = [apt / "sources.list", apt / f"sources.list.d/{release['ID']}.sources"]
     sources = [path for path in candidates if path.exists() and release["ID"] in path.read_text()]
-    with tempfile.TemporaryDirectory(dir=layout.HOME) as scratch:
+    with tempfile.TemporaryDirectory(dir=layout.STATE) as scratch:
         root = Path(scratch, "root.tar")
         run(
             *("unshare", "--mount", "mmdebstrap", "--variant=apt", "--include=python3-venv,ca-certificates"),

@@ -41,6 +41,7 @@ def down() -> None:
         node.destroy()
     if CONTROL in machines():
         CONTROL.destroy()
+    images.forget_interrupted_builds()
     run("rm", "--recursive", "--force", "--one-file-system", layout.STATE)
 
 

@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """The `hostler` command. Each command imports what it needs, so that `serve` runs without kopf."""
 
-import os
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -11,11 +10,12 @@ import typer
 import yaml
 
 from hostler_api.errors import HostlerError
-from hostler_api.reasons import Reason
 from hostler_operator import __version__
 from hostler_operator.control import commands as control
 from hostler_operator.fit.command import plan
+from hostler_operator.local.command import serve
 from hostler_operator.manifests import read_defaults, read_deployments
+from hostler_operator.qualify.commands import compare, verify
 
 app = typer.Typer(
     help="Serves large language models, on Kubernetes or on this machine.",
@@ -50,28 +50,7 @@ def _options(
     pass
 
 
-@app.command()
-def serve(
-    model: Annotated[str | None, typer.Argument(help="owner/name on the model hub, or a folder.")] = None,
-    file: Annotated[Path | None, _FILE] = None,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on.")] = 8000,
-) -> None:
-    """Serve a model or a manifest on this machine. The API key, if any, comes from HOSTLER_API_KEY."""
-    from hostler_operator.local.launch import become_engine, deployment_of, plan_launch
-
-    if file is not None and model is None:
-        deployment, *others = read_deployments(file)
-        if others:
-            raise HostlerError(Reason.INVALID_CONFIG, f"{file} holds several deployments; serve takes one.")
-    elif model is not None and file is None:
-        deployment = deployment_of(model)
-    else:
-        raise HostlerError(Reason.INVALID_CONFIG, "Give either MODEL or -f FILE.")
-    launch = plan_launch(deployment, os.environ)
-    if launch.unused_fields:
-        typer.echo(f"Only a cluster applies: {', '.join(launch.unused_fields)}", err=True)
-    become_engine(launch, host, port)
+app.command()(serve)
 
 
 @app.command()
@@ -113,7 +92,7 @@ def chart() -> None:
     typer.echo(packaged if packaged.is_dir() else package.parents[1] / "charts/hostler")
 
 
-for command in (plan, control.status, control.promote, control.approve, control.rollback):
+for command in (plan, verify, compare, control.status, control.promote, control.approve, control.rollback):
     app.command()(command)
 
 

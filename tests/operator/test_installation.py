@@ -56,7 +56,9 @@ def test_serve_answers_the_openai_client_and_stops_on_sigterm(home, monkeypatch)
     monkeypatch.setenv("HOSTLER_CACHE_DIR", str(home / "cache"))
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    with subprocess.Popen(["venv/bin/hostler", "serve", SMOLLM2, "--port", str(port)], cwd=home) as server:
+    with subprocess.Popen(
+        ["venv/bin/hostler", "serve", SMOLLM2, "--port", str(port), "--skip-qualification"], cwd=home
+    ) as server:
         try:
             url = f"http://127.0.0.1:{port}"
             eventually(lambda: server.poll() is not None or httpx.get(f"{url}/ready").is_success)
