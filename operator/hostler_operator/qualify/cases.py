@@ -71,6 +71,7 @@ def parse_cases(content: bytes | str, origin: str = "qualification.cases") -> li
                 continue
             if not isinstance(fields := json.loads(text), dict):
                 raise ValueError("a line must be one JSON object")
+            json.dumps(fields, ensure_ascii=False, allow_nan=False).encode()  # it must be fit to send
             case = Case.model_validate(fields | {"id": str(fields.get("id", len(cases) + 1))})
             if cases.setdefault(case.id, case) is not case:
                 raise ValueError(f"the id {case.id} is taken")

@@ -2,7 +2,9 @@
 """HTTP to the server under test. Each failure is sorted by what it says about the revision."""
 
 import asyncio
+import functools
 import json
+import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -46,6 +48,7 @@ class Server:
             base_url=target.url.rstrip("/").removesuffix("/v1"),
             timeout=httpx.Timeout(None, connect=10),
             trust_env=target.use_proxy,
+            verify=_certificates(),
         )
 
     async def close(self) -> None:
@@ -115,6 +118,12 @@ class Server:
             raise InterruptionError("the API key holds characters that a header cannot") from None
         except httpx.RequestError as error:
             raise InterruptionError(f"{path} could not be reached: {error or type(error).__name__}") from None
+
+
+@functools.cache
+def _certificates() -> ssl.SSLContext:
+    """Loading them would hold up the operator's loop for every run."""
+    return httpx.create_ssl_context()
 
 
 async def _read(response: httpx.Response) -> str:

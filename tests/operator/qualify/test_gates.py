@@ -1,0 +1,155 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Each gate against a server that has the very fault that the gate is for."""
+
+import math
+
+import pytest
+
+from hostler_api.qualification_settings import QualificationSettings
+from hostler_operator.qualify.gates.degeneration import flaw, repeated_4grams
+from hostler_operator.qualify.gates.text import PASSAGES
+from hostler_operator.qualify.verdict import judge
+from tests.support.fake_openai import KEY, FakeOpenAI
+
+
+def test_a_sound_server_passes_and_every_request_is_greedy_under_one_fresh_salt():
+    with FakeOpenAI() as server:
+        evidence = server.qualify(needles={"tokens": [1000]})
+        salts = {body["cache_salt"] for _, body in server.requests[3:] if body}
+        assert {body["temperature"] for _, body in server.requests if body} == {0}
+        server.qualify("aliases")
+        assert len(salts) == 1 and server.requests[-1][1]["cache_salt"] not in salts
+    assert judge(evidence, None, QualificationSettings()).outcome == "Pass"
+    assert not {"failed", "skipped"} & {gate.status for gate in evidence.gates}
+    assert [evidence.gate(name).score for name in ("strictJson", "tools", "needles", "degeneration")] == [
+        1
+    ] * 4
+
+
+@pytest.mark.parametrize(
+    ("faults", "gate", "words"),
+    [
+        (["no alias"], "aliases", "alias does not answer"),
+        (["open"], "auth", "no key got 200"),
+        (["any key"], "auth", "a wrong key got 200"),
+        (["not finite"], "bitsPerByte", "not finite"),
+        (["wrong cache"], "consistency", "cached: the median log-probability moved by 1"),
+        (["wrong batch"], "consistency", "concurrency-1: "),
+        (["no cache"], "consistency", "did not hit"),
+        (["one chunk only"], "consistency", "index out of range"),
+        (["no schemas"], "strictJson", "breaks the schema"),
+        (["thinks", "free after thinking"], "strictJson", "breaks the schema"),
+    ],
+)
+def test_a_fault_fails_its_gate(faults, gate, words):
+    with FakeOpenAI(*faults) as server:
+        result = server.qualify(gate).gate(gate)
+    assert result.status == "failed" and words in result.detail
+
+
+def test_one_token_that_moves_by_whole_logits_does_not_fail_consistency():
+    with FakeOpenAI("flips") as server:
+        assert server.qualify("consistency").gate("consistency").status == "passed"
+
+
+@pytest.mark.parametrize(
+    ("fault", "gate", "score"),
+    [("wrong city", "tools", 0), ("short memory", "needles", 2 / 3), ("runaway", "degeneration", 0.5)],
+)
+def test_a_weakness_lowers_its_score(fault, gate, score):
+    with FakeOpenAI(fault) as server:
+        assert server.qualify(gate, needles={"tokens": [1000]}).gate(gate).score == pytest.approx(score)
+
+
+def test_what_another_server_cannot_do_is_skipped_and_fields_that_it_refuses_are_left_out():
+    with FakeOpenAI("strict", "no scores", "no schemas", "no tools", hostler=False) as server:
+        evidence = server.qualify()
+    skipped = [gate.name for gate in evidence.gates if gate.status == "skipped"]
+    assert skipped == ["bitsPerByte", "consistency", "strictJson", "tools", "audit"]
+    assert judge(evidence, None, QualificationSettings()).outcome == "Pass"
+
+
+def test_bits_per_byte_is_the_texts_surprise_over_its_bytes():
+    with FakeOpenAI() as server:
+        score = server.qualify("bitsPerByte").gate("bitsPerByte").score
+    nats = sum(len(passage.split()) - 1 for passage in PASSAGES)
+    assert score == pytest.approx(nats / math.log(2) / len("".join(PASSAGES)))
+
+
+@pytest.mark.parametrize(("asked", "real"), [(1000, 1000), (4096, 4096 - 64), (100_000, 4096 - 64)])
+def test_needles_fill_their_length_or_nearly_the_context(asked, real):
+    with FakeOpenAI() as server:
+        server.qualify("needles", needles={"tokens": [asked]})
+        assert 0.99 * real <= len(server.requests[-1][1]["messages"][0]["content"].split()) <= real
+
+
+def test_a_model_that_cannot_stop_thinking_gets_room_for_it():
+    with FakeOpenAI("always thinks") as server:
+        server.qualify("arithmetic")
+        assert server.requests[-1][1]["max_tokens"] > 1024
+
+
+def test_the_audit_counts_faults_during_the_run_and_any_compilation():
+    async def preempt(_):
+        server.counters["vllm:num_preemptions_total"] += 2
+        server.counters['vllm:request_success_total{finished_reason="abort"}'] = 9
+
+    with FakeOpenAI() as server:
+        server.counters["hostler_compilations_after_warmup_total"] = 1
+        audit = server.qualify("aliases", "audit", save=preempt).gate("audit")
+    assert (audit.status, audit.detail) == ("failed", "preemptions: 2; compilations after warm-up: 1")
+
+
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [
+        ("INFO core: 0 errors so far", "passed"),
+        ("WARNING nvme: The NVMe tier is off", "passed"),
+        (f"ERROR server: key {KEY} \x1b[31m", "failed"),
+        ("Traceback (most recent call last):", "failed"),
+        ("WARNING scheduler: A step of 64 tokens ran out of memory", "failed"),
+    ],
+)
+def test_the_audit_reads_the_log_and_quotes_no_key(line, status):
+    async def read_log():
+        return f"INFO Ready\n{line}\n"
+
+    with FakeOpenAI() as server:
+        evidence = server.qualify("audit", read_log=read_log)
+    assert evidence.gate("audit").status == status
+    assert KEY not in evidence.to_json() and "\\u001b" not in evidence.to_json()
+
+
+def test_acceptance_length_is_recorded_where_the_server_speculates():
+    def speculate(path, _):
+        if path == "/metrics":
+            server.counters["vllm:spec_decode_num_drafts_total"] += 10
+            server.counters["vllm:spec_decode_num_accepted_tokens_total"] += 25
+
+    with FakeOpenAI() as server:
+        server.counters = dict.fromkeys(
+            [f"vllm:spec_decode_num_{x}_total" for x in ("drafts", "accepted_tokens")], 7
+        )
+        server.intercept = speculate
+        items = server.qualify("performance", performance="Full").gate("performance").items
+    assert [item.id for item in items[3:]] == [
+        "decode-c1",
+        "decode-c2",
+        "decode-c4",
+        "decode-c8",
+        "acceptance",
+    ]
+    assert items[-1].value == 3.5
+
+
+def test_the_repeated_4gram_ratio():
+    assert repeated_4grams("abcdabcdab") == pytest.approx(3 / 7)
+    assert repeated_4grams("aaa") == 0
+
+
+@pytest.mark.parametrize(
+    ("text", "sound"),
+    [("Hi!", True), ("**Pear**", True), ("", False), ("a" + "!?" * 9, False), ("go on " * 9, False)],
+)
+def test_what_counts_as_degenerate(text, sound):
+    assert (flaw(text) == "") == sound
