@@ -67,7 +67,7 @@ def test_packed_weights_count_as_stored_and_floats_as_loaded():
         "num_experts_per_tok": 1,
         "moe_intermediate_size": 32,
     }
-    model = describe(CONFIG | experts)
+    model = describe(CONFIG | experts | {"num_key_value_heads": 2, "head_dim": 32})
     tensors = {
         "model.embed_tokens.weight": StoredTensor("F32", 512 * 64 * 4),
         "visual.patch.weight": StoredTensor("U8", GIB),

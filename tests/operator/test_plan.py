@@ -8,15 +8,15 @@ import re
 import numpy as np
 import pytest
 import safetensors.numpy
-import typer
 import yaml
 from typer.testing import CliRunner
 
 from benchmarks.cases import DENSE
 from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
+from hostler_operator.cli import app
 from hostler_operator.engine_config import Surroundings, engine_config
-from hostler_operator.fit import admission, command
+from hostler_operator.fit import admission
 from tests.support.chat_models import CONFIG
 from tests.support.deployments import deployment, manifest, merged
 from tests.support.fake_hub import COMMIT, REPOSITORY, FakeHub
@@ -39,9 +39,9 @@ def hub(monkeypatch):
 
 def plan(spec, *options):
     text = yaml.safe_dump(manifest(**ON_THE_HUB | spec))
-    app = typer.Typer()
-    app.command()(command.plan)
-    return CliRunner().invoke(app, ["-f", "-", *map(str, options)], input=text, catch_exceptions=False)
+    return CliRunner().invoke(
+        app, ["plan", "-f", "-", *map(str, options)], input=text, catch_exceptions=False
+    )
 
 
 def refusal(hub, spec, gpu_memory=None, commit=COMMIT):
