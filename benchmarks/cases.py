@@ -64,6 +64,8 @@ MOE = _qwen3(48, 2048, 4, intermediate_size=6144) | {  # the shape of Qwen3-30B-
     "moe_intermediate_size": 768,
     "norm_topk_prob": True,
 }
+_FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+_NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
 _TINY = _qwen3(2, 64, 2, intermediate_size=128, num_attention_heads=4, vocab_size=512, eos_token_id=2)
 
 _FULL_ROWS = _rows(3072, 32768, 1024, 256)
@@ -77,6 +79,8 @@ def _full(config: dict[str, Any], *vllm: float) -> Case:
 CASES = {
     "dense-bf16": _full(DENSE, 39364, 25777, 146, 1086, 5853, 118),
     "moe-bf16": _full(MOE, 51058, 28049, 213, 676, 2499, 170),
+    "moe-fp8": _full(MOE | {"quantization_config": _FP8}, 46774, 28468, 233, 970, 3825, 181),
+    "moe-nvfp4": _full(MOE | {"quantization_config": _NVFP4}, 32393, 21696, 229, 1134, 4510, 179),
     # Proves the benchmark itself on a CPU. It runs only when it is named.
     "tiny": Case(
         _TINY,
@@ -86,5 +90,5 @@ CASES = {
         value_bytes=4,
     ),
 }
-DEFAULT_CASES = ("dense-bf16", "moe-bf16")
+DEFAULT_CASES = ("dense-bf16", "moe-bf16", "moe-fp8", "moe-nvfp4")
 DEFAULT_TIER_CASE = "dense-bf16"

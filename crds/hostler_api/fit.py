@@ -13,6 +13,7 @@ from typing import NamedTuple
 from hostler_api.engine_config import EngineConfig
 from hostler_api.errors import HostlerError
 from hostler_api.models import Decoder
+from hostler_api.models.quantization import BITS_WITH_SCALES
 from hostler_api.reports import Capacity, MemoryBudget
 from hostler_api.sizing import GPU_SHARE, HOST_WORKSPACE, Sizing, gpu_workspace
 
@@ -55,7 +56,7 @@ class Fit:
 
 @dataclass(frozen=True)
 class ModelFacts:
-    """What `config.json` and the tensor headers say. Without headers, the weights count as unquantized."""
+    """What `config.json` and the tensor headers say. Without headers, the config alone decides."""
 
     model: Decoder
     packed: Mapping[str, int]
@@ -71,11 +72,13 @@ class ModelFacts:
         packed = {}
         for weight in model.weights():
             stored = weight.stored
-            count = weight.shape[0] if "{expert}" in stored.name else 1
+            count = weight.shape[0] if stored.by_expert else 1
             names = [stored.name.format(expert=expert) for expert in range(count)]
             is_plain = names[0] in tensors and tensors[names[0]].dtype in _FLOATS
             if not is_plain and (size := sum(modules.get(name.rpartition(".")[0], 0) for name in names)):
                 packed[weight.name] = size * weight.size // (count * math.prod(stored.shape))
+            elif not tensors and (format := model.usual_format(weight)):
+                packed[weight.name] = int(weight.size * BITS_WITH_SCALES[format] / 8)
         return cls(model, packed)
 
     def weights_bytes(self, itemsize: int) -> int:
@@ -95,6 +98,8 @@ def predict(config: EngineConfig, facts: ModelFacts, hardware: Hardware, *, at_b
         workspace = gpu_workspace(0 if at_best else _step_bytes(sizing, itemsize))
     else:
         total, runtime, workspace = hardware.memory - config.kv_cache.dram_bytes, _CPU_RUNTIME, HOST_WORKSPACE
+    if not hardware.is_gpu:
+        facts = ModelFacts(facts.model, packed={})  # a CPU expands quantized weights as they load
     fixed = {
         "runtime": _LEAST_RUNTIME if at_best else runtime,
         "weights": facts.weights_bytes(itemsize),

@@ -25,6 +25,8 @@ class RouteReport(Report):
     route: str
     min_rows: int
     max_rows: int | None
+    batch_invariant: bool = False
+    """A row's result has the same bits, whatever rows run beside it."""
     refusals: dict[str, str] = Field(default={})
     """Why each preferred route was passed over."""
 

@@ -20,5 +20,10 @@ class Draw:
             low, high, shape, generator=self._generator, dtype=torch.int32, device=self._place
         )
 
+    def bytes(self, low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(
+            low, high, shape, generator=self._generator, dtype=torch.uint8, device=self._place
+        )
+
     def permutation(self, count: int) -> Tensor:
         return torch.randperm(count, generator=self._generator, dtype=torch.int32, device=self._place)

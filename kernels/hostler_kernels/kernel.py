@@ -16,6 +16,7 @@ class Span(NamedTuple):
     route: str
     min_rows: int
     max_rows: int
+    batch_invariant: bool = False
 
 
 def _octave(rows: int) -> int:
@@ -61,7 +62,9 @@ class Kernel(Generic[P]):
         served = 0
         for route, group in itertools.groupby(enumerate(self._choices()), key=lambda pair: pair[1]):
             last = min(self.max_rows, 2 ** list(group)[-1][0])
-            yield Span(route.name if route else REFERENCE, served + 1, last)
+            yield Span(
+                route.name if route else REFERENCE, served + 1, last, bool(route and route.batch_invariant)
+            )
             served = last
 
     def captures(self, rows: int) -> bool:

@@ -36,6 +36,7 @@ class Route(Generic[P]):
     entry: str  # "module:function", imported only once admitted, so that a CPU needs no Triton
     contract: Callable[[P], str | None]  # the reason for a refusal
     max_rows: int | None = None  # a power of two
+    batch_invariant: bool = False  # a row's result has the same bits, whatever rows run beside it
 
     def load(self) -> Implementation:
         function: Implementation = pkgutil.resolve_name(self.entry)

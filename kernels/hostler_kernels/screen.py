@@ -65,4 +65,7 @@ def _difference(actual: Tensor, expected: Tensor, tolerance: float) -> str | Non
     # Written so that NaN fails.
     if overall <= tolerance and worst <= _OUTLIER_FACTOR * tolerance:
         return None
-    return f"the relative error is {overall:.1e} overall and {worst:.1e} at worst"
+    cosine = float(torch.cosine_similarity(actual.float().flatten(), expected.flatten(), dim=0))
+    return (
+        f"the relative error is {overall:.1e} overall and {worst:.1e} at worst, and the cosine {cosine:.6f},"
+    )

@@ -63,6 +63,7 @@ def test_one_byte_decides():
 def test_packed_weights_count_as_stored_and_floats_as_loaded():
     experts = {
         "model_type": "qwen3_moe",
+        "num_key_value_heads": 1,
         "num_experts": 2,
         "num_experts_per_tok": 1,
         "moe_intermediate_size": 32,

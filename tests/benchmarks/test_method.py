@@ -12,6 +12,7 @@ from benchmarks.client import BenchmarkError, parse_stream
 from benchmarks.results import Results
 from benchmarks.throughput import decode_rate
 
+MIXTURES = ["moe-bf16", "moe-fp8", "moe-nvfp4"]
 ROWS = list(CASES["tiny"].rows)
 
 
@@ -45,7 +46,13 @@ def test_a_stream_that_failed_or_fell_short_is_no_measurement(line):
 
 
 @pytest.mark.parametrize(
-    ("case", "shares"), [("dense-bf16", [86, 90, 70, 70, 75, 73]), ("moe-bf16", [50, 76, 41, 71, 82, 50])]
+    ("case", "shares"),
+    [
+        ("dense-bf16", [86, 90, 70, 70, 75, 73]),
+        ("moe-fp8", [46, 77, 25, 54, 70, 37]),
+        ("moe-nvfp4", [32, 59, 16, 38, 54, 30]),
+        ("moe-bf16", [50, 76, 41, 71, 82, 50]),
+    ],
 )
 def test_the_limits_give_vllm_the_shares_that_were_recorded_with_its_figures(case, shares):
     case = CASES[case]
@@ -56,10 +63,10 @@ def test_the_limits_give_vllm_the_shares_that_were_recorded_with_its_figures(cas
 @pytest.mark.parametrize(
     ("filters", "chosen"),
     [
-        ([], {"dense-bf16": [*ROWS, "tiers"], "moe-bf16": ROWS}),
-        (["dense", "moe"], {"dense-bf16": ROWS, "moe-bf16": ROWS}),
-        (["moe", "decode-c1", "prefill-3k"], {"moe-bf16": ["prefill-3k", "decode-c1"]}),
-        (["prefill"], {"dense-bf16": ROWS[:2], "moe-bf16": ROWS[:2]}),
+        ([], {"dense-bf16": [*ROWS, "tiers"], **dict.fromkeys(MIXTURES, ROWS)}),
+        (["dense", "moe-bf16"], {"dense-bf16": ROWS, "moe-bf16": ROWS}),
+        (["moe", "decode-c1", "prefill-3k"], {case: ["prefill-3k", "decode-c1"] for case in MIXTURES}),
+        (["prefill"], dict.fromkeys(["dense-bf16", *MIXTURES], ROWS[:2])),
         (["tiers"], {"dense-bf16": ["tiers"]}),
         (["tiny", "tiers"], {"tiny": ["tiers"]}),
     ],

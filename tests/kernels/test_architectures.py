@@ -11,7 +11,13 @@ import pytest
 from hostler_kernels.library import ROUTE_NAMES
 
 SHARED_MEMORY = {70: 96 * 1024, 80: 163 * 1024, 90: 227 * 1024, 120: 99 * 1024}
-NEED_TENSOR_CORES = {"attention.prefill", "attention.split-kv", "experts.unsorted", "experts.grouped"}
+NEED_TENSOR_CORES = {
+    "attention.prefill",
+    "attention.split-kv",
+    "experts.unsorted",
+    "experts.grouped",
+    "linear.split-k",
+}
 
 
 @pytest.mark.slow

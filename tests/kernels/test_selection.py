@@ -8,7 +8,8 @@ import torch
 
 from hostler_kernels.device import CPU
 from hostler_kernels.experts import EXPERTS, ExpertsProblem
-from hostler_kernels.kernel import Kernel
+from hostler_kernels.formats import Plain
+from hostler_kernels.kernel import Kernel, Span
 from hostler_kernels.routes import Operator, Problem, Route
 from hostler_kernels.routing import ROUTING, RoutingProblem
 from tests.support.driving import INTERPRETED_H100, kernel_device
@@ -48,13 +49,13 @@ def test_each_row_count_goes_to_the_first_route_that_admits_it():
     calls = []
     few = LocalRoute("few", lambda *arguments: calls.append(1) or double(*arguments), lambda _: None, 16)
     kernel = settled(LocalRoute("other", None, lambda _: "needs sm_200"), few)
-    assert list(kernel.spans()) == [("few", 1, 16), ("reference", 17, 100)]
+    assert list(kernel.spans()) == [Span("few", 1, 16), Span("reference", 17, 100)]
     assert kernel.refusals == {"other": "needs sm_200"}
     for rows, served in ((16, [1]), (17, [])):
         calls.clear()
         kernel(torch.ones(rows, 2), torch.ones(3))
         assert calls == served
-    assert list(settled(few, disabled=["few"]).spans()) == [("reference", 1, 100)]
+    assert list(settled(few, disabled=["few"]).spans()) == [Span("reference", 1, 100)]
 
 
 @pytest.mark.parametrize(
@@ -72,12 +73,12 @@ def test_a_route_that_is_wrong_at_some_size_serves_none(spoil):
     kernel = settled(
         LocalRoute("fast", spoiled(spoil), lambda _: None), LocalRoute("safe", double, lambda _: None)
     )
-    assert list(kernel.spans()) == [("safe", 1, 100)]
+    assert list(kernel.spans()) == [Span("safe", 1, 100)]
     assert kernel.refusals["fast"].startswith("failed the screen: ")
 
 
 def test_a_graph_needs_routes_where_the_reference_waits_for_the_device():
-    problem = ExpertsProblem(INTERPRETED_H100, torch.float16, 4, 2, 32, 32)
+    problem = ExpertsProblem(INTERPRETED_H100, torch.float16, 4, 2, 32, 32, Plain(torch.float16))
     kernel = Kernel(EXPERTS, problem, 100, ["experts.grouped"])
     assert (kernel.captures(16), kernel.captures(17)) == (True, False)
 

@@ -6,7 +6,6 @@ import json
 import torch
 
 from hostler_api.models import describe
-from hostler_engine.parallel import ParallelContext
 from hostler_engine.weights.dummy import DummyWeights
 
 
@@ -20,11 +19,11 @@ def dummy_oracle(config, dtype, place):
     """The `transformers` model that holds what `loadFormat: Dummy` draws in bfloat16 on that device."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
-    description, tensors = describe(config), {}
-    for weight in description.weights():
-        values = torch.empty(weight.shape, dtype=torch.bfloat16, device=place)
-        DummyWeights(description.layers).read_into(values, weight, ParallelContext())
-        parts = values if "{expert}" in weight.stored.name else [values]
+    source, tensors = DummyWeights(describe(config)), {}
+    config = {key: value for key, value in config.items() if key != "quantization_config"}
+    for weight in source.model.weights():
+        values = source.format_of(weight).decode(source.read(weight, place, torch.bfloat16))
+        parts = values if weight.stored.by_expert else [values]
         tensors |= {weight.stored.name.format(expert=index): part for index, part in enumerate(parts)}
     settings = AutoConfig.for_model(**config)
     family = MODEL_FOR_CAUSAL_LM_MAPPING[type(settings)]

@@ -4,6 +4,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from hostler_api.models.quantization import FormatName
 from hostler_api.models.rotary import Rotary
 from hostler_api.models.weight import Role, Stored, Weight
 
@@ -53,6 +54,7 @@ class Decoder:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    quantization: FormatName | None = None
 
     @property
     def cache_groups(self) -> tuple[CacheGroup, ...]:
@@ -60,6 +62,11 @@ class Decoder:
 
     def mixture_at(self, layer: int) -> Mixture | None:
         return self.mixture if self.mixture and layer in self.mixture.layers else None
+
+    def usual_format(self, weight: Weight) -> FormatName | None:
+        """With no tensors to ask: publishers quantize the layers' products, but not the routers."""
+        is_product = weight.role in ("projection", "output") and weight.split is not None
+        return self.quantization if is_product else None
 
     def weights(self) -> Iterator[Weight]:
         table = (self.vocab_size, self.hidden_size)

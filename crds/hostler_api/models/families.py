@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from hostler_api.errors import HostlerError
 from hostler_api.models.config import DecoderConfig
 from hostler_api.models.decoder import Decoder, Mixture
+from hostler_api.models.quantization import declared_format
 from hostler_api.reasons import Reason
 
 # What `transformers` assumes for a key that is absent, where that is not what it assumes for Llama.
@@ -29,15 +30,15 @@ def describe(config: Mapping[str, Any]) -> Decoder:
         raise _unsupported(
             f"The architecture {family!r} is not supported. Use one of: {', '.join(_FAMILIES)}."
         )
-    if config.get("quantization_config"):
-        raise _unsupported("The checkpoint is quantized, which is not supported. Use its 16-bit original.")
+    quantization = declared_format(config)
     classes = config.get("architectures")
     if isinstance(classes, list) and classes and not str(classes[0]).endswith("ForCausalLM"):
         raise _unsupported(
             f"The architecture {classes[0]!r} does not generate text. Use a causal language model."
         )
     try:
-        return _FAMILIES[family](DecoderConfig.model_validate(_DEFAULTS.get(family, {}) | dict(config)))
+        checked = DecoderConfig.model_validate(_DEFAULTS.get(family, {}) | dict(config))
+        return replace(_FAMILIES[family](checked), quantization=quantization)
     except ValidationError as error:
         fault = error.errors()[0]
         raise _bad_config(": ".join(filter(None, [".".join(map(str, fault["loc"])), fault["msg"]]))) from None

@@ -17,6 +17,10 @@ class Stored:
     shape: tuple[int, ...]
     first_row: int = 0  # where the weight starts, in a tensor that holds several
 
+    @property
+    def by_expert(self) -> bool:
+        return "{expert}" in self.name
+
 
 @dataclass(frozen=True)
 class Weight:

@@ -1,11 +1,14 @@
 # SPDX-License-Identifier: Apache-2.0
 """The layers that every family shares. Each binds its kernels and claims its weights when it is built."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from hostler_api.models.decoder import Mixture
 from hostler_engine.models.workshop import Workshop
+from hostler_engine.weights.parameters import unsupported
 from hostler_kernels.activation import ACTIVATION, ActivationProblem
 from hostler_kernels.experts import EXPERTS, ExpertsProblem
 from hostler_kernels.linear import LINEAR, LinearProblem
@@ -13,11 +16,9 @@ from hostler_kernels.norm import ADD_NORM, NormProblem
 from hostler_kernels.routing import ROUTING, RoutingProblem
 
 
-class Linear:
-    """The products of one input with several named parts, side by side."""
-
+class _Product:
     def __init__(
-        self, shop: Workshop, *parts: str, precise: bool = False, max_rows: int | None = None
+        self, shop: Workshop, parts: Sequence[str], result_dtype: torch.dtype, max_rows: int
     ) -> None:
         self._weight = shop.parameters.claim(*parts)
         self.outputs, inputs = self._weight.shape
@@ -26,13 +27,32 @@ class Linear:
         biases = [f"{part}.bias" for part in parts]
         biased = biases[0] in shop.parameters and not (self._parallel and self._parallel.rank)
         self._bias = shop.parameters.claim(*biases) if biased else None
-        result_dtype = torch.float32 if precise else shop.dtype
-        problem = LinearProblem(shop.device, shop.dtype, self.outputs, inputs, biased, result_dtype)
-        self._multiply = shop.library.bind(LINEAR, problem, max_rows or shop.max_tokens)
+        problem = LinearProblem(
+            shop.device, shop.dtype, self.outputs, inputs, biased, result_dtype, self._weight.format
+        )
+        self._multiply = shop.library.bind(LINEAR, problem, max_rows)
 
     def __call__(self, rows: Tensor) -> Tensor:
-        product: Tensor = self._multiply(rows, self._weight.value, self._bias and self._bias.value)
+        product: Tensor = self._multiply(rows, self._weight.packed, self._bias and self._bias.value)
         return self._parallel.sum(product) if self._parallel else product
+
+
+class Linear:
+    """The products of one input with several named parts, side by side; as one where their formats allow."""
+
+    def __init__(
+        self, shop: Workshop, *parts: str, precise: bool = False, max_rows: int | None = None
+    ) -> None:
+        groups = [parts] if shop.parameters.can_join(*parts) else [(part,) for part in parts]
+        result_dtype = torch.float32 if precise else shop.dtype
+        self._products = [
+            _Product(shop, group, result_dtype, max_rows or shop.max_tokens) for group in groups
+        ]
+        self.outputs = sum(product.outputs for product in self._products)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        results = [product(rows) for product in self._products]
+        return results[0] if len(results) == 1 else torch.cat(results, dim=1)
 
 
 class Embedding:
@@ -73,13 +93,17 @@ class Experts:
         self._router = Linear(shop, f"{layer}.router", precise=True)
         self._gate_up = shop.parameters.claim(f"{layer}.gate", f"{layer}.up")
         self._down = shop.parameters.claim(f"{layer}.down")
+        if self._down.format != self._gate_up.format:
+            raise unsupported(self._down.parts[0], "differs in format from its expert's other matrices")
         self._parallel = shop.parallel
         count, hidden, width = self._down.shape
         routing = RoutingProblem(shop.device, shop.dtype, count, mixture.top_k, mixture.renormalize)
         self._route = shop.library.bind(ROUTING, routing, shop.max_tokens)
-        problem = ExpertsProblem(shop.device, shop.dtype, count, mixture.top_k, hidden, width)
+        problem = ExpertsProblem(
+            shop.device, shop.dtype, count, mixture.top_k, hidden, width, self._down.format
+        )
         self._run = shop.library.bind(EXPERTS, problem, shop.max_tokens)
 
     def __call__(self, rows: Tensor) -> Tensor:
         chosen, shares = self._route(self._router(rows))
-        return self._parallel.sum(self._run(rows, chosen, shares, self._gate_up.value, self._down.value))
+        return self._parallel.sum(self._run(rows, chosen, shares, self._gate_up.packed, self._down.packed))

@@ -4,6 +4,7 @@
 import logging
 
 from hostler_api.reports import RouteReport
+from hostler_kernels.kernel import REFERENCE
 from hostler_kernels.library import Library
 
 log = logging.getLogger(__name__)
@@ -12,13 +13,16 @@ log = logging.getLogger(__name__)
 def report_routes(library: Library) -> list[RouteReport]:
     reports: list[RouteReport] = []
     for kernel in library.kernels:
+        order = [*(route.name for route in kernel.operator.routes), REFERENCE]
         for span in kernel.spans():
+            preferred = order[: order.index(span.route)]
             report = RouteReport(
                 operator=kernel.operator.name,
                 route=span.route,
                 min_rows=span.min_rows,
                 max_rows=span.max_rows if span.max_rows < kernel.max_rows else None,
-                refusals=kernel.refusals,
+                batch_invariant=span.batch_invariant,
+                refusals={name: reason for name, reason in kernel.refusals.items() if name in preferred},
             )
             if report not in reports:
                 reports.append(report)

@@ -41,12 +41,10 @@ def start_runner(config: EngineConfig, model_dir: Path, device: Device | None = 
     """Raises `HostlerError` for what the user can mend."""
     model = describe(json.loads((model_dir / "config.json").read_bytes()))
     device = device or choose_device(config)
-    source: Source = DummyWeights(model.layers)
-    if config.engine.load_format != "Dummy":
-        source = checkpoint = Checkpoint(model_dir, model)
-        model = checkpoint.model
-    sizing = Sizing(config, model, on_gpu=device.place.type != "cpu")
-    shop = _workshop(sizing, device)
+    dummy = config.engine.load_format == "Dummy"
+    source: Source = DummyWeights(model) if dummy else Checkpoint(model_dir, model)
+    sizing = Sizing(config, source.model, on_gpu=device.place.type != "cpu")
+    shop = _workshop(sizing, source, device)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(usable_cores())
     if sizing.on_gpu:
@@ -63,7 +61,7 @@ def start_runner(config: EngineConfig, model_dir: Path, device: Device | None = 
         ) from None
 
 
-def _workshop(sizing: Sizing, device: Device) -> Workshop:
+def _workshop(sizing: Sizing, source: Source, device: Device) -> Workshop:
     settings, parallel = sizing.config.engine, ParallelContext()
     if unknown := [name for name in settings.kernels.disable if name not in ROUTE_NAMES]:
         message = (
@@ -75,7 +73,7 @@ def _workshop(sizing: Sizing, device: Device) -> Workshop:
         device=device,
         dtype=dtype,
         library=Library(settings.kernels.disable),
-        parameters=Parameters(sizing.model.weights(), dtype, parallel),
+        parameters=Parameters(source, device, dtype, parallel),
         parallel=parallel,
         block_size=sizing.block_size,
         max_length=sizing.length,
@@ -101,7 +99,7 @@ def _load_and_warm_up(shop: Workshop, sizing: Sizing, source: Source) -> Runner:
     log.info("Compiled and screened the routes in %.1f s", time.monotonic() - started)
     routes = report_routes(shop.library)
     memory.used()
-    shop.parameters.load(source, shop.device.place)
+    shop.parameters.load()
 
     graphed = sizing.on_gpu and shop.library.captures(sizing.chunks)
     sizes = graph_sizes(sizing.chunks) if graphed else []

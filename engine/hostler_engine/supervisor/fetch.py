@@ -29,7 +29,7 @@ def fetch_model(config: EngineConfig, on_progress: Callable[[str], None]) -> Pat
     hub = HubModel(location, config.model.revision, on_progress)
     if config.engine.load_format == "Dummy":
         return _checked(hub.download(_SMALL_FILES), source)
-    folder = _checked(hub.download([*_SMALL_FILES, _INDEX]), source)
+    folder = _checked(hub.download([*_SMALL_FILES, _INDEX, "SHA256SUMS"]), source)
     index = read_json(folder / _INDEX)
     shards = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
     cached = sum((folder / shard).stat().st_size for shard in shards if (folder / shard).exists())

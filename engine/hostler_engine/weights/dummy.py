@@ -4,27 +4,30 @@
 import zlib
 
 import torch
-from torch import Tensor
 
+from hostler_api.models import Decoder
 from hostler_api.models.weight import Weight
-from hostler_engine.parallel import ParallelContext
-from hostler_engine.weights.parameters import own_slice
+from hostler_kernels.draw import Draw
+from hostler_kernels.formats import FP8, MXFP4, NVFP4, Format, Packed, Plain
 
 _DEVIATION = 0.02
+_FORMATS = {None: Plain(torch.float32), "fp8": FP8(), "nvfp4": NVFP4(), "mxfp4": MXFP4()}
 
 
 class DummyWeights:
-    def __init__(self, layers: int) -> None:
-        self._deviations = {"embedding": 1.0, "output": _DEVIATION * (2 * layers) ** -0.5}
+    def __init__(self, model: Decoder) -> None:
+        self.model = model
+        self._deviations = {"embedding": 1.0, "output": _DEVIATION * (2 * model.layers) ** -0.5}
 
-    def read_into(self, target: Tensor, weight: Weight, parallel: ParallelContext) -> None:
+    def format_of(self, weight: Weight) -> Format:
+        return _FORMATS[self.model.usual_format(weight)]
+
+    def read(self, weight: Weight, place: torch.device, dtype: torch.dtype) -> Packed:
         if weight.role == "norm":
-            target.fill_(1)
-            return
-        generator = torch.Generator(target.device).manual_seed(zlib.crc32(weight.name.encode()))
-        deviation = self._deviations.get(weight.role, _DEVIATION)
-        whole = target.new_empty(weight.shape).normal_(0, deviation, generator=generator)
-        target.copy_(own_slice(whole, weight, parallel))
+            return (torch.ones(weight.shape, device=place),)
+        format = self.format_of(weight) if self.model.usual_format(weight) else Plain(dtype)
+        draw = Draw(place, dtype, seed=zlib.crc32(weight.name.encode()))
+        return format.random(draw, weight.shape, self._deviations.get(weight.role, _DEVIATION))
 
     def identity(self) -> str:
         return f"dummy, drawn by torch {torch.__version__}"

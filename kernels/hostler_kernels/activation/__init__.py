@@ -26,5 +26,8 @@ def _example(problem: ActivationProblem, rows: int, draw: Draw) -> tuple[Any, ..
 
 
 ACTIVATION = Operator[ActivationProblem](
-    "activation", reference, (Route("activation.fused", f"{__name__}.fused:activate", needs_gpu),), _example
+    "activation",
+    reference,
+    (Route("activation.fused", f"{__name__}.fused:activate", needs_gpu, batch_invariant=True),),
+    _example,
 )

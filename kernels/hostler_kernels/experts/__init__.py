@@ -14,6 +14,7 @@ from torch.nn.functional import linear
 
 from hostler_kernels import activation
 from hostler_kernels.draw import Draw
+from hostler_kernels.formats import Format, Packed
 from hostler_kernels.routes import Operator, Problem, Route, needs_tensor_cores
 
 UNSORTED_ROWS = 16  # one tile holds every token
@@ -25,16 +26,20 @@ class ExpertsProblem(Problem):
     top_k: int
     hidden: int
     width: int
+    format: Format
 
 
 def reference(
-    problem: ExpertsProblem, rows: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor
+    problem: ExpertsProblem, rows: Tensor, chosen: Tensor, shares: Tensor, gate_up: Packed, down: Packed
 ) -> Tensor:
+    def matrix(packed: Packed, expert: int) -> Tensor:
+        return problem.format.decode(tuple(field[expert] for field in packed)).to(problem.dtype)
+
     out = torch.zeros_like(rows, dtype=torch.float32)
     for expert in chosen.unique().tolist():
         tokens, places = torch.where(chosen == expert)
-        inner = activation.reference(problem, linear(rows[tokens], gate_up[expert]))
-        out[tokens] += linear(inner, down[expert]) * shares[tokens, places, None]
+        inner = activation.reference(problem, linear(rows[tokens], matrix(gate_up, expert)))
+        out[tokens] += linear(inner, matrix(down, expert)) * shares[tokens, places, None]
     return out.to(problem.dtype)
 
 
@@ -47,14 +52,16 @@ def _example(problem: ExpertsProblem, rows: int, draw: Draw) -> tuple[Any, ...]:
         draw.normal(rows, hidden),
         best.indices.int(),
         best.values.softmax(-1),
-        draw.normal(count, 2 * width, hidden, scale=hidden**-0.5),
-        draw.normal(count, hidden, width, scale=width**-0.5),
+        problem.format.random(draw, (count, 2 * width, hidden), hidden**-0.5),
+        problem.format.random(draw, (count, hidden, width), width**-0.5),
     )
 
 
 def _contract(problem: ExpertsProblem) -> str | None:
     if problem.hidden % 16 or problem.width % 16:
         return "needs sizes that are multiples of 16"
+    if 2 * problem.width % problem.format.cuts[0] or problem.hidden % problem.format.cuts[0]:
+        return "needs whole blocks of scales"
     return needs_tensor_cores(problem)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from hostler_kernels.experts import ExpertsProblem
 from hostler_kernels.experts.product import Tile, multiply_tile, run_passes, streaming_tile
+from hostler_kernels.formats import Packed, Plain
 from hostler_kernels.jit import await_inputs, kernel, launch, next_power_of_two
 
 
@@ -23,7 +24,7 @@ def choose_tile(problem: ExpertsProblem, rows: int) -> tuple[int, Tile]:
         return 16, streaming_tile(problem)
     if pairs_each <= 64 or problem.device.shared_memory < 200 * 1024 or problem.dtype.itemsize > 2:
         return 64, Tile(128, depth, 4, 3)
-    return 128, Tile(256, depth, 8, 4)
+    return 128, Tile(256, depth, 8, 4) if isinstance(problem.format, Plain) else Tile(256, 2 * depth, 8, 3)
 
 
 @kernel("count")
@@ -57,10 +58,14 @@ def _list_pairs(
 def _multiply_grouped(
     inputs: tl.tensor,
     weights: tl.tensor,
+    scales: tl.tensor,
+    factors: tl.tensor,
     outputs: tl.tensor,
     lists: tl.tensor,
     sizes: tl.tensor,
     count: tl.tensor,
+    FORMAT: tl.constexpr,
+    PAIRED: tl.constexpr,
     UP: tl.constexpr,
     TOP_K: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -83,13 +88,13 @@ def _multiply_grouped(
         live = entries < tl.load(sizes + expert)
         pairs = tl.load(lists + expert * count + entries, live, 0)
         multiply_tile(
-            inputs, weights, outputs, expert, pairs, live, tl.program_id(0),
-            UP, TOP_K, COLUMNS, DEPTH, BLOCK_ROWS, BLOCK_COLUMNS, BLOCK_DEPTH,
+            inputs, weights, scales, factors, outputs, expert, pairs, live, tl.program_id(0),
+            FORMAT, PAIRED, UP, TOP_K, COLUMNS, DEPTH, BLOCK_ROWS, BLOCK_COLUMNS, BLOCK_DEPTH,
         )  # fmt: skip
 
 
 def run_experts(
-    problem: ExpertsProblem, rows: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor
+    problem: ExpertsProblem, rows: Tensor, chosen: Tensor, shares: Tensor, gate_up: Packed, down: Packed
 ) -> Tensor:
     count, experts = rows.shape[0], problem.experts
     lists, sizes = chosen.new_empty(experts, count), chosen.new_empty(experts)
@@ -107,7 +112,9 @@ def run_experts(
     pairs = count * problem.top_k
     row_tiles = min(pairs, pairs // tile_rows + experts)
 
-    def launch_product(column_tiles: int, tensors: tuple[Tensor, ...], constants: dict[str, Any]) -> None:
+    def launch_product(
+        column_tiles: int, tensors: tuple[Tensor | None, ...], constants: dict[str, Any]
+    ) -> None:
         launch(
             _multiply_grouped,
             (column_tiles, row_tiles),

@@ -9,6 +9,13 @@ from torch import Tensor
 
 from hostler_kernels.activation.fused import swiglu
 from hostler_kernels.experts import ExpertsProblem
+from hostler_kernels.formats import Packed, Plain
+from hostler_kernels.formats.decoders import (
+    decoder_arguments,
+    decoder_constants,
+    multiply_decoded,
+    tile_depth,
+)
 from hostler_kernels.jit import await_inputs, ceil_div, kernel, launch
 
 _SUM_BLOCK = 512
@@ -23,18 +30,22 @@ class Tile(NamedTuple):
 
 def streaming_tile(problem: ExpertsProblem) -> Tile:
     """For 16 pairs at a time: narrow, so that a few experts still fill the device, and deep."""
-    return Tile(32, 512 // problem.dtype.itemsize, 4, 3)
+    return Tile(32 if isinstance(problem.format, Plain) else 64, 512 // problem.dtype.itemsize, 4, 3)
 
 
 @kernel()
 def multiply_tile(
     inputs: tl.tensor,
     weights: tl.tensor,
+    scales: tl.tensor,
+    factors: tl.tensor,
     outputs: tl.tensor,
     expert: tl.tensor,
     pairs: tl.tensor,
     live: tl.tensor,
     column_tile: tl.tensor,
+    FORMAT: tl.constexpr,
+    PAIRED: tl.constexpr,
     UP: tl.constexpr,
     TOP_K: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -55,13 +66,21 @@ def multiply_tile(
     else:
         sources = pairs
         weight_rows = wrapped
-    left = inputs + sources[:, None] * DEPTH + steps[None, :]
-    right = weights + expert.to(tl.int64) * (COLUMNS * DEPTH) + weight_rows[None, :] * DEPTH + steps[:, None]
-    sums = tl.zeros([BLOCK_ROWS, BLOCK_COLUMNS], tl.float32)
-    for _ in range(DEPTH // BLOCK_DEPTH):
-        sums = tl.dot(tl.load(left, live[:, None], 0), tl.load(right), sums, input_precision="ieee")
-        left += BLOCK_DEPTH
-        right += BLOCK_DEPTH
+    expert = expert.to(tl.int64)
+    if FORMAT == "plain":
+        left = inputs + sources[:, None] * DEPTH + steps[None, :]
+        right = weights + expert * (COLUMNS * DEPTH) + weight_rows[None, :] * DEPTH + steps[:, None]
+        sums = tl.zeros([BLOCK_ROWS, BLOCK_COLUMNS], tl.float32)
+        for _ in range(DEPTH // BLOCK_DEPTH):
+            sums = tl.dot(tl.load(left, live[:, None], 0), tl.load(right), sums, input_precision="ieee")
+            left += BLOCK_DEPTH
+            right += BLOCK_DEPTH
+    else:
+        # The experts count as one tall matrix.
+        sums = multiply_decoded(
+            inputs + sources * DEPTH, live, weights, scales, factors, expert * COLUMNS + weight_rows, 0,
+            FORMAT, PAIRED, DEPTH, DEPTH, BLOCK_DEPTH,
+        )  # fmt: skip
     if UP:
         gate, up = tl.split(tl.reshape(sums, [BLOCK_ROWS, BLOCK_COLUMNS // 2, 2]))
         inner = (column_tile * (BLOCK_COLUMNS // 2) + tl.arange(0, BLOCK_COLUMNS // 2))[None, :]
@@ -96,26 +115,28 @@ def run_passes(
     problem: ExpertsProblem,
     rows: Tensor,
     shares: Tensor,
-    weights: tuple[Tensor, Tensor],
+    weights: tuple[Packed, Packed],
     tile: Tile,
-    launch_product: Callable[[int, tuple[Tensor, Tensor, Tensor], dict[str, Any]], None],
+    launch_product: Callable[[int, tuple[Tensor | None, ...], dict[str, Any]], None],
 ) -> Tensor:
     """`launch_product` gets the count of column tiles, then inputs, weights and outputs, then constants."""
     count, values = rows.shape[0], rows
     for up, weight in zip((True, False), weights, strict=True):
-        _, columns, depth = weight.shape
+        columns, depth = (2 * problem.width, problem.hidden) if up else (problem.hidden, problem.width)
         outputs = rows.new_empty(count * problem.top_k, problem.width if up else problem.hidden)
-        constants = {
+        constants = decoder_constants(problem, problem.format) | {
             "UP": up,
             "TOP_K": problem.top_k,
             "COLUMNS": columns,
             "DEPTH": depth,
             "BLOCK_COLUMNS": tile.columns,
-            "BLOCK_DEPTH": min(tile.depth, depth & -depth),
+            "BLOCK_DEPTH": tile_depth(problem.format, depth, tile.depth),
             "num_warps": tile.warps,
             "num_stages": tile.stages,
         }
-        launch_product(ceil_div(columns, tile.columns), (values, weight, outputs), constants)
+        launch_product(
+            ceil_div(columns, tile.columns), (values, *decoder_arguments(weight), outputs), constants
+        )
         values = outputs
     out = rows.new_empty(count, problem.hidden)
     launch(

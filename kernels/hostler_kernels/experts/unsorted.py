@@ -12,6 +12,7 @@ from torch import Tensor
 
 from hostler_kernels.experts import UNSORTED_ROWS, ExpertsProblem
 from hostler_kernels.experts.product import multiply_tile, run_passes, streaming_tile
+from hostler_kernels.formats import Packed
 from hostler_kernels.jit import await_inputs, kernel, launch, next_power_of_two
 
 
@@ -19,9 +20,13 @@ from hostler_kernels.jit import await_inputs, kernel, launch, next_power_of_two
 def _multiply_unsorted(
     inputs: tl.tensor,
     weights: tl.tensor,
+    scales: tl.tensor,
+    factors: tl.tensor,
     outputs: tl.tensor,
     chosen: tl.tensor,
     count: tl.tensor,
+    FORMAT: tl.constexpr,
+    PAIRED: tl.constexpr,
     UP: tl.constexpr,
     TOP_K: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -42,17 +47,19 @@ def _multiply_unsorted(
     pairs = tl.min(tl.where(matches, every_pair, none), 1)
     if tl.min(pairs) == pair:
         multiply_tile(
-            inputs, weights, outputs, expert, pairs, pairs < none, tl.program_id(0),
-            UP, TOP_K, COLUMNS, DEPTH, BLOCK_ROWS, BLOCK_COLUMNS, BLOCK_DEPTH,
+            inputs, weights, scales, factors, outputs, expert, pairs, pairs < none, tl.program_id(0),
+            FORMAT, PAIRED, UP, TOP_K, COLUMNS, DEPTH, BLOCK_ROWS, BLOCK_COLUMNS, BLOCK_DEPTH,
         )  # fmt: skip
 
 
 def run_experts(
-    problem: ExpertsProblem, rows: Tensor, chosen: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor
+    problem: ExpertsProblem, rows: Tensor, chosen: Tensor, shares: Tensor, gate_up: Packed, down: Packed
 ) -> Tensor:
     count = rows.shape[0]
 
-    def launch_product(column_tiles: int, tensors: tuple[Tensor, ...], constants: dict[str, Any]) -> None:
+    def launch_product(
+        column_tiles: int, tensors: tuple[Tensor | None, ...], constants: dict[str, Any]
+    ) -> None:
         launch(
             _multiply_unsorted,
             (column_tiles, count * problem.top_k),

@@ -39,7 +39,7 @@ def _example(problem: NormProblem, rows: int, draw: Draw) -> tuple[Any, ...]:
 ADD_NORM = Operator[NormProblem](
     "add_norm",
     reference,
-    (Route("norm.fused", f"{__name__}.fused:add_norm", needs_gpu),),
+    (Route("norm.fused", f"{__name__}.fused:add_norm", needs_gpu, batch_invariant=True),),
     _example,
     writes=(1,),
 )

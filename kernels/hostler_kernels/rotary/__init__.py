@@ -68,7 +68,7 @@ def _example(problem: RotaryProblem, rows: int, draw: Draw) -> tuple[Any, ...]:
 ROTARY = Operator[RotaryProblem](
     "rotary",
     reference,
-    (Route("rotary.fused", f"{__name__}.fused:rotate_and_cache", needs_gpu),),
+    (Route("rotary.fused", f"{__name__}.fused:rotate_and_cache", needs_gpu, batch_invariant=True),),
     _example,
     writes=(1,),
     reference_captures=False,

@@ -34,5 +34,8 @@ def _example(problem: RoutingProblem, rows: int, draw: Draw) -> tuple[Any, ...]:
 
 
 ROUTING = Operator[RoutingProblem](
-    "routing", reference, (Route("routing.top-k", f"{__name__}.top_k:route", needs_gpu),), _example
+    "routing",
+    reference,
+    (Route("routing.top-k", f"{__name__}.top_k:route", needs_gpu, batch_invariant=True),),
+    _example,
 )

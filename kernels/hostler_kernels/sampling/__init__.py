@@ -46,7 +46,7 @@ def _example(problem: StepProblem, chunks: int, draw: Draw) -> tuple[Any, ...]:
 SAMPLING = Operator[StepProblem](
     "sampling",
     sample,
-    (Route("sampling.gumbel", f"{__name__}.gumbel:sample", needs_gpu),),
+    (Route("sampling.gumbel", f"{__name__}.gumbel:sample", needs_gpu, batch_invariant=True),),
     _example,
     reference_captures=False,
 )

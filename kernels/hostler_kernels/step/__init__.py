@@ -8,14 +8,14 @@ from hostler_kernels.step.problem import StepProblem
 GATHER = Operator[StepProblem](
     "gather",
     reference.gather,
-    (Route("step.gather", f"{__name__}.device_side:gather", needs_gpu),),
+    (Route("step.gather", f"{__name__}.device_side:gather", needs_gpu, batch_invariant=True),),
     examples.for_gather,
     reference_captures=False,
 )
 COMMIT = Operator[StepProblem](
     "commit",
     reference.commit,
-    (Route("step.commit", f"{__name__}.device_side:commit", needs_gpu),),
+    (Route("step.commit", f"{__name__}.device_side:commit", needs_gpu, batch_invariant=True),),
     examples.for_commit,
     writes=(1,),
     reference_captures=False,

@@ -110,11 +110,7 @@ async def read_facts(files: Files, *, with_headers: bool) -> ModelFacts:
     except (ValueError, RecursionError):
         message = f"{files} has a damaged config, index or tensor header. Copy or download the model again."
         raise HostlerError(Reason.CORRUPT_WEIGHTS, message) from None
-    facts = ModelFacts.of(model, tensors)
-    if config.get("quantization_config") and not facts.packed:
-        message = f"{files} is quantized, so its size needs the headers of its safetensors files."
-        raise HostlerError(Reason.MODEL_NOT_FOUND, message)
-    return facts
+    return ModelFacts.of(model, tensors)
 
 
 async def _tensors(files: Files) -> dict[str, StoredTensor]:

@@ -29,7 +29,7 @@ def logits(folder, ranges, parallel):
     batch = gather(problem, *random_step(problem, [1, 20], [0, 0], Draw(CPU.place, torch.float32, 0)))
     stream = None
     for layers in ranges:
-        parameters = Parameters(description.weights(), torch.float32, parallel)
+        parameters = Parameters(Checkpoint(folder, description), CPU, torch.float32, parallel)
         sizes = {"block_size": 16, "max_length": 32, "max_tokens": 32, "max_chunks": 2}
         shop = Workshop(
             device=CPU,
@@ -41,7 +41,7 @@ def logits(folder, ranges, parallel):
         )
         model = DecoderModel(shop, description, layers)
         shop.library.settle(threads=1)
-        parameters.load(Checkpoint(folder, description), CPU.place)
+        parameters.load()
         cache = torch.zeros(3, *description.cache_groups[0].block_shape(16, parallel.ranks))
         stream = model(stream or model.embed(batch.tokens), batch, [cache[:, layer] for layer in layers])
     return model.logits(model.features(stream))

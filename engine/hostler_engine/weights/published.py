@@ -1,0 +1,103 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The ways in which checkpoints store one matrix, and how each becomes one of our formats."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hostler_kernels.formats import FP8, MXFP4, NVFP4, Format, Packed, Plain
+from hostler_kernels.formats.layout import Field
+from hostler_kernels.formats.scaled import (
+    LARGEST_FP4_SCALE,
+    LARGEST_FP8_SCALE,
+    decode_e4m3,
+    decode_ue8m0,
+    regroup,
+)
+
+FLOATS = ("BF16", "F16", "F32")
+# Scales for activations and the KV cache, which weight-only kernels do not use, and a rotary buffer.
+UNUSED_LEAVES = ("input_scale", "input_global_scale", "k_scale", "v_scale", "inv_freq")
+
+
+class BadValuesError(Exception):
+    """The tensor at this place among a layout's leaves holds what its format forbids."""
+
+    def __init__(self, place: int, fault: str) -> None:
+        self.place, self.fault = place, fault
+
+
+class Leaf(NamedTuple):
+    """The tensor `<module>.<name>`. An entry stands for `block` weights, or with no block, for all."""
+
+    name: str
+    dtypes: tuple[str, ...]
+    block: tuple[int, int] | None
+
+    def shapes(self, matrix: tuple[int, ...]) -> list[tuple[int, ...]]:
+        return [Field(torch.uint8, *self.block).shape(matrix)] if self.block else [(), (1,)]
+
+
+@dataclass(frozen=True)
+class Layout:
+    format: Format
+    leaves: tuple[Leaf, ...]
+    convert: Callable[..., Packed]  # takes the leaves
+
+
+def _bounded(scales: Tensor, place: int, limit: float) -> Tensor:
+    if not ((scales >= 0) & (scales <= limit)).all():
+        raise BadValuesError(place, f"has a scale that is not a number from 0 to {limit:g}")
+    return scales
+
+
+def _fp8(weight: Tensor, scales: Tensor) -> Packed:
+    codes = weight.view(torch.uint8)
+    if (codes & 0x7F == 0x7F).any():
+        raise BadValuesError(0, "holds NaN")
+    scales = decode_ue8m0(scales) if scales.dtype.itemsize == 1 else scales.float()
+    return regroup(codes, 8), _bounded(scales, 1, LARGEST_FP8_SCALE)
+
+
+def _nvfp4(codes: Tensor, scales: Tensor, factor: Tensor) -> Packed:
+    _bounded(decode_e4m3(scales), 1, LARGEST_FP4_SCALE)
+    factors = _bounded(factor.float().reshape(()), 2, torch.finfo(torch.float32).max).expand(
+        *codes.shape[:-1], 1
+    )
+    return regroup(codes, 4), scales.view(torch.uint8), factors
+
+
+def _mxfp4(codes: Tensor, scales: Tensor) -> Packed:
+    _bounded(decode_ue8m0(scales), 1, LARGEST_FP4_SCALE)
+    return regroup(codes.view(torch.uint8), 4), scales.view(torch.uint8)
+
+
+_E4M3, _UE8M0 = ("F8_E4M3",), ("U8", "F8_E8M0")
+_FP8_CODES, _GROUP_SCALES = Leaf("weight", _E4M3, (1, 1)), Leaf("weight_scale", _E4M3, (1, 16))
+_FP4_CODES, _PACKED_CODES = (Leaf(name, ("U8", "I8"), (1, 2)) for name in ("weight", "weight_packed"))
+PLAIN = Layout(Plain(torch.float32), (Leaf("weight", FLOATS, (1, 1)),), lambda weight: (weight,))
+_QUANTIZED = (
+    Layout(FP8(), (_FP8_CODES, Leaf("weight_scale_inv", FLOATS + _UE8M0, (128, 128))), _fp8),
+    Layout(FP8(), (_FP8_CODES, Leaf("scale", FLOATS + _UE8M0, (128, 128))), _fp8),
+    Layout(NVFP4(), (_FP4_CODES, _GROUP_SCALES, Leaf("weight_scale_2", FLOATS, None)), _nvfp4),
+    Layout(
+        NVFP4(),
+        (_PACKED_CODES, _GROUP_SCALES, Leaf("weight_global_scale", FLOATS, None)),
+        lambda codes, scales, divisor: _nvfp4(codes, scales, 1 / divisor.float()),
+    ),
+    Layout(MXFP4(), (_PACKED_CODES, Leaf("weight_scale", _UE8M0, (1, 32))), _mxfp4),
+    Layout(MXFP4(), (_FP4_CODES, Leaf("scale", _UE8M0, (1, 32))), _mxfp4),
+)
+
+
+def layout_of(module: str, dtypes: Mapping[str, str]) -> Layout:
+    """Of the layouts whose codes are there, the most complete, so that a lost scale is reported as such."""
+
+    def has(leaf: Leaf) -> bool:
+        return dtypes.get(f"{module}.{leaf.name}") in leaf.dtypes
+
+    candidates = [layout for layout in _QUANTIZED if has(layout.leaves[0])]
+    return max(candidates, key=lambda layout: sum(map(has, layout.leaves)), default=PLAIN)

@@ -1,0 +1,127 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Small floats with a scale for each block: block-FP8, NVFP4 and MXFP4.
+
+Codes are regrouped from the published order into 16-bit words, the size that tensor cores load. Each 32
+inputs are cut into as many runs as a word has codes, and word j holds code j of every run, the first on top.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hostler_kernels.draw import Draw
+from hostler_kernels.formats.layout import Field, Format, Packed
+
+# Kernels fold a power of two into each scale, which must leave it finite in 16 bits.
+LARGEST_FP8_SCALE = 255.0
+LARGEST_FP4_SCALE = 448.0
+
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_E2M1_RMS = math.sqrt(sum(value**2 for value in _E2M1) / len(_E2M1))
+_E4M3_RMS = 101.0  # of all codes but NaN
+_FP4_CODES = Field(torch.int16, 1, 4)
+
+
+def decode_e4m3(codes: Tensor) -> Tensor:
+    return codes.view(torch.float8_e4m3fn).float()
+
+
+def decode_ue8m0(codes: Tensor) -> Tensor:
+    return codes.view(torch.float8_e8m0fnu).float()
+
+
+def regroup(published: Tensor, bits: int) -> Tensor:
+    """From bytes in the order of the inputs. Of two four-bit codes, the low half comes first."""
+    if bits == 8:
+        runs = published.unflatten(-1, (-1, 2, 16))
+        low, high = runs[..., 1, :], runs[..., 0, :]
+    else:
+        runs = torch.stack([published & 15, published >> 4], dim=-1).flatten(-2).unflatten(-1, (-1, 4, 8))
+        low, high = runs[..., 2, :] << 4 | runs[..., 3, :], runs[..., 0, :] << 4 | runs[..., 1, :]
+    return torch.stack([low, high], dim=-1).flatten(-3).view(torch.int16)
+
+
+def _codes(words: Tensor, bits: int) -> Tensor:
+    groups = words.unflatten(-1, (-1, 2 * bits))
+    runs = [groups >> shift for shift in range(16 - bits, -1, -bits)]
+    return torch.stack(runs, dim=-2).flatten(-3) & ((1 << bits) - 1)
+
+
+def _decode_fp4(words: Tensor) -> Tensor:
+    codes = _codes(words, 4)
+    # Placed thus in a float16, a code is its value over 2^14.
+    return ((codes & 8) << 12 | (codes & 7) << 9).view(torch.float16).float() * 2**14
+
+
+def _random_words(draw: Draw, shape: tuple[int, ...]) -> Tensor:
+    return draw.bytes(0, 256, *shape[:-1], 2 * shape[-1]).view(torch.int16)
+
+
+def _spread(scales: Tensor, field: Field, shape: torch.Size) -> Tensor:
+    by_row = scales.repeat_interleave(field.rows, -2)[..., : shape[-2], :]
+    return by_row.repeat_interleave(field.columns or 1, -1)[..., : shape[-1]]
+
+
+@dataclass(frozen=True)
+class FP8(Format):
+    """E4M3 codes, and a float32 scale for each 128 by 128. Blocks at the edges may be partial."""
+
+    name = "fp8"
+    cuts = (128, 128)
+    fields = (Field(torch.int16, 1, 2), Field(torch.float32, 128, 128))
+
+    def decode(self, packed: Packed) -> Tensor:
+        words, scales = packed
+        values = decode_e4m3(_codes(words, 8).byte())
+        return values * _spread(scales, self.fields[1], values.shape)
+
+    def random(self, draw: Draw, shape: tuple[int, ...], deviation: float) -> Packed:
+        codes = draw.bytes(0, 256, *shape)
+        scales = draw.integers(500, 1450, *self.fields[1].shape(shape)) * (deviation / _E4M3_RMS / 1000)
+        return codes.masked_fill_(codes & 0x7F == 0x7F, 0).view(torch.int16), scales
+
+
+@dataclass(frozen=True)
+class NVFP4(Format):
+    """E2M1 codes, an E4M3 scale for each 16, and the tensor's float32 factor, repeated for each row.
+
+    Rows can thus join although their tensors' factors differ.
+    """
+
+    name = "nvfp4"
+    cuts = (1, 32)
+    fields = (_FP4_CODES, Field(torch.uint8, 1, 16), Field(torch.float32, 1, None))
+
+    def decode(self, packed: Packed) -> Tensor:
+        codes, scales, factors = packed
+        values = _decode_fp4(codes)
+        return values * _spread(decode_e4m3(scales) * factors, self.fields[1], values.shape)
+
+    def random(self, draw: Draw, shape: tuple[int, ...], deviation: float) -> Packed:
+        codes, scales, factors = (field.shape(shape) for field in self.fields)
+        return (
+            _random_words(draw, codes),
+            draw.bytes(0x68, 0x76, *scales),  # 64 to 208, with an RMS of 132
+            draw.integers(900, 1100, *factors) * (deviation / _E2M1_RMS / 132 / 1000),
+        )
+
+
+@dataclass(frozen=True)
+class MXFP4(Format):
+    """E2M1 codes, and a UE8M0 power of two for each 32."""
+
+    name = "mxfp4"
+    cuts = (1, 32)
+    fields = (_FP4_CODES, Field(torch.uint8, 1, 32))
+
+    def decode(self, packed: Packed) -> Tensor:
+        codes, scales = packed
+        values = _decode_fp4(codes)
+        return values * _spread(decode_ue8m0(scales), self.fields[1], values.shape)
+
+    def random(self, draw: Draw, shape: tuple[int, ...], deviation: float) -> Packed:
+        codes, scales = (field.shape(shape) for field in self.fields)
+        exponent = 127 + math.floor(math.log2(deviation / _E2M1_RMS))
+        return _random_words(draw, codes), draw.bytes(exponent, exponent + 2, *scales)

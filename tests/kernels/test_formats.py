@@ -1,0 +1,94 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Known answers, checked against the publishers' own decoders, through the loader and then every route."""
+
+import hashlib
+
+import pytest
+import torch
+
+from hostler_engine.weights.published import layout_of
+from hostler_kernels.formats.scaled import decode_e4m3
+from hostler_kernels.linear import LINEAR, LinearProblem
+from tests.support.driving import kernel_device
+from tests.support.quantized import STORED_TYPES
+
+E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+EVERY_CODE = E2M1 + [-value for value in E2M1]
+CODES = "1032547698badcfe7f6e5d4c3b2a1901"
+SHUFFLED = [-6, 6, -4, 4, -3, 3, -2, 2, -1.5, 1.5, -1, 1, -0.5, 0.5, 0.5, 0]
+NVFP4_VALUES = [0.01171875 * value for value in EVERY_CODE] + [3.5 * value for value in SHUFFLED]
+MXFP4_VALUES = [value / 4 for value in EVERY_CODE + SHUFFLED]
+MXFP4_VALUES += [4, 0, -4, 4, -8, 8, -12, 12, -16, 16, -24, 24, -32, 32, -48, 48]
+MXFP4_VALUES += [-32, -48, -16, -24, -8, -12, 0, -4, 32, 48, 16, 24, 8, 12, 0, 4]
+
+
+def row_of(text):
+    return torch.tensor([list(bytes.fromhex(text))], dtype=torch.uint8)
+
+
+def congruential_bytes(state, count):
+    for _ in range(count):
+        state = (state * 1664525 + 1013904223) % 2**32
+        yield state >> 24
+
+
+def load(**leaves):
+    layout = layout_of("m", {f"m.{name}": STORED_TYPES[tensor.dtype] for name, tensor in leaves.items()})
+    return layout.format, layout.convert(*leaves.values())
+
+
+def block_fp8():
+    codes = torch.tensor(list(congruential_bytes(6, 256 * 384)), dtype=torch.uint8).view(256, 384)
+    codes[codes & 0x7F == 0x7F] = 0
+    scales = torch.tensor([[115, 116, 117], [118, 114, 113]], dtype=torch.uint8)
+    return load(weight=codes.view(torch.float8_e4m3fn), weight_scale_inv=scales)
+
+
+def nvfp4_modelopt():
+    scales = row_of("3c7e").view(torch.float8_e4m3fn)
+    return load(weight=row_of(CODES), weight_scale=scales, weight_scale_2=torch.tensor(0.0078125))
+
+
+def nvfp4_compressed_tensors():
+    scales = row_of("3c7e").view(torch.float8_e4m3fn)
+    return load(weight_packed=row_of(CODES), weight_scale=scales, weight_global_scale=torch.tensor([128.0]))
+
+
+def mxfp4():
+    return load(weight_packed=row_of(CODES + "01192a3b4c5d6e7ffedcba9876543210"), weight_scale=row_of("7d82"))
+
+
+def test_e4m3():
+    expected = [0, 0.001953125, 0.013671875, 0.015625, 1, 1.5, 448, -0.001953125, -448]
+    assert decode_e4m3(row_of("00010708383c7e81fe"))[0].tolist() == expected
+
+
+def test_block_fp8():
+    format, packed = block_fp8()
+    digest = hashlib.sha256(format.decode(packed).numpy().tobytes()).hexdigest()
+    assert digest == "2be46af1d44954c0de322db03492a41e21fab06e436ab4588986a14493881323"
+
+
+@pytest.mark.parametrize(
+    ("vector", "expected"),
+    [(nvfp4_modelopt, NVFP4_VALUES), (nvfp4_compressed_tensors, NVFP4_VALUES), (mxfp4, MXFP4_VALUES)],
+)
+def test_fp4(vector, expected):
+    format, packed = vector()
+    assert format.decode(packed)[0].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)], ids=str
+)
+@pytest.mark.parametrize("vector", [block_fp8, nvfp4_modelopt, mxfp4])
+@pytest.mark.parametrize("route", LINEAR.routes[1:], ids=lambda route: route.name)
+def test_a_route_reads_every_weight_exactly(route, vector, dtype):
+    """These weights fit in 16 bits, so a product with the identity gives them back."""
+    device, (format, packed) = kernel_device(), vector()
+    expected = format.decode(packed).to(device.place, dtype)
+    problem = LinearProblem(device, dtype, *expected.shape, False, dtype, format)
+    packed = tuple(field.contiguous().to(device.place) for field in packed)
+    identity = torch.eye(problem.inputs, dtype=dtype, device=device.place)
+    product = torch.cat([route.load()(problem, rows, packed, None) for rows in identity.split(128)])
+    assert torch.equal(product.T, expected)

@@ -1,0 +1,72 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Rewrites a checkpoint in a published quantized layout, beside a plain twin that holds the same values."""
+
+import json
+import shutil
+
+import torch
+from safetensors.torch import load_file, save_file
+
+STORED_TYPES = {torch.uint8: "U8", torch.float8_e4m3fn: "F8_E4M3", torch.float32: "F32"}
+_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+
+def _spread(scales, rows, columns, shape):
+    return scales.repeat_interleave(rows, -2).repeat_interleave(columns, -1)[..., : shape[-2], : shape[-1]]
+
+
+def _fp8(weight):
+    blocks = (*weight.shape[:-2], -(-weight.shape[-2] // 128), -(-weight.shape[-1] // 128))
+    scales = weight.abs().max() / 448 * (1 + torch.rand(blocks))
+    spread = _spread(scales, 128, 128, weight.shape)
+    codes = (weight / spread).to(torch.float8_e4m3fn)
+    return {"weight": codes, "weight_scale_inv": scales}, codes.float() * spread
+
+
+def _fp4(weight, scales):
+    spread = _spread(scales, 1, weight.shape[-1] // scales.shape[-1], weight.shape)
+    codes = ((weight / spread)[..., None] - _E2M1).abs().argmin(-1)
+    return (codes[..., ::2] | codes[..., 1::2] << 4).byte(), _E2M1[codes] * spread
+
+
+def _nvfp4(weight):
+    factor = weight.abs().max() / 2688
+    scales = (weight.unflatten(-1, (-1, 16)).abs().amax(-1) / 6 / factor).to(torch.float8_e4m3fn)
+    codes, values = _fp4(weight, scales.float() * factor)
+    return {
+        "weight": codes,
+        "weight_scale": scales,
+        "weight_scale_2": factor,
+        "input_scale": factor + 1,
+    }, values
+
+
+def _mxfp4(weight):
+    exponents = (weight.unflatten(-1, (-1, 32)).abs().amax(-1) / 6).log2().ceil()
+    codes, values = _fp4(weight, 2**exponents)
+    return {"weight_packed": codes, "weight_scale": (exponents + 127).byte()}, values
+
+
+LAYOUTS = {
+    "fp8": (_fp8, {"quant_method": "fp8", "weight_block_size": [128, 128]}),
+    "nvfp4": (_nvfp4, {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
+    "mxfp4": (_mxfp4, {"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"}),
+}
+
+
+def quantize(folder, layout, twin, keep=()):
+    encode, settings = LAYOUTS[layout]
+    shutil.copytree(folder, twin)
+    stored, plain = {}, {}
+    for name, weight in load_file(folder / "model.safetensors").items():
+        module = name.removesuffix(".weight")
+        if module.endswith(("_proj", "_linear")) and not module.endswith(keep):
+            leaves, plain[name] = encode(weight)
+            stored |= {f"{module}.{leaf}": tensor for leaf, tensor in leaves.items()}
+        else:
+            stored[name] = plain[name] = weight.clone()
+    save_file(plain, twin / "model.safetensors", {"format": "pt"})
+    save_file(stored, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
+    return folder
