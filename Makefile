@@ -8,7 +8,7 @@ INSTALLED := .venv/.installed
 # For the targets that use the Python at hand, where the project need not be installed.
 FROM_SOURCE := PYTHONPATH="$(CURDIR)/crds:$(CURDIR)/engine:$(CURDIR)/kernels:$(CURDIR)/operator$${PYTHONPATH:+:$$PYTHONPATH}"
 
-.PHONY: help demo test check lint test-gpu bench
+.PHONY: help demo test check lint soak test-gpu bench
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1	\2/p' Makefile | expand -t 16
@@ -24,6 +24,9 @@ check: lint ## Run the linters and the quick tests
 
 lint: $(INSTALLED) ## Run the linters
 	hack/lint
+
+soak: $(INSTALLED) ## Qualify one model twenty times on the test cluster
+	.venv/bin/pytest -s tests/cluster/soak_qualification.py
 
 test-gpu: ## Run the GPU tests in the Python at hand; FILTER is a pytest -k expression
 	$(FROM_SOURCE) $(PYTHON) -m pytest -rP --show-capture=stdout -m gpu -k "$$FILTER" tests/gpu tests/kernels
