@@ -19,7 +19,7 @@ pytestmark = pytest.mark.gpu
 def client(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    spec = {"model": {"source": smollm2().as_uri()}}
+    spec = {"model": {"source": smollm2().as_uri()}, "kvCache": {"blocks": 1024}}
     manifest = {
         "apiVersion": "hostler.dev/v1alpha1",
         "kind": "InferenceDeployment",
