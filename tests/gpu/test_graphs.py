@@ -91,6 +91,17 @@ def test_with_every_route_off_the_references_serve(folder, expected):
     assert run_ahead(runner) == expected
 
 
+def test_a_route_made_wrong_is_refused_and_the_answers_stay_right(folder, expected, monkeypatch):
+    from hostler_kernels.norm import fused
+
+    right = fused.add_norm
+    monkeypatch.setattr(fused, "add_norm", lambda *arguments: right(*arguments).roll(1, 0))
+    runner = runner_for(folder, device="GPU", dtype="float32")
+    (report,) = [route for route in runner.report.routes if route.operator == "add_norm"]
+    assert (report.route, report.refusals["norm.fused"][:17]) == ("reference", "failed the screen")
+    assert run_ahead(runner) == expected
+
+
 def test_dummy_weights_spread_tokens_over_the_experts(tmp_path, monkeypatch):
     from hostler_kernels.kernel import Kernel
 
