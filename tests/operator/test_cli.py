@@ -79,6 +79,7 @@ def test_a_manifest_keeps_its_meaning_or_says_what_it_loses():
         deployment(
             model={"mirror": "https://mirror.example.com"},
             replicas=2,
+            remediation={"enabled": True},
             resources={"limits": {"nvidia.com/gpu": 1}},
             pod={"env": [{"name": "A", "value": "1"}, secret], "fsGroup": 5},
         ),
@@ -86,7 +87,7 @@ def test_a_manifest_keeps_its_meaning_or_says_what_it_loses():
     )
     assert launch.config.device == "GPU"
     assert launch.environment == {"HF_TOKEN": "mine", "HF_ENDPOINT": "https://mirror.example.com", "A": "1"}
-    assert launch.unused_fields == ["pod.fsGroup", "pod.env[B]", "resources", "replicas"]
+    assert launch.unused_fields == ["pod.fsGroup", "pod.env[B]", "resources", "remediation", "replicas"]
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,10 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Turns a manifest, or a model's name alone, into an engine process."""
+"""Turns a manifest, or a model's name alone, into what a local engine is started with."""
 
-import hashlib
-import importlib.util
-import os
 import re
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
 
 from hostler_api.deployment import API_VERSION, KIND, InferenceDeployment
 from hostler_api.engine_config import EngineConfig
@@ -65,37 +60,15 @@ def plan_launch(deployment: InferenceDeployment, environment: Mapping[str, str])
     return Launch(config, {**environment, **variables}, _unused_fields(deployment))
 
 
-def become_engine(launch: Launch, host: str, port: int) -> NoReturn:
-    """Replaces this process, so that signals and the exit status need no go-between."""
-    if importlib.util.find_spec("torch") is None:
-        message = "The engine is not installed. Install Hostler with its `engine` extra."
-        raise HostlerError(Reason.INVALID_CONFIG, message)
-    text = launch.config.to_json()
-    folder = _cache_folder(launch.environment) / "configs"
-    path = folder / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.json"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{os.getpid()}")  # An engine with the same config may be reading it.
-        draft.write_text(text)
-        draft.replace(path)
-    except OSError as error:
-        message = f"Cannot write to {folder}: {error.strerror}. Set HOSTLER_CACHE_DIR to a writable folder."
-        raise HostlerError(Reason.INVALID_CONFIG, message) from None
-    arguments = ["serve", "--config", str(path), "--host", host, "--port", str(port)]
-    os.execve(sys.executable, [sys.executable, "-m", "hostler_engine", *arguments], launch.environment)
-
-
-def _cache_folder(environment: Mapping[str, str]) -> Path:
-    return Path(environment.get("HOSTLER_CACHE_DIR") or Path.home() / ".cache/hostler").absolute()
-
-
 def _unused_fields(deployment: InferenceDeployment) -> list[str]:
     spec = deployment.spec
     written = spec.model_dump(exclude_unset=True)
     fields = [f"model.{field}" for field in written["model"] if field in ("cache", "tokenSecretRef")]
     fields += [f"pod.{field}" for field in written.get("pod", {}) if field != "env"]
     fields += [f"pod.env[{entry.name}]" for entry in spec.pod.env if entry.value_from is not None]
-    fields += [field for field in ("resources", "rollout") if field in written]
+    fields += [field for field in ("resources", "rollout", "remediation", "paused") if field in written]
+    if spec.qualification.canary is not None:
+        fields.append("qualification.canary")
     if spec.replicas != 1:
         fields.append("replicas")
     if spec.kv_cache.nvme and spec.kv_cache.nvme.storage_class_name:
