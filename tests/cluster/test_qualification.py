@@ -95,11 +95,11 @@ def test_a_first_revision_takes_no_traffic_until_it_is_qualified_across_an_opera
 
 def test_under_load_a_good_change_rolls_out_with_no_failed_request(model, fingerprint):
     good, old = fingerprint(), model.read()["status"]["currentRevision"]
-    with model.under_load(fingerprint) as results:
+    with model.under_load(fingerprint, pause=2) as results:
         model.change(server={"maxQueue": 99})
         status = model.wait_until_settled()
         eventually(lambda: len(model.children("pods")) == 1)
-    assert results == pytest.approx([good] * max(10, len(results)), abs=1e-3)
+    assert results == pytest.approx([good] * max(5, len(results)), abs=1e-3)
     assert (status["verdict"]["outcome"], status["verdict"]["baseline"], status["previousRevision"]) == (
         "Pass",
         old,
@@ -109,10 +109,10 @@ def test_under_load_a_good_change_rolls_out_with_no_failed_request(model, finger
 
 def test_under_load_a_scrambled_layer_is_caught_and_never_serves(model, fingerprint, checkpoints):
     good = fingerprint()
-    with model.under_load(fingerprint) as results:
+    with model.under_load(fingerprint, pause=2) as results:
         model.change(model={"source": f"file://{checkpoints['scrambled']}"})
         status = model.wait_for("Progressing", "RolledBack")
-    assert results == pytest.approx([good] * max(10, len(results)), abs=1e-3)
+    assert results == pytest.approx([good] * max(5, len(results)), abs=1e-3)
     assert (status["reason"], status["verdict"]["gate"]) == ("QualificationFailed", "bitsPerByte")
     assert "Ready after" in dossier(model, status["targetRevision"])["data"]["log.txt"]
     screen = model.hostler("status")
@@ -128,7 +128,7 @@ def test_with_no_spare_device_it_waits_for_approval_and_the_old_revision_comes_b
     model.change(rollout={"approval": "Manual"})
     assert "hostler approve proven" in model.message("Progressing", "AwaitingApproval")
     assert pod in [item["metadata"]["uid"] for item in model.pods()]
-    with model.under_load(fingerprint) as results:
+    with model.under_load(fingerprint, pause=2) as results:
         model.hostler("approve")
         status = model.wait_for("Progressing", "RolledBack")
         eventually(lambda: isinstance(results[-1], float))

@@ -8,15 +8,17 @@ import pytest
 from hostler_operator.health.diagnosis import diagnose
 
 
-def pod_that_exited(restarts=0, started=False, seconds=3, **ended):
+def pod_that_exited(restarts=0, started=False, seconds=3, name="engine", **ended):
     times = {"startedAt": "2026-01-01T00:00:00Z", "finishedAt": f"2026-01-01T00:00:{seconds:02}Z"}
     container = {
+        "name": name,
         "state": {"running": {}},
         "lastState": {"terminated": {"exitCode": 1, **times, **ended}},
         "restartCount": restarts,
         "started": started,
     }
-    spec = {"containers": [{"startupProbe": {"periodSeconds": 5, "failureThreshold": 6}}]}
+    engine = {"name": "engine", "startupProbe": {"periodSeconds": 5, "failureThreshold": 6}}
+    spec = {"containers": [{"name": "sidecar"}, engine]}
     return {"metadata": {}, "spec": spec, "status": {"containerStatuses": [container]}}
 
 
@@ -39,6 +41,7 @@ def report(reason):
         (pod_that_exited(1, message='{"reason": "cut sh'), "EngineCrashed", True, "status 1"),
         (pod_that_exited(exitCode=0, seconds=31), "StartupTimedOut", True, "pod.startupTimeout"),
         (pod_that_exited(exitCode=0, seconds=3), "EngineCrashed", False, "status 0."),
+        (pod_that_exited(2, exitCode=139), "CrashLoop", True, "restarted 2 times"),
         (pod_that_exited(reason="OOMKilled"), "HostOutOfMemory", True, "ran its node out of memory"),
     ],
 )
@@ -50,6 +53,26 @@ def test_an_exit_is_explained(pod, reason, final, words):
 
 def test_an_exit_is_forgotten_once_the_engine_has_started_again():
     assert diagnose(pod_that_exited(started=True, reason="OOMKilled"), None) is None
+
+
+def test_another_container_that_fails_is_not_taken_for_the_engine():
+    fault = diagnose(pod_that_exited(name="own-nvme", message="chown: Read-only file system"), None)
+    assert (fault.reason, fault.blocked) == ("PodSetupFailed", True)
+    assert fault.message == "own-nvme exited with status 1: chown: Read-only file system"
+
+
+def test_a_pod_that_the_scheduler_preempts_says_so():
+    cause = {
+        "type": "DisruptionTarget",
+        "status": "True",
+        "reason": "PreemptionByScheduler",
+        "message": "Made way",
+    }
+    fault = diagnose({"metadata": {"deletionTimestamp": ""}, "status": {"conditions": [cause]}}, None)
+    assert (fault.reason, fault.message) == (
+        "PodPreempted",
+        "Made way. To prevent it, set pod.priorityClassName.",
+    )
 
 
 def test_a_full_quota_is_a_lack_of_room_and_a_normal_event_is_no_fault():

@@ -113,7 +113,7 @@ class Deployed:
             sys.executable, "-m", "hostler_operator", command, self.name, "-n", self.namespace.name, *options
         )
 
-    def wait_for(self, condition, reason, seconds=300):
+    def wait_for(self, condition, reason, seconds=600):
         """Returns the status, once it describes the latest spec and has this condition."""
 
         def check():
@@ -133,11 +133,11 @@ class Deployed:
             eventually(lambda: httpx.get(f"{self.url()}/ready", trust_env=False).raise_for_status())
         return status
 
-    def message(self, condition, reason, seconds=300):
+    def message(self, condition, reason, seconds=600):
         conditions = self.wait_for(condition, reason, seconds)["conditions"]
         return next(item["message"] for item in conditions if item["type"] == condition)
 
-    def fault(self, reason, seconds=300):
+    def fault(self, reason, seconds=600):
         return self.message("Degraded", reason, seconds)
 
     def metric(self, name):

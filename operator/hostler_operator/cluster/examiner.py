@@ -17,7 +17,7 @@ from hostler_operator.qualify.suite import CANARY_GATES, Suite
 from hostler_operator.qualify.verdict import judge
 from hostler_operator.resources.dossier import Dossier, dossier_name, evidence_entries, read_dossier
 from hostler_operator.resources.metadata import Manifest, pod_url
-from hostler_operator.resources.pod_template import ENGINE_CONTAINER
+from hostler_operator.resources.pod_template import ENGINE_CONTAINER, engine_among
 from hostler_operator.resources.revision import Revision
 
 _MOST_LOG_LINES = 20_000
@@ -48,12 +48,14 @@ class Examiner:
 
         async with self._turns:
             dossier = await self._dossier(revision)
-            digest = pod["status"]["containerStatuses"][0].get("imageID") or revision.image
+            # Evidence is passed around, and the variables in `pod` may hold secrets.
+            spec = {field: value for field, value in revision.spec.items() if field != "pod"}
+            digest = engine_among(pod["status"]["containerStatuses"]).get("imageID") or revision.image
             await qualify(
                 await self._target(revision, pod, audits_log=is_candidate),
                 suite,
                 subject=Subject(
-                    revision=revision.name, spec=revision.spec, image=digest, weights=revision.model_commit
+                    revision=revision.name, spec=spec, image=digest, weights=revision.model_commit
                 ),
                 resume=dossier.evidence if dossier.candidate == replica else None,
                 save=save,

@@ -24,7 +24,7 @@ from hostler_operator.qualify.suite import Suite
 from hostler_operator.resources.dossier import log_entries, verdict_entries
 from hostler_operator.resources.metadata import Manifest
 from hostler_operator.resources.pod_settings import merge_settings
-from hostler_operator.resources.pod_template import ENGINE_CONTAINER
+from hostler_operator.resources.pod_template import ENGINE_CONTAINER, engine_among
 from hostler_operator.resources.revision import make_revision, read_revision
 from hostler_operator.rollout.decision import Aim, Decision, decide, take_aim
 from hostler_operator.rollout.gatekeeping import Standing, dossier_of, settled_standing, standing_by_gates
@@ -133,7 +133,7 @@ class Pass:
         for replica in sorted(candidates, key=lambda replica: replica.fault is None)[:1]:
             if pod := children.running_pod_of(replica):
                 # After a crash the cause is in the log of the container before this one.
-                state: Manifest = next(iter(pod["status"].get("containerStatuses", [])), {})
+                state = engine_among(pod["status"].get("containerStatuses", []))
                 has_crashed = (
                     not state.get("started") and "running" in state.get("state", {}) and state["restartCount"]
                 )

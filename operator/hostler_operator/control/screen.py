@@ -106,6 +106,10 @@ def _next_steps(snapshot: Snapshot) -> list[str]:
             status.observed_generation != metadata.generation,
             "The operator has not seen the spec. Is it running?",
         ),
+        (
+            bool(reasons & {Reason.STARTING, Reason.ROLLING_OUT}),
+            f"Follow it: `kubectl get infd {where} --watch`",
+        ),
         (Reason.PAUSED in reasons, "Set spec.paused to false to go on."),
         (Reason.AWAITING_APPROVAL in reasons, f"Allow the outage: `hostler approve {where}`"),
         (is_degraded, f"Look up {status.reason} in docs/troubleshooting.md."),

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from hostler_api.reasons import Reason
 from hostler_api.reports import FailureReport
 from hostler_operator.resources.metadata import Manifest
+from hostler_operator.resources.pod_template import ENGINE_CONTAINER, engine_among
 
 _IMAGE_FAULTS = {"ErrImagePull", "ErrImageNeverPull", "ImagePullBackOff", "InvalidImageName"}
 _SETUP_FAULTS = {"CreateContainerConfigError", "CreateContainerError", "RunContainerError"}
@@ -113,7 +114,11 @@ def _diagnose_container(pod: Manifest, container: Manifest) -> Fault | None:
     if not ended:
         return None
     restarts = container["restartCount"]
-    fault = _diagnose_exit(pod["spec"]["containers"][0], ended, restarts)
+    if container["name"] != ENGINE_CONTAINER:
+        if ended["exitCode"] == 0:
+            return None
+        return _blocked(Reason.POD_SETUP_FAILED, f"{container['name']} {_how_it_ended(ended)}")
+    fault = _diagnose_exit(engine_among(pod["spec"]["containers"]), ended, restarts)
     if fault.reason == Reason.ENGINE_CRASHED and restarts >= CRASHES_IN_A_LOOP:
         return Fault(
             Reason.CRASH_LOOP, f"The container has restarted {restarts} times. {fault.message}", final=True
@@ -135,9 +140,12 @@ def _diagnose_exit(engine: Manifest, ended: Manifest, restarts: int) -> Fault:
         return Fault(
             Reason.STARTUP_TIMED_OUT, "The engine was not ready within pod.startupTimeout.", final=True
         )
-    last_words = f": {message.splitlines()[-1][:_LONGEST_MESSAGE]}" if message else "."
-    message = f"The engine exited with status {ended['exitCode']}{last_words}"
-    return Fault(Reason.ENGINE_CRASHED, message, final=restarts > 0)
+    return Fault(Reason.ENGINE_CRASHED, f"The engine {_how_it_ended(ended)}", final=restarts > 0)
+
+
+def _how_it_ended(ended: Manifest) -> str:
+    lines = ended.get("message", "").strip().splitlines()
+    return f"exited with status {ended['exitCode']}" + (f": {lines[-1][:_LONGEST_MESSAGE]}" if lines else ".")
 
 
 def _failure_report(message: str) -> FailureReport | None:

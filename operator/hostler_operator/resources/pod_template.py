@@ -25,6 +25,11 @@ _EXIT_SECONDS = 15  # Of the grace period, for the engine to flush its tiers and
 _COPIED_FIELDS = ("affinity", "imagePullSecrets", "nodeSelector", "priorityClassName", "runtimeClassName")
 
 
+def engine_among(containers: list[Manifest]) -> Manifest:
+    """Of a pod's containers or their statuses. A webhook may have put a sidecar first."""
+    return next((container for container in containers if container["name"] == ENGINE_CONTAINER), {})
+
+
 def drain_seconds(pod: PodSettings) -> int:
     return (pod.termination_grace_period_seconds or _GRACE_SECONDS) - _EXIT_SECONDS
 

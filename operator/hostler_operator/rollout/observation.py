@@ -18,6 +18,7 @@ from hostler_operator.resources.metadata import (
     labels_of,
     name_of,
 )
+from hostler_operator.resources.pod_template import engine_among
 from hostler_operator.resources.replica import replica_name
 from hostler_operator.resources.revision import Revision
 from hostler_operator.rollout.state import Observation, Replica
@@ -118,7 +119,7 @@ def _replica(
     stalled = (
         fault is not None and fault.blocked and age.total_seconds() > seconds(spec.rollout.stall_timeout)
     )
-    asked = stateful_set["spec"]["template"]["spec"]["containers"][0].get("resources", {})
+    asked = engine_among(stateful_set["spec"]["template"]["spec"]["containers"]).get("resources", {})
     holds_claims = any(
         slot_of(claim) == slot and claim["status"].get("phase") == "Bound"
         for claim in children["PersistentVolumeClaim"].values()
