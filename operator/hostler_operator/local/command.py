@@ -43,10 +43,7 @@ def serve(
             ("baseline", settings.baseline, baseline),
         ):
             if wanted is not None and given is None:
-                message = (
-                    f"spec.qualification.{field}: a ConfigMap exists only on a cluster. Give --{field} FILE."
-                )
-                raise HostlerError(Reason.INVALID_CONFIG, message)
+                raise files.only_on_a_cluster(field)
         suite = files.read_suite(settings, cases)
         earlier = files.read_baseline(baseline, suite) if baseline else None
         trial = serving.Trial(suite, subject_of(deployment.spec), earlier, out)

@@ -40,8 +40,10 @@ def api_key(environment: Mapping[str, str]) -> str | None:
 
 
 def subject_of(spec: DeploymentSpec) -> Subject:
-    """Without `pod`, whose variables may hold secrets."""
-    return Subject(spec=spec.model_dump(mode="json", exclude_unset=True, exclude={"pod"}))
+    """Without `pod` and the mirror, whose variables and address may hold secrets."""
+    return Subject(
+        spec=spec.model_dump(mode="json", exclude_unset=True, exclude={"pod": True, "model": {"mirror"}})
+    )
 
 
 async def show_progress(evidence: Evidence) -> None:
@@ -68,6 +70,12 @@ def verify(
 ) -> None:
     """Run the gates on any OpenAI-compatible server. Exits 0 if it passes, else 1. Key: HOSTLER_API_KEY."""
     spec = read_deployments(file)[0].spec if file else None
+    if spec is not None and spec.qualification.cases is not None and cases is None:
+        raise files.only_on_a_cluster("cases")
+    if spec is not None and spec.qualification.baseline is not None and baseline is None:
+        typer.echo(
+            "spec.qualification.baseline is a ConfigMap, and is not read. Use --baseline FILE.", err=True
+        )
     fields = spec.qualification.model_dump(include=set(QualificationSettings.model_fields)) if spec else {}
     fields |= {"needles": {"tokens": needles}} if needles else {}
     fields |= {"performance": "Full"} if full_performance else {}
@@ -115,7 +123,7 @@ def compare(
     if tolerance is not None:
         tolerances = settings.tolerances.model_copy(update={"score": tolerance})
         settings = settings.model_copy(update={"tolerances": tolerances})
-    _conclude(now, judge(now, before, settings), markdown)
+    _conclude(now, judge(now, before, settings, whole=True), markdown)
 
 
 def _conclude(evidence: Evidence, verdict: Verdict, markdown: bool) -> NoReturn:

@@ -19,6 +19,11 @@ def read_bytes(path: Path) -> bytes:
         raise HostlerError(Reason.INVALID_CONFIG, f"Cannot read {path}: {error.strerror}.") from None
 
 
+def only_on_a_cluster(field: str) -> HostlerError:
+    message = f"spec.qualification.{field}: a ConfigMap exists only on a cluster. Give --{field} FILE."
+    return HostlerError(Reason.INVALID_CONFIG, message)
+
+
 def read_evidence(path: Path) -> Evidence:
     """A record, or lm-eval's output."""
     if path.is_dir() or path.name.startswith("samples_"):

@@ -66,6 +66,6 @@ def _slower(candidate: GateResult, baseline: GateResult, allowed: float | None) 
     if not speeds:
         return f"tolerances.speed is set, but no speed was measured: {candidate.detail}"
     for item in baseline.items:
-        if (now := speeds.get(item.id, item.value)) < item.value * (1 - allowed):
+        if (now := speeds.get(item.id, 0)) < item.value * (1 - allowed):
             return f"{item.id} fell from {item.value:.4g} to {now:.4g}, by more than {100 * allowed:g}%"
     return None

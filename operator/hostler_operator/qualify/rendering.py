@@ -43,7 +43,7 @@ def _result(gate: GateResult, verdict: Verdict) -> str:
     if gate.name in verdict.failures:
         return "FAILED"
     judged = verdict.outcome != "NotComparable" and gate.name not in verdict.unjudged
-    return "passed" if gate.status == "scored" and judged else gate.status
+    return "passed" if gate.status in ("scored", "failed") and judged else gate.status
 
 
 def _detail(gate: GateResult, verdict: Verdict) -> str:

@@ -21,6 +21,10 @@ class InterruptionError(Exception):
     """The server could not be asked. That is no evidence against it, and the run can be resumed."""
 
 
+class BusyError(InterruptionError):
+    """The server's queue is full, perhaps with the gates' own requests."""
+
+
 class UnsupportedError(Exception):
     """The server or its model cannot do what a gate needs, so the gate is skipped."""
 
@@ -81,7 +85,7 @@ class Server:
         if status in (401, 403):  # keys rotate
             raise InterruptionError(f"{message} (the API key is missing or wrong)")
         if status in _TRANSIENT:
-            raise InterruptionError(message)
+            raise (BusyError if status == 429 else InterruptionError)(message)
         raise (UnsupportedError if status < 500 or status == 501 else FaultError)(message)
 
     async def status_with_key(self, key: str | None, path: str, body: dict[str, Any]) -> int:

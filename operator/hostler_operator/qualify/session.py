@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from hostler_api.qualification_settings import QualificationSettings
 from hostler_api.reports import EngineReport
 from hostler_operator.qualify.replies import Models, Reply
-from hostler_operator.qualify.server import FaultError, InterruptionError, Server, UnsupportedError
+from hostler_operator.qualify.server import BusyError, FaultError, InterruptionError, Server, UnsupportedError
 
 Given = TypeVar("Given")
 Made = TypeVar("Made")
@@ -90,12 +90,13 @@ class Session:
         return {name: value for name, value in whole.items() if name not in self._refused}
 
     def room_for(self, tokens: int) -> int:
-        """How many sequences of this length can run at once, so that the gates cause no preemption."""
+        """How many sequences of this length can run at once, so that the gates cause no preemption or 429."""
         if self.report is None:
             return MAX_CONCURRENCY
         capacity = self.report.capacity
         tokens += THINKING_TOKENS if self.always_thinks else 0
-        return max(1, min(MAX_CONCURRENCY, capacity.blocks // -(-tokens // capacity.block_size)))
+        fitting = capacity.blocks // -(-tokens // capacity.block_size)
+        return max(1, min(MAX_CONCURRENCY, capacity.max_sequences, fitting))
 
     async def _accepts(self, fields: dict[str, Any]) -> bool:
         try:
@@ -119,11 +120,21 @@ class Session:
 
 async def each(work: Callable[[Given], Awaitable[Made]], givens: Iterable[Given], at_once: int) -> list[Made]:
     """The results in order. The first error cancels the rest, and is raised as it is."""
-    limit = asyncio.Semaphore(at_once)
+    limit, slots = asyncio.Semaphore(at_once), at_once
 
     async def limited(given: Given) -> Made:
-        async with limit:
-            return await work(given)
+        nonlocal slots
+        while True:
+            await limit.acquire()
+            try:
+                made = await work(given)
+            except BusyError:
+                if slots == 1:
+                    raise
+                slots -= 1  # this one is never given back, so a server with a short queue gets fewer at once
+            else:
+                limit.release()
+                return made
 
     try:
         async with asyncio.TaskGroup() as group:

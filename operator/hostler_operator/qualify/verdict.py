@@ -25,10 +25,16 @@ class Verdict:
         return next(iter(self.failures), None)
 
 
-def judge(evidence: Evidence, baseline: Evidence | None, settings: QualificationSettings) -> Verdict:
+def judge(
+    evidence: Evidence, baseline: Evidence | None, settings: QualificationSettings, *, whole: bool = False
+) -> Verdict:
+    """A run of some gates, like a canary, is judged on those. With `whole` it needs all the baseline's."""
     if flaw := evidence.flaw():
         return Verdict("NotComparable", f"The record cannot be judged: {flaw}.")
     obstacle = _obstacle(evidence, baseline) if baseline is not None else None
+    absent = [name for name in baseline.planned if name not in evidence.planned] if baseline else []
+    if whole and absent:
+        obstacle = obstacle or f"the candidate lacks {', '.join(absent)}"
     pairs = {}
     for gate in evidence.gates if baseline is not None and not obstacle else ():
         before = baseline.gate(gate.name) if baseline is not None else None
@@ -49,7 +55,9 @@ def judge(evidence: Evidence, baseline: Evidence | None, settings: Qualification
         return Verdict("Fail", message, failures, pairs, unjudged)
     if obstacle:
         return Verdict("NotComparable", f"The records are not comparable: {obstacle}.", unjudged=unjudged)
-    return Verdict("Pass", _summary(evidence, bool(pairs), unjudged), {}, pairs, unjudged)
+    if all(gate.status == "skipped" for gate in evidence.gates):
+        return Verdict("NotComparable", "There is nothing to judge: every gate was skipped.")
+    return Verdict("Pass", _summary(evidence, bool(pairs), unjudged, absent), {}, pairs, unjudged)
 
 
 def _obstacle(evidence: Evidence, baseline: Evidence) -> str | None:
@@ -75,11 +83,13 @@ def _obstacle(evidence: Evidence, baseline: Evidence) -> str | None:
     return None if set(evidence.planned) & set(baseline.planned) else "they have no gate in common"
 
 
-def _summary(evidence: Evidence, paired: bool, unjudged: tuple[str, ...]) -> str:
+def _summary(evidence: Evidence, paired: bool, unjudged: tuple[str, ...], absent: list[str]) -> str:
     skipped = [gate.name for gate in evidence.gates if gate.status == "skipped"]
     sentences = ["No gate failed, and no score fell behind the baseline." if paired else "No gate failed."]
     if unjudged:
         sentences.append(f"Recorded with no baseline or bound to meet: {', '.join(unjudged)}.")
     if skipped:
         sentences.append(f"Skipped: {', '.join(skipped)}.")
+    if absent:
+        sentences.append(f"In the baseline, but not run: {', '.join(absent)}.")
     return " ".join(sentences)

@@ -74,8 +74,10 @@ def test_a_runaway_check_a_remote_schema_or_a_refusal_fails_its_own_case():
             {"prompt": "long", "regex": ""},
             {"prompt": "thought", "exact": "1", "request": {"seed": 5}},
         )
-        items = server.qualify("cases", cases=cases).gate("cases").items
+        result = server.qualify("cases", cases=cases).gate("cases")
+        items = result.items
         assert "/schema" not in dict(server.requests)
         assert any(body.get("seed") == 5 for _, body in server.requests if body)
     assert [item.value for item in items] == [0, 0, 0, 1]
+    assert "2 could not be checked" in result.detail
     assert "took over 1 s" in items[0].excerpt and "too long" in items[2].excerpt

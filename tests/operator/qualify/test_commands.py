@@ -102,3 +102,30 @@ def test_lm_eval_results_pair_alone_or_inside_a_record(tmp_path):
         hostler("verify", server.url, "--gate", "aliases", "--lm-eval", before, "--out", "before.json")
         again = ["verify", server.url, "--gate", "aliases", "--baseline", "before.json"]
         assert [hostler(*again, *more)[0] for more in ([], ["--lm-eval", worse])] == [0, 1]
+
+
+def test_a_run_of_some_gates_or_of_none_proves_nothing_about_the_rest():
+    with FakeOpenAI("no scores") as server:
+        hostler("verify", server.url, "--gate", "aliases", "--gate", "auth", "--out", "both.json")
+        part = hostler("verify", server.url, "--gate", "auth", "--out", "one.json", "--baseline", "both.json")
+        assert hostler("verify", server.url, "--gate", "bitsPerByte")[0] == 2
+    assert part[0] == 0 and "but not run: aliases" in part[1]
+    assert [
+        hostler("compare", *pair)[0] for pair in (("both.json", "one.json"), ("one.json", "both.json"))
+    ] == [2, 0]
+
+
+def test_a_manifests_config_maps_are_not_passed_over_and_its_mirror_is_not_recorded(tmp_path):
+    def verify(field):
+        spec = {
+            "qualification": {field: {"name": "a", "key": "b"}},
+            "model": {"mirror": "https://u:secret@host"},
+        }
+        (tmp_path / "a.yaml").write_text(json.dumps(manifest(**spec)))
+        return hostler("verify", server.url, "-f", "a.yaml", "--gate", "auth", "--out", "a.json")
+
+    with FakeOpenAI() as server:
+        assert "Use --baseline FILE" in verify("baseline")[1]
+        with pytest.raises(HostlerError, match="Give --cases FILE"):
+            verify("cases")
+    assert "secret" not in (tmp_path / "a.json").read_text()

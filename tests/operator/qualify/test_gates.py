@@ -153,3 +153,18 @@ def test_the_repeated_4gram_ratio():
 )
 def test_what_counts_as_degenerate(text, sound):
     assert (flaw(text) == "") == sound
+
+
+def test_a_new_consistency_tolerance_needs_no_new_run():
+    loose = QualificationSettings.model_validate({"tolerances": {"consistency": 5}})
+    with FakeOpenAI("wrong batch") as server:
+        failed, passed = server.qualify("consistency"), server.qualify("consistency", **loose.model_dump())
+    assert judge(failed, None, loose).outcome == "Pass"
+    assert judge(passed, None, QualificationSettings()).gate == "consistency"
+
+
+def test_a_needle_length_that_is_refused_counts_as_missed_and_keeps_the_others():
+    with FakeOpenAI() as server:
+        server.intercept = lambda path, body: (400, "too long") if len(str(body)) > 10_000 else None
+        result = server.qualify("needles", needles={"tokens": [500, 3000]}).gate("needles")
+    assert result.score == 0.5 and "refused 1" in result.detail

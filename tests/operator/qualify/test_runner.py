@@ -3,6 +3,7 @@
 
 import asyncio
 import threading
+import time
 
 import pytest
 
@@ -89,3 +90,21 @@ def test_a_cancelled_run_asks_nothing_more(server):
     with pytest.raises(asyncio.CancelledError):
         server.qualify(*GATES, save=cancel)
     assert not any(asks_a_fact(body) for _, body in server.requests)
+
+
+def test_a_server_with_no_queue_is_asked_less_at_once(server):
+    room, full, respond = threading.Lock(), threading.Event(), server.respond
+
+    def one_at_a_time(path, body, key):
+        if not room.acquire(blocking=False):
+            full.set()
+            return 429, "full"
+        if asks_a_fact(body):
+            assert full.wait(30)
+            time.sleep(0.05)  # long enough for the others to spend their retries
+        answer = respond(path, body, key)
+        room.release()
+        return answer
+
+    server.respond = one_at_a_time
+    assert len(server.qualify("factual").gates[0].items) == 8

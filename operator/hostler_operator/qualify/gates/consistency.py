@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from statistics import median
 
+from hostler_operator.qualify.bounds import consistency_bound, inconsistency
 from hostler_operator.qualify.evidence import Item
 from hostler_operator.qualify.gates.bits_per_byte import finite
 from hostler_operator.qualify.gates.gate import Gate, Outcome
@@ -108,8 +109,7 @@ class _Run:
 
 
 async def _run(session: Session) -> Outcome:
-    exact = session.report is not None and session.report.dtype == "float32"
-    bound = session.settings.tolerances.consistency or (0.01 if exact else 0.25)
+    bound = consistency_bound(session.settings, session.report.dtype if session.report else None)
     run, notes = _Run(session), []
     items: list[Item] = []
     comparisons: Sequence[tuple[str, Comparison, int]] = [
@@ -127,14 +127,12 @@ async def _run(session: Session) -> Outcome:
             notes.append(f"{name} skipped: {error}")
             continue
         items.append(Item(id=name, value=value))
-        if value > bound:
-            return Outcome(
-                "failed", f"{name}: the median log-probability moved by {value:.3g}, over {bound:g}", items
-            )
     try:
         notes.append(await run.long_prompt())
     except UnsupportedError as error:
         notes.append(f"long prompt skipped: {error}")
+    if breach := inconsistency(items, bound):
+        return Outcome("failed", breach, items)
     largest = max(item.value for item in items)
     return Outcome("passed", "; ".join([f"medians up to {largest:.2g}, within {bound:g}", *notes]), items)
 

@@ -66,19 +66,26 @@ async def _fit(count: Callable[[int], Awaitable[float]], target: int) -> int:
 
 
 async def _run(lengths: Sequence[int], session: Session) -> Outcome:
-    items, counted = [], []
+    items, counted, refusals = [], [], []
     for length in lengths:
         room = session.chat_body([], _TOKENS)["max_tokens"]
         target = min(length, session.max_length - room) if session.max_length else length
         prompt, codes = haystack(length, await _fit(await _counter(session, length), target))
-        reply = await session.chat(user(prompt), _TOKENS)
-        why = flaw(reply.answer)
-        counted.append(f"{reply.prompt_tokens:,}")
+        try:
+            reply = await session.chat(user(prompt), _TOKENS)
+            answer, why = reply.answer, flaw(reply.answer)
+            counted.append(f"{reply.prompt_tokens:,}")
+        except UnsupportedError as error:
+            refusals.append(error)
+            answer, why = "", str(error)
         items += [
-            graded(session, f"{length}/{city}", reply.answer, right=code in reply.answer and not why, why=why)
+            graded(session, f"{length}/{city}", answer, right=code in answer and not why, why=why)
             for city, code in codes.items()
         ]
-    return scored(items, f"at {' and '.join(counted)} tokens")
+    if not counted:
+        raise refusals[0]
+    refused = f"; the server refused {len(refusals)} of the lengths" if refusals else ""
+    return scored(items, f"at {' and '.join(counted)} tokens{refused}")
 
 
 def needles(lengths: Sequence[int]) -> Gate:

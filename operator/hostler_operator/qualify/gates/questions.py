@@ -66,7 +66,12 @@ async def _ask(cases: Sequence[Case], session: Session, *, trusted: bool) -> Out
     for case, text, result in zip(cases, answers, results, strict=True):
         why = str(refusals.get(case.id) or (result if isinstance(result, str) else ""))
         items.append(graded(session, case.id, text, right=result is True and not why, why=why))
-    return scored(items, f"the server refused {len(refusals)}" if refusals else "")
+    notes = [f"the server refused {len(refusals)}"] if refusals else []
+    if unchecked := [item for item, result in zip(items, results, strict=True) if isinstance(result, str)]:
+        notes.append(
+            f"{len(unchecked)} could not be checked, first #{unchecked[0].id} {unchecked[0].excerpt}"
+        )
+    return scored(items, "; ".join(notes))
 
 
 def _most_tokens(case: Case) -> int:
