@@ -30,6 +30,7 @@ class Reason(StrEnum):
     PREEMPTION_STORM = "PreemptionStorm"
     CACHE_TIER_FAILED = "CacheTierFailed"
     QUALIFICATION_FAILED = "QualificationFailed"
+    QUALIFICATION_STALLED = "QualificationStalled"
     CANARY_FAILED = "CanaryFailed"
     NAME_CONFLICT = "NameConflict"
     RECONCILE_FAILED = "ReconcileFailed"

@@ -102,6 +102,8 @@ class DeploymentStatus(Report):
     """The label selector of the pods, for autoscalers."""
     spec_revision: str | None = None
     """The revision that the spec asks for."""
+    spec_revision_since: int | None = None
+    """The generation since which it has. A promotion, approval or rollback from before then is spent."""
     target_revision: str | None = None
     """The revision to reach: that of the spec, unless remedies or a rollback replace it."""
     current_revision: str | None = None

@@ -70,6 +70,17 @@ def test_paused_freezes_everything(model):
     assert len(model.wait_until_settled()["remedies"]) == 1
 
 
+def test_gates_that_cannot_run_end_the_rollout(model):
+    """The ConfigMap of the cases is missing."""
+    gates = {"enabled": True, "cases": {"name": "absent", "key": "cases"}}
+    model.change(server={"maxQueue": 5}, qualification=gates, rollout={"stallTimeout": "4s"})
+    assert "no ConfigMap absent" in model.fault("QualificationStalled")
+    assert model.read()["status"]["readyReplicas"] == 1
+    model.change(server=None, qualification={"enabled": False, "cases": None}, rollout=None)
+    model.wait_until_settled()
+    eventually(model.pod)
+
+
 def test_a_crash_loop_shows(model):
     for crashes in (1, 2):
         eventually(lambda: model.metric("hostler_engine_ready") == 1)

@@ -3,15 +3,22 @@ from dataclasses import replace
 
 import pytest
 
+from hostler_api.defaults import Defaults
 from hostler_api.qualification_settings import QualificationSettings
 from hostler_api.status import FailedRevision, RevisionVerdict
+from hostler_operator.control.screen import status_screen
+from hostler_operator.control.snapshot import Snapshot
+from hostler_operator.health.diagnosis import Fault
 from hostler_operator.qualify.evidence import Evidence, GateResult, Item
 from hostler_operator.qualify.suite import Suite
-from hostler_operator.resources.dossier import dossier_name, evidence_entries, verdict_entries
+from hostler_operator.resources.dossier import Dossier, dossier_name, evidence_entries, verdict_entries
+from hostler_operator.resources.revision import make_revision
+from hostler_operator.rollout.conditions import degraded
 from hostler_operator.rollout.gatekeeping import Standing, settled_standing, standing_by_gates
 from hostler_operator.rollout.observation import Children
+from hostler_operator.rollout.planner import make_plan
 from hostler_operator.rollout.state import Observation, Replica
-from tests.support.deployments import merged
+from tests.support.deployments import deployment, merged
 
 SUITE = Suite(QualificationSettings())
 OTHER_SUITE = Suite(QualificationSettings(performance="Full"))
@@ -92,8 +99,39 @@ def test_a_first_revision_is_compared_with_the_users_record(baseline, outcome):
     assert (standing.verdict.outcome, standing.proven) == (outcome, outcome == "Pass")
 
 
+def test_with_the_old_revision_gone_a_changed_suite_still_pairs_on_the_gates_that_it_kept():
+    children = cluster(old=evidence(), new=evidence(4.0, OTHER_SUITE))
+    verdict = standing_by_gates(replace(ROLLING, replicas=(NEW,)), children, OTHER_SUITE, None).verdict
+    assert (verdict.outcome, verdict.gate) == ("Fail", "bitsPerByte")
+
+
+def test_an_old_replica_that_is_still_loading_is_waited_for():
+    loading = Replica("old", 0, admitted=True)
+    standing = standing_by_gates(
+        replace(ROLLING, replicas=(loading, NEW)), cluster(new=evidence()), SUITE, None
+    )
+    assert standing == Standing(False, baseline=loading)
+
+
+def test_a_fault_of_the_serving_revision_shows_through_a_rejection():
+    failed = FailedRevision(name="new", reason="QualificationFailed", message="")
+    for fault, reason in [(None, "QualificationFailed"), (Fault("HostOutOfMemory", ""), "HostOutOfMemory")]:
+        seen = replace(ROLLING, replicas=(replace(OLD, fault=fault),), failed=failed)
+        assert degraded(seen, make_plan(seen), None).reason == reason
+
+
+def test_the_status_screen_ends_on_the_stored_verdict():
+    """Judged again with no baseline, this evidence would pass."""
+    verdict = FAIL.model_copy(update={"gate": "bitsPerByte", "message": "Worse than your record."})
+    revisions = {"new": make_revision(deployment(), Defaults())}
+    screen = status_screen(
+        Snapshot(deployment(), revisions, {"new": Dossier(evidence(2.0), verdict=verdict)}), "new", False
+    )
+    assert "Fail: Worse than your record." in screen and "Pass" not in screen
+
+
 def test_a_revision_that_cannot_be_measured_does_not_block_its_successor():
-    down = replace(ROLLING, replicas=(Replica("old", 0, admitted=True), NEW))
+    down = replace(ROLLING, replicas=(Replica("old", 0, admitted=True, fault=Fault("CrashLoop", "")), NEW))
     standing = standing_by_gates(down, cluster(new=evidence()), SUITE, None)
     assert (standing.proven, standing.verdict.baseline) == (True, None)
 

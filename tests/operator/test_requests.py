@@ -27,9 +27,22 @@ def seen(log=None, **status):
     return snapshot.Snapshot(asked, revisions, {A: Dossier(), B: Dossier(log=log)})
 
 
-def aim_with(annotations, asked=LATER):
-    metadata = asked.metadata.model_copy(update={"annotations": annotations})
-    return take_aim(asked.model_copy(update={"metadata": metadata}), [A, B])
+def aim_with(annotations, asked=LATER, generation=1, **status):
+    metadata = asked.metadata.model_copy(update={"annotations": annotations, "generation": generation})
+    return take_aim(
+        asked.model_copy(update={"metadata": metadata, "status": DeploymentStatus(**status)}), [A, B]
+    )
+
+
+def test_requests_outlive_scaling_but_not_a_spec_that_left_and_came_back():
+    rolling = seen(current_revision=A)
+    annotations = snapshot.promotion(rolling, "why")[0] | snapshot.approval(rolling)[0]
+    rolled_back, _ = snapshot.rollback(rolling, None, cancel=False)
+    for last_seen, in_force in [(B, True), ("demo-another", False)]:
+        later = {"generation": 3, "spec_revision": last_seen, "spec_revision_since": 1}
+        aim = aim_with(annotations, **later)
+        assert (aim.promotion is not None) == aim.requests.approves(B) == in_force
+        assert aim_with(rolled_back, **later).is_rollback == in_force
 
 
 @pytest.mark.parametrize(

@@ -1452,8 +1452,8 @@ spec:
                     - StopFirst
                     type: string
                   stallTimeout:
-                    description: 'How long a new replica may lack a node, an image or a volume before it is given up. Default:
-                      5m.'
+                    description: 'How long a new replica may lack a node, an image or a volume, or its gates keep being interrupted,
+                      before it is given up. Default: 5m.'
                     maxLength: 32
                     pattern: ^([1-9][0-9]*(ms|s|m|h))([0-9]+(ms|s|m|h))*$
                     type: string
@@ -1674,6 +1674,9 @@ spec:
               specRevision:
                 type: string
                 description: The revision that the spec asks for.
+              specRevisionSince:
+                type: integer
+                description: The generation since which it has. A promotion, approval or rollback from before then is spent.
               targetRevision:
                 type: string
                 description: 'The revision to reach: that of the spec, unless remedies or a rollback replace it.'

@@ -15,7 +15,8 @@ class RolloutSettings(Schema):
     """Surge starts a new replica before it stops an old one, and StopFirst after. Auto, the default, surges
     where the cluster has room."""
     stall_timeout: PositiveDuration = "5m"
-    """How long a new replica may lack a node, an image or a volume before it is given up. Default: 5m."""
+    """How long a new replica may lack a node, an image or a volume, or its gates keep being interrupted,
+    before it is given up. Default: 5m."""
     approval: Literal["Automatic", "Manual"] = "Automatic"
     """Manual holds a rollout that would stop the last serving replica until `hostler approve`."""
 

@@ -6,10 +6,11 @@ from functools import partial
 
 import httpx
 
+from hostler_api.errors import HostlerError
 from hostler_api.spec.rollout import QualificationSpec
 from hostler_api.status import Vitals
 from hostler_operator.cluster.canary import Canary
-from hostler_operator.cluster.errands import Errand, Errands
+from hostler_operator.cluster.errands import Errand, Errands, Interruption
 from hostler_operator.cluster.examiner import Examiner
 from hostler_operator.cluster.writer import Writer
 from hostler_operator.health.watch import Watch
@@ -30,7 +31,7 @@ class Attendant:
         self._measuring: set[Hashable] = set()
 
     @property
-    def interruption(self) -> str | None:
+    def interruption(self) -> Interruption | None:
         """What keeps the gates from running."""
         return next(
             (cause for key, cause in self._errands.interruptions.items() if key in self._measuring), None
@@ -47,11 +48,13 @@ class Attendant:
         children: Children,
         revisions: dict[str, Revision],
         settings: QualificationSpec,
-        suite: Suite | None,
+        suite: Suite | HostlerError | None,
     ) -> None:
         measuring: dict[Hashable, Errand] = {}
         canaries: dict[Hashable, Errand] = {}
         urls = {}
+        if isinstance(suite, HostlerError):  # It keeps the gates from running, as any interruption does.
+            measuring[suite.message] = partial(_fail, suite)
         for replica in decision.plan.kept:
             pod, revision = children.running_pod_of(replica), revisions.get(replica.revision)
             if pod is None:
@@ -61,9 +64,12 @@ class Attendant:
                 urls[uid] = pod_url(pod)
             if revision is None or decision.seen.paused:
                 continue
-            if suite is not None and replica in (decision.standing.candidate, decision.standing.baseline):
+            is_due = replica.ready and replica in (decision.standing.candidate, decision.standing.baseline)
+            if isinstance(suite, Suite) and is_due:
                 is_candidate = replica == decision.standing.candidate
-                measuring[uid, suite.digest] = partial(examiner.measure, revision, pod, suite, is_candidate)
+                key = (uid, suite.digest)
+                on_progress = partial(self._errands.note_progress, key)
+                measuring[key] = partial(examiner.measure, revision, pod, suite, is_candidate, on_progress)
             elif settings.canary and (replica.serving or (replica.quarantined and replica.ready)):
                 canary = Canary(writer, examiner, revision, children.stateful_set_of(replica), pod, settings)
                 check = canary.await_recovery if replica.quarantined else canary.await_failure
@@ -73,3 +79,7 @@ class Attendant:
             {frozenset(urls.items()): partial(self.watch.run, urls)} if urls else {}
         )
         self._errands.keep(measuring | canaries | scraping)
+
+
+async def _fail(error: HostlerError) -> None:
+    raise HostlerError(error.reason, error.message)

@@ -3,7 +3,9 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Hashable, Mapping
+from dataclasses import dataclass
 
 from hostler_api.errors import HostlerError
 from hostler_operator.cluster.api import ApiError
@@ -15,11 +17,19 @@ _RETRY_SECONDS = 5
 _log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class Interruption:
+    cause: str
+    began: float
+    seconds: float = 0
+    """From the first failure to the latest, with no progress between them."""
+
+
 class Errands:
     def __init__(self, on_news: Callable[[], None]) -> None:
         self._on_news = on_news
         self._tasks: dict[Hashable, asyncio.Task[None]] = {}
-        self.interruptions: dict[Hashable, str] = {}
+        self.interruptions: dict[Hashable, Interruption] = {}
         """What last got in the way of each errand that has not yet come to its end."""
 
     def keep(self, wanted: Mapping[Hashable, Errand]) -> None:
@@ -31,6 +41,9 @@ class Errands:
             if key not in self._tasks or self._tasks[key].done():
                 self._tasks[key] = asyncio.create_task(self._see_through(key, errand))
 
+    def note_progress(self, key: Hashable) -> None:
+        self.interruptions.pop(key, None)
+
     async def _see_through(self, key: Hashable, errand: Errand) -> None:
         while True:
             try:
@@ -38,11 +51,13 @@ class Errands:
             except Exception as error:
                 is_foreseen = isinstance(error, InterruptionError | HostlerError | ApiError)
                 cause = (str(error) if is_foreseen else repr(error))[:500]
-                if self.interruptions.get(key) != cause:
+                earlier, now = self.interruptions.get(key), time.monotonic()
+                began = earlier.began if earlier else now
+                self.interruptions[key] = Interruption(cause, began, now - began)
+                if earlier is None or earlier.cause != cause:
                     _log.warning("An errand was interrupted: %s", cause, exc_info=not is_foreseen)
-                    self.interruptions[key] = cause
                     self._on_news()
                 await asyncio.sleep(_RETRY_SECONDS)
             else:
-                self.interruptions.pop(key, None)
+                self.note_progress(key)
                 return self._on_news()

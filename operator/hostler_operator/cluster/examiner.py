@@ -3,6 +3,7 @@
 
 import asyncio
 import base64
+from collections.abc import Callable
 from functools import partial
 
 from hostler_api.errors import HostlerError
@@ -37,7 +38,14 @@ class Examiner:
         content = await self._read(settings.baseline, "qualification.baseline")
         return None if content is None else Evidence.parse(content, "qualification.baseline")
 
-    async def measure(self, revision: Revision, pod: Manifest, suite: Suite, is_candidate: bool) -> None:
+    async def measure(
+        self,
+        revision: Revision,
+        pod: Manifest,
+        suite: Suite,
+        is_candidate: bool,
+        on_progress: Callable[[], None],
+    ) -> None:
         """Goes on from the last gate that was saved for the same replica."""
         replica = pod["metadata"]["ownerReferences"][0]["uid"]
 
@@ -45,11 +53,13 @@ class Examiner:
             await self._writer.file(
                 revision.name, evidence_entries(evidence, replica, voids_verdict=is_candidate)
             )
+            on_progress()
 
         async with self._turns:
             dossier = await self._dossier(revision)
-            # Evidence is passed around, and the variables in `pod` may hold secrets.
+            # Evidence is passed around, and a pod's variables or a mirror's URL may hold secrets.
             spec = {field: value for field, value in revision.spec.items() if field != "pod"}
+            spec["model"] = {field: value for field, value in spec["model"].items() if field != "mirror"}
             digest = engine_among(pod["status"]["containerStatuses"]).get("imageID") or revision.image
             await qualify(
                 await self._target(revision, pod, audits_log=is_candidate),
@@ -64,12 +74,11 @@ class Examiner:
     async def canary(self, revision: Revision, pod: Manifest, settings: QualificationSettings) -> str | None:
         """What has gone wrong, if two runs in a row say that something has."""
         async with self._turns:
-            own = (await self._dossier(revision)).finished_evidence
+            suite = Suite(QualificationSettings(request_timeout=settings.request_timeout))
+            own = (await self._dossier(revision)).baseline_for(suite)
             # A replica is held to what its revision once did, which a promoted one may have done badly.
             failed_before = {gate.name for gate in own.gates if gate.status == "failed"} if own else set()
             gates = [gate for gate in CANARY_GATES if gate not in failed_before]
-            suite = Suite(QualificationSettings(request_timeout=settings.request_timeout))
-            own = own and _only(own, gates, suite)
             terms = (
                 settings.model_copy(update={"floors": Floors(), "ceilings": Ceilings()}) if own else settings
             )
@@ -114,11 +123,3 @@ class Examiner:
             return str(found["data"][reference.key])
         message = f"{field}: there is no ConfigMap {reference.name} with the key {reference.key!r}."
         raise HostlerError(Reason.INVALID_CONFIG, message)
-
-
-def _only(evidence: Evidence, gates: list[str], suite: Suite) -> Evidence:
-    """The canary's part of a record, which still pairs after other gates of the suite have changed."""
-    results = [result for result in evidence.gates if result.name in gates]
-    contracts = suite.contracts | {result.name: evidence.contracts[result.name] for result in results}
-    planned = [result.name for result in results]
-    return evidence.model_copy(update={"contracts": contracts, "planned": planned, "gates": results})

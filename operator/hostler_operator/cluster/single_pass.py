@@ -8,6 +8,7 @@ from http import HTTPStatus
 
 from hostler_api.defaults import Defaults
 from hostler_api.deployment import InferenceDeployment
+from hostler_api.durations import seconds
 from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
 from hostler_api.spec.rollout import QualificationSpec
@@ -45,8 +46,7 @@ class Pass:
         self._now = datetime.now(UTC)
         self._status = writer.status
         self._decision: Decision | None = None
-        self._suite: Suite | None = None
-        self._unusable_suite: HostlerError | None = None
+        self._suite: Suite | HostlerError | None = None
 
     async def run(self, document: Manifest) -> bool:
         """Returns whether the deployment is at rest."""
@@ -72,6 +72,9 @@ class Pass:
         target = revisions.get(aim.target) or make_revision(aim.remedied, self._defaults)
         seen = replace(observe(deployment, target, children, watch.symptoms, self._now), terms=aim.terms)
         standing = await self._standing(aim, seen, children, spec.qualification)
+        interruption = self._attendant.interruption if self._suite else None
+        if interruption and interruption.seconds > seconds(spec.rollout.stall_timeout):
+            standing = replace(standing, stalled_by=interruption.cause)
         decision = self._decision = decide(deployment, aim, target, seen, standing, watch.vitals)
         plan = decision.plan
 
@@ -85,15 +88,15 @@ class Pass:
             wanted=revisions.get(plan.wanted, target),
             chart_image=str(merge_settings(self._defaults.pod, spec.pod).image),
             vitals=watch.vitals if plan.kept else None,
-            interruption=self._attendant.interruption,
+            interruption=interruption.cause if interruption else None,
             now=self._now,
         )
         if spec.paused:
             return True
         await self._record(decision, children)
         await Execution(writer, children, revisions).run(decision.seen, plan)
-        if self._unusable_suite is not None:
-            raise self._unusable_suite
+        if isinstance(self._suite, HostlerError) and not plan.failed:
+            raise self._suite
         at_rest = not (plan.starts or plan.stops or seen.draining_slots)
         return at_rest and all(replica.serving for replica in plan.kept)
 
@@ -106,12 +109,12 @@ class Pass:
         if standing is not None:
             return standing
         try:
-            self._suite = await self._examiner.suite(settings)
+            suite = self._suite = await self._examiner.suite(settings)
             baseline = None if seen.current else await self._examiner.users_baseline(settings)
         except HostlerError as error:  # What serves is still looked after, and nothing stops for the target.
-            self._suite, self._unusable_suite = None, error
+            self._suite = error
             return Standing(False, baseline=next((item for item in seen.replicas if item.serving), None))
-        return standing_by_gates(seen, children, self._suite, baseline)
+        return standing_by_gates(seen, children, suite, baseline)
 
     async def _record(self, decision: Decision, children: Children) -> None:
         """Stores the conclusions before the actions delete what they rest on."""

@@ -3,6 +3,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from hostler_api.reasons import Reason
 from hostler_api.status import Vitals
@@ -10,7 +11,7 @@ from hostler_operator.control.snapshot import Snapshot
 from hostler_operator.qualify.rendering import render
 from hostler_operator.qualify.verdict import judge
 from hostler_operator.resources.metadata import RESTART_ANNOTATION
-from hostler_operator.rollout.requests import Requests
+from hostler_operator.rollout.decision import take_aim
 
 _SHOWN_LOG_LINES = 10
 
@@ -25,7 +26,7 @@ def status_screen(snapshot: Snapshot, revision: str | None, markdown: bool) -> s
     summary = f"{status.reason or 'No status yet'}: {status.ready_replicas} of {spec.replicas} replicas serve"
     conditions = [(item.type, item.status, item.reason, item.message) for item in status.conditions]
     sections = {
-        f"{metadata.namespace}/{metadata.name}": f"{summary} {spec.model.source} at {status.url}",
+        f"{metadata.namespace}/{metadata.name}": f"{summary} at {status.url}",
         "Conditions": _table(("Condition", "Status", "Reason", "Message"), conditions, markdown),
         "Revisions": _table(("Revision", "Role", "Verdict", "Image"), _revisions(snapshot), markdown),
         "Last five minutes": status.vitals and _vitals(status.vitals),
@@ -83,9 +84,20 @@ def _evidence(snapshot: Snapshot, revision: str, markdown: bool) -> str | None:
     compared_with = snapshot.dossiers.get((dossier.verdict and dossier.verdict.baseline) or "")
     baseline = compared_with.finished_evidence if compared_with else None
     baseline = baseline if baseline and baseline.suite == evidence.suite else None
-    return render(
-        evidence, judge(evidence, baseline, snapshot.deployment.spec.qualification), markdown=markdown
-    )
+    verdict = judge(evidence, baseline, snapshot.deployment.spec.qualification)
+    if stored := dossier.verdict:  # It stands, though its baseline or the bounds may since have changed.
+        failures = {stored.gate: stored.message} if stored.gate else {}
+        verdict = replace(
+            verdict,
+            outcome="Fail"
+            if stored.gate
+            else "NotComparable"
+            if stored.outcome == "NotComparable"
+            else "Pass",
+            message=stored.message,
+            failures=verdict.failures if stored.gate in verdict.failures else failures,
+        )
+    return render(evidence, verdict, markdown=markdown)
 
 
 def _log(snapshot: Snapshot, revision: str, markdown: bool) -> str | None:
@@ -99,7 +111,7 @@ def _next_steps(snapshot: Snapshot) -> list[str]:
     where = f"{metadata.name} -n {metadata.namespace}"
     reasons = {item.reason for item in status.conditions}
     restart = f'`kubectl annotate infd {where} --overwrite {RESTART_ANNOTATION}="$(date +%s)"`'
-    is_rolled_back = Requests(metadata.annotations).rollback_of(status.spec_revision or "") is not None
+    is_rolled_back = take_aim(snapshot.deployment, snapshot.revisions).is_rollback
     is_degraded = any(item.type == "Degraded" and item.status == "True" for item in status.conditions)
     steps = [
         (

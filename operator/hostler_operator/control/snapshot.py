@@ -28,6 +28,9 @@ class Snapshot:
             raise _refusal(f"The operator has not seen the latest spec of {metadata.name}. Is it running?")
         return status.target_revision
 
+    def stamp(self, revision: str) -> str:
+        return requests.stamp(revision, self.deployment.metadata.generation)
+
     def kept(self, revision: str) -> str:
         """Takes a revision's name, or its hash alone."""
         for name in (revision, f"{self.deployment.metadata.name}-{revision}"):
@@ -42,7 +45,10 @@ def promotion(snapshot: Snapshot, reason: str) -> tuple[Annotations, str]:
         raise _refusal(f"{target} already serves, so there is nothing to promote.")
     if not reason.strip():
         raise _refusal("--reason is empty. It goes on the record, so say why.")
-    annotations: Annotations = {requests.PROMOTE: target, requests.PROMOTE_REASON: reason.strip()}
+    annotations: Annotations = {
+        requests.PROMOTE: snapshot.stamp(target),
+        requests.PROMOTE_REASON: reason.strip(),
+    }
     return annotations, f"Promoted {target}. It serves once it is ready, whatever the gates say."
 
 
@@ -50,7 +56,9 @@ def approval(snapshot: Snapshot) -> tuple[Annotations, str]:
     target = snapshot.target
     if target == snapshot.deployment.status.current_revision:
         raise _refusal(f"{target} already serves, so there is nothing to approve.")
-    return {requests.APPROVE: target}, f"Approved {target}. It may stop the last serving replica."
+    return {
+        requests.APPROVE: snapshot.stamp(target)
+    }, f"Approved {target}. It may stop the last serving replica."
 
 
 def rollback(snapshot: Snapshot, to: str | None, cancel: bool) -> tuple[Annotations, str]:
@@ -66,7 +74,10 @@ def rollback(snapshot: Snapshot, to: str | None, cancel: bool) -> tuple[Annotati
     if (chosen := to or default) is None:
         raise _refusal("No earlier revision has served. Name a kept one with --to.")
     revision = snapshot.kept(chosen)
-    annotations: Annotations = {requests.ROLLBACK_FROM: status.spec_revision, requests.ROLLBACK_TO: revision}
+    annotations: Annotations = {
+        requests.ROLLBACK_FROM: snapshot.stamp(str(status.spec_revision)),
+        requests.ROLLBACK_TO: revision,
+    }
     return annotations, f"Rolling back to {revision}. It stays until the spec changes, or you give --cancel."
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from hostler_api.errors import HostlerError
 from hostler_api.status import RevisionVerdict
 from hostler_operator.qualify.evidence import Evidence
+from hostler_operator.qualify.suite import Suite
 from hostler_operator.resources.metadata import REVISION_LABEL, Manifest, Owner
 
 _EVIDENCE = "evidence.json.gz"
@@ -28,6 +29,18 @@ class Dossier:
     @property
     def finished_evidence(self) -> Evidence | None:
         return self.evidence if self.evidence and not self.evidence.flaw() else None
+
+    def baseline_for(self, suite: Suite) -> Evidence | None:
+        """The results that still pair with today's suite, which is all of them unless it has changed."""
+        if (evidence := self.finished_evidence) is None:
+            return None
+        gates = [
+            gate
+            for gate in evidence.gates
+            if evidence.contracts.get(gate.name) == suite.contracts.get(gate.name)
+        ]
+        part = {"contracts": suite.contracts, "planned": [gate.name for gate in gates], "gates": gates}
+        return evidence.model_copy(update=part) if gates else None
 
 
 def dossier_name(revision: str) -> str:

@@ -69,12 +69,13 @@ def qualified(seen: Observation, standing: Standing, interruption: str | None) -
 
 
 def degraded(seen: Observation, plan: Plan, before: Finding | None) -> Finding:
-    if failed := plan.failed:
+    # A revision stays given up until the user acts, and must not hide what befalls the one that serves.
+    if (failed := plan.failed) and not any(replica.fault for replica in plan.new):
         retry = f"Change the spec, or the annotation {RESTART_ANNOTATION}, to try again."
         return Finding(
             True, failed.reason, f"Gave up {failed.name} for {plan.wanted}: {failed.message} {retry}"
         )
-    if seen.rejection:
+    if seen.rejection and not plan.failed:
         return Finding(True, seen.rejection.reason, f"{seen.target}: {seen.rejection.message}")
     holds_room = plan.awaits_approval or not seen.may_stop_first
     for replica in [*plan.new, *plan.old]:

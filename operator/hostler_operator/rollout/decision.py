@@ -26,6 +26,7 @@ class Aim:
     is_rollback: bool
     promotion: str | None
     terms: str
+    requests: Requests
 
     @property
     def is_remedy(self) -> bool:
@@ -45,8 +46,9 @@ class Decision:
 
 
 def take_aim(deployment: InferenceDeployment, stored_revisions: Collection[str]) -> Aim:
-    spec, requests = deployment.spec, Requests(deployment.metadata.annotations)
-    spec_revision = revision_name(deployment)
+    spec, status, spec_revision = deployment.spec, deployment.status, revision_name(deployment)
+    since = status.spec_revision_since if status.spec_revision == spec_revision else None
+    requests = Requests(deployment.metadata.annotations, since or deployment.metadata.generation)
     remedies = still_apply(deployment.status.remedies, spec)
     remedied = deployment.model_copy(update={"spec": with_remedies(spec, remedies)})
     rollback = requests.rollback_of(spec_revision)
@@ -55,7 +57,14 @@ def take_aim(deployment: InferenceDeployment, stored_revisions: Collection[str])
     promotion = requests.promotion_of(target)
     settings = spec.model_dump(include={"qualification", "rollout"}, exclude_unset=True)
     return Aim(
-        spec_revision, target, remedies, remedied, is_rollback, promotion, digest([settings, promotion])
+        spec_revision,
+        target,
+        remedies,
+        remedied,
+        is_rollback,
+        promotion,
+        digest([settings, promotion]),
+        requests,
     )
 
 
@@ -78,7 +87,7 @@ def decide(
         rejection=Fault(refusal.reason, refusal.message) if refusal else standing.rejection,
         may_start=refusal is None,
         may_stop_first=standing.baseline is None,
-        may_interrupt=not needs_approval or Requests(deployment.metadata.annotations).approves(target.name),
+        may_interrupt=not needs_approval or aim.is_rollback or aim.requests.approves(target.name),
     )
     plan = make_plan(seen)
     remedy = None

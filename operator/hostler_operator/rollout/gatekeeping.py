@@ -22,12 +22,16 @@ class Standing:
     """The replica of the target to run the gates on."""
     baseline: Replica | None = None
     """The replica of the current revision to measure again, since it has no evidence of today's suite."""
+    stalled_by: str | None = None
+    """What has kept the gates from running for longer than rollout.stallTimeout."""
 
     @property
     def rejection(self) -> Fault | None:
-        if self.proven or self.verdict is None:
-            return None
-        return Fault(Reason.QUALIFICATION_FAILED, self.verdict.message)
+        if self.verdict is not None and not self.proven:
+            return Fault(Reason.QUALIFICATION_FAILED, self.verdict.message)
+        if self.stalled_by is not None and not self.proven:
+            return Fault(Reason.QUALIFICATION_STALLED, f"The gates cannot finish: {self.stalled_by}")
+        return None
 
 
 def dossier_of(children: Children, revision: str) -> Dossier:
@@ -63,9 +67,16 @@ def standing_by_gates(
     """`first_baseline` is the user's own record, which counts only where no revision has served."""
     baseline, to_measure = first_baseline, None
     if seen.current is not None:
-        baseline = _evidence_of_suite(dossier_of(children, seen.current), suite)
-        serving = (item for item in seen.replicas if item.revision == seen.current and item.serving)
-        to_measure = None if baseline else min(serving, key=lambda item: item.slot, default=None)
+        of_current = dossier_of(children, seen.current)
+        baseline = of_current.baseline_for(suite)
+        if _evidence_of_suite(of_current, suite) is None:
+            # One that is still loading is waited for. With none, the gates that did not change still pair.
+            able = [
+                item
+                for item in seen.replicas
+                if item.revision == seen.current and (item.serving or not item.fault)
+            ]
+            to_measure = min(able, key=lambda item: (not item.serving, item.slot), default=None)
 
     # Evidence from an earlier rollout of this revision is void: its files or its node may have changed.
     dossier = dossier_of(children, seen.target)

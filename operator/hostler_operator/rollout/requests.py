@@ -12,23 +12,30 @@ ROLLBACK_FROM = f"{GROUP}/rollback-from"
 ROLLBACK_TO = f"{GROUP}/rollback-to"
 
 
+def stamp(revision: str, generation: int) -> str:
+    """A request's value. The generation keeps it from applying again when an earlier spec comes back."""
+    return f"{revision}@{generation}"
+
+
 @dataclass(frozen=True)
 class Requests:
     annotations: dict[str, str]
+    spec_since: int
+    """The generation since which the spec has asked for the same revision. Older requests are spent."""
 
     def promotion_of(self, revision: str) -> str | None:
         """The user's reason, if the revision is promoted."""
-        if self.annotations.get(PROMOTE) != revision:
+        if not self._names(PROMOTE, revision):
             return None
         return self.annotations.get(PROMOTE_REASON, "")[:500] or "no reason was given"
 
     def approves(self, revision: str) -> bool:
-        return revision in (self.annotations.get(APPROVE), self.annotations.get(ROLLBACK_TO))
+        return self._names(APPROVE, revision)
 
     def rollback_of(self, spec_revision: str) -> str | None:
         """The revision to run in place of the spec's."""
-        return (
-            self.annotations.get(ROLLBACK_TO)
-            if self.annotations.get(ROLLBACK_FROM) == spec_revision
-            else None
-        )
+        return self.annotations.get(ROLLBACK_TO) if self._names(ROLLBACK_FROM, spec_revision) else None
+
+    def _names(self, request: str, revision: str) -> bool:
+        named, _, generation = self.annotations.get(request, "").partition("@")
+        return named == revision and generation.isdecimal() and int(generation[:18]) >= self.spec_since

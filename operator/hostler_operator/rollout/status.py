@@ -47,6 +47,7 @@ def describe(
         updated_replicas=sum(replica.revision == seen.target for replica in serving),
         selector=owner.selector_text,
         spec_revision=decision.aim.spec_revision,
+        spec_revision_since=decision.aim.requests.spec_since,
         target_revision=seen.target,
         current_revision=plan.current,
         previous_revision=seen.current if has_moved_on else before.previous_revision,
