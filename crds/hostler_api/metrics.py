@@ -116,5 +116,6 @@ class OperatorMetric(Described):
         "The target, current and failed revisions.",
         "role",
         "revision",
+        "reason",
     )
     EVENTS = "hostler_deployment_events_total", "Events posted since the operator started.", "reason"

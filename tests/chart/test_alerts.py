@@ -15,9 +15,8 @@ MINUTES = 150
 OURS = 'namespace="ns",hostler_dev_deployment="m",pod="m-0"'
 FIRST_TOKEN = "vllm:time_to_first_token_seconds_bucket"
 READY, DESIRED = (f'hostler_deployment_replicas{{state="{state}"}}' for state in ("ready", "desired"))
-CURRENT, FAILED = (
-    f'hostler_deployment_revision_info{{role="{role}",revision="r"}}' for role in ("current", "failed")
-)
+CURRENT = 'hostler_deployment_revision_info{role="current",revision="r"}'
+FAILED = 'hostler_deployment_revision_info{role="failed",revision="r",reason="EngineHung"}'
 DEGRADED = 'hostler_deployment_condition{type="Degraded",reason="EngineHung"}'
 PROGRESSING = 'hostler_deployment_condition{type="Progressing",reason="RollingOut"}'
 RESTARTS = 'hostler_engine_restarts_total{cause="hang"}'
@@ -123,6 +122,11 @@ def scenario(name, changes, firing, labels=OURS):
 def test_promtool_fires_every_alert_and_only_when_it_should(tmp_path):
     assert {alert for alert, _, _ in CASES} == alerts().keys()
     tests = [scenario(alert, fault, [alert]) for alert, fault, _ in CASES]
+    another_fault = {FAILED.replace("EngineHung", "QualificationFailed"): steady(1), DEGRADED: steady(1)}
+    both = scenario(
+        "a fault beside a rejection", another_fault, ["HostlerDeploymentDegraded", "HostlerRevisionRejected"]
+    )
+    tests.append(both | {"promql_expr_test": both["promql_expr_test"][:1]})
     tests += [scenario(f"not {alert}", near_miss, []) for alert, _, near_miss in CASES]
     vllm_faults = {
         name: values for _, fault, _ in CASES for name, values in fault.items() if name.startswith("vllm:")

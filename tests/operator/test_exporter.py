@@ -36,8 +36,8 @@ def test_the_metrics_follow_the_status_and_leave_with_the_deployment():
         ("replicas", "ns", "m", "desired"): 3,
         ("replicas", "ns", "m", "ready"): 1,
         ("replicas", "ns", "m", "updated"): 0,
-        ("revision_info", "ns", "m", "current", "a"): 1,
-        ("revision_info", "ns", "m", "failed", "b"): 1,
+        ("revision_info", "ns", "m", "current", "a", ""): 1,
+        ("revision_info", "ns", "m", "failed", "b", "EngineHung"): 1,
         ("events_total", "ns", "m", "RolledBack"): 1,
     }
     exporter.forget("ns", "m")

@@ -28,7 +28,7 @@ groups:
       - alert: HostlerDeploymentDegraded
         expr: |
           max by (namespace, hostler_dev_deployment, reason) (hostler_deployment_condition{type="Degraded"}) == 1
-          unless on (namespace, hostler_dev_deployment) hostler_deployment_revision_info{role="failed"}
+          unless on (namespace, hostler_dev_deployment, reason) hostler_deployment_revision_info{role="failed"}
         for: 5m
         labels: {severity: warning}
         annotations:

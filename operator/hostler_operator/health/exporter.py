@@ -80,8 +80,8 @@ def _samples(deployment: _Deployment) -> Iterator[tuple[OperatorMetric, list[str
         yield OperatorMetric.REPLICAS, [state], count
     for condition in status.conditions:
         yield OperatorMetric.CONDITION, [condition.type, condition.reason], int(condition.status == "True")
-    failed = status.failed_revision.name if status.failed_revision else None
-    revisions = {"target": status.target_revision, "current": status.current_revision, "failed": failed}
-    for role, revision in revisions.items():
+    for role, revision in (("target", status.target_revision), ("current", status.current_revision)):
         if revision:
-            yield OperatorMetric.REVISION, [role, revision], 1
+            yield OperatorMetric.REVISION, [role, revision, ""], 1
+    if failed := status.failed_revision:
+        yield OperatorMetric.REVISION, ["failed", failed.name, failed.reason], 1
