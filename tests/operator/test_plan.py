@@ -107,6 +107,11 @@ def test_packed_bytes_come_from_headers_without_the_weights(hub):
     assert re.search(r"Weights +15.16 GiB", plan(GPU, "--gpu-memory", "80Gi").output)  # 96 MiB became 1
 
 
+def test_a_gpu_that_the_manifest_does_not_ask_for_is_pointed_out(hub):
+    outputs = [plan(spec, "--gpu-memory", "80Gi").output for spec in ({}, GPU)]
+    assert ["asks for no GPU" in output for output in outputs] == [True, False]
+
+
 def test_the_token_goes_to_the_users_hub_and_not_to_a_manifests_mirror(hub, monkeypatch):
     hub.token = "hf_secret"
     monkeypatch.setenv("HF_TOKEN", "hf_secret")

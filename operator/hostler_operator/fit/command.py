@@ -54,6 +54,8 @@ def _plan_one(deployment: InferenceDeployment, gpu_bytes: int | None, model_dir:
 
     device = "a GPU" if hardware.is_gpu else "a CPU with a memory limit"
     typer.echo(f"{name}: {spec.model.source} on {device} of {gib(hardware.memory)}\n{_table(fit)}")
+    if hardware.is_gpu and not spec.resources.has_gpu:
+        typer.echo("The manifest asks for no GPU, so a cluster would run it on a CPU.")
     if capacity := fit.capacity:
         tokens, longest = capacity.blocks * capacity.block_size, capacity.max_model_len
         typer.echo(f"It fits. The KV cache holds {tokens:,} tokens; the longest sequence is {longest:,}.")
