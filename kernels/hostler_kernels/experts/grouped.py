@@ -21,10 +21,10 @@ def choose_tile(problem: ExpertsProblem, rows: int) -> tuple[int, Tile]:
     pairs_each = next_power_of_two(rows) * problem.top_k / problem.experts
     depth = 128 // problem.dtype.itemsize
     if pairs_each <= 8:
-        return 16, streaming_tile(problem)
+        return 16, streaming_tile(problem, rows)
     if pairs_each <= 64 or problem.device.shared_memory < 200 * 1024 or problem.dtype.itemsize > 2:
         return 64, Tile(128, depth, 4, 3)
-    return 128, Tile(256, depth, 8, 4) if isinstance(problem.format, Plain) else Tile(256, 2 * depth, 8, 3)
+    return 128, Tile(256, depth, 8, 4) if isinstance(problem.format, Plain) else Tile(128, depth, 4, 4)
 
 
 @kernel("count")

@@ -28,9 +28,12 @@ class Tile(NamedTuple):
     stages: int
 
 
-def streaming_tile(problem: ExpertsProblem) -> Tile:
+def streaming_tile(problem: ExpertsProblem, rows: int) -> Tile:
     """For 16 pairs at a time: narrow, so that a few experts still fill the device, and deep."""
-    return Tile(32 if isinstance(problem.format, Plain) else 64, 512 // problem.dtype.itemsize, 4, 3)
+    depth = 512 // problem.dtype.itemsize
+    if isinstance(problem.format, Plain):
+        return Tile(32, depth, 4, 3)
+    return Tile(64, depth // 2, 4, 4) if rows <= 2 else Tile(64, depth, 4, 3)
 
 
 @kernel()

@@ -70,4 +70,4 @@ def run_experts(
             BLOCK_ROWS=UNSORTED_ROWS,
         )
 
-    return run_passes(problem, rows, shares, (gate_up, down), streaming_tile(problem), launch_product)
+    return run_passes(problem, rows, shares, (gate_up, down), streaming_tile(problem, count), launch_product)
