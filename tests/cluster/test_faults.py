@@ -27,7 +27,7 @@ CASES = {
     "host-path": ("PodRefused", "PodSecurity"),
     "tiny-memory": ("HostOutOfMemory", "24Mi"),
     "too-slow": ("StartupTimedOut", "pod.startupTimeout"),
-    "too-big": ("InsufficientMemory", "It cannot fit"),
+    "too-big": ("InsufficientMemory", "resources.limits.memory"),
     "taken": ("NameConflict", "Service taken"),
 }
 

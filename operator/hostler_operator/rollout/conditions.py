@@ -64,7 +64,7 @@ def qualified(seen: Observation, standing: Standing, interruption: str | None) -
         delay = f" They were interrupted, and will go on: {interruption}" if interruption else ""
         name = replica_name(measured.revision, measured.slot)
         return Finding(None, Reason.QUALIFYING, f"The gates are running on {name}{why}.{delay}")
-    why = "it serves with qualification off" if standing.proven else "no replica of it is ready"
+    why = "it is not examined" if standing.proven else "no replica of it is ready"
     return Finding(None, Reason.NOT_QUALIFIED, f"{seen.target} has no verdict: {why}.")
 
 
