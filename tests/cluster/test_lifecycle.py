@@ -4,8 +4,8 @@
 import re
 
 import pytest
+import yaml
 
-from hack.testcluster import lifecycle
 from hack.testcluster.commands import run
 from hostler_api.defaults import Defaults
 from hostler_api.deployment import InferenceDeployment
@@ -42,7 +42,9 @@ def test_it_answers_through_the_service(model):
 
 
 def test_render_prints_the_objects_that_the_operator_made(model):
-    defaults = Defaults.model_validate(lifecycle.chart_values()["defaults"])
+    defaults = Defaults.model_validate(
+        yaml.safe_load(OPERATOR.get("configmap", "hostler")["data"]["defaults.yaml"])
+    )
     model_commit = model.read()["status"]["modelCommit"]
     for wanted in render_objects(InferenceDeployment.model_validate(model.read()), defaults, "unused"):
         live = model.namespace.get(wanted["kind"], wanted["metadata"]["name"])
