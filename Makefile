@@ -8,7 +8,7 @@ INSTALLED := .venv/.installed
 # For the targets that use the Python at hand, where the project need not be installed.
 FROM_SOURCE := PYTHONPATH="$(CURDIR)/crds:$(CURDIR)/engine:$(CURDIR)/kernels:$(CURDIR)/operator$${PYTHONPATH:+:$$PYTHONPATH}"
 
-.PHONY: help demo test check lint soak test-gpu bench
+.PHONY: help demo test test-local test-cluster check lint soak test-gpu bench
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1	\2/p' Makefile | expand -t 16
@@ -17,7 +17,14 @@ demo: $(INSTALLED) ## Deploy a small model, stream an answer, and clean up
 	@hack/demo
 
 test: lint ## Run the linters and every test that needs no GPU
-	.venv/bin/pytest -ra --durations=10
+	@# Side by side, since the cluster tests mostly wait.
+	$(MAKE) --no-print-directory --jobs=2 --keep-going test-local test-cluster
+
+test-local: $(INSTALLED)
+	OMP_NUM_THREADS=1 .venv/bin/pytest -ra --durations=10 --ignore=tests/cluster
+
+test-cluster: $(INSTALLED)
+	.venv/bin/pytest -ra --durations=10 tests/cluster
 
 check: lint ## Run the linters and the quick tests
 	.venv/bin/pytest -q -m 'not (gpu or slow or cluster)'
