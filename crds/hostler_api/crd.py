@@ -16,7 +16,7 @@ _DROPPED_KEYS = {"$defs", "default", "title"}
 _COLUMNS = [
     ("Ready", "string", '.status.conditions[?(@.type=="Ready")].status', 0),
     ("Qualified", "string", '.status.conditions[?(@.type=="Qualified")].status', 0),
-    ("Desired", "integer", ".spec.replicas", 0),
+    ("Desired", "integer", ".status.desiredReplicas", 0),
     ("Serving", "integer", ".status.readyReplicas", 0),
     ("Reason", "string", ".status.reason", 0),
     ("Model", "string", ".spec.model.source", 0),

@@ -13,6 +13,7 @@ from hostler_api.restart_settings import RestartPolicy
 from hostler_api.rules import Rule, RuledSchema
 from hostler_api.schema import Schema
 from hostler_api.server_settings import ServerSettings
+from hostler_api.spec.autoscaling import Autoscaling
 from hostler_api.spec.kv_cache import KVCacheSpec
 from hostler_api.spec.model import ModelSpec
 from hostler_api.spec.pod import PodSettings
@@ -54,7 +55,9 @@ class DeploymentSpec(RuledSchema):
     model: ModelSpec
     """Where the model comes from and what it is called."""
     replicas: int = Field(default=1, ge=0, le=256)
-    """How many copies of the model serve."""
+    """How many copies of the model serve. With autoscaling, how many it begins with."""
+    autoscaling: Autoscaling | None = None
+    """Lets the operator choose the number of replicas. Default: off, so an HPA or KEDA may set replicas."""
     resources: Resources = Resources()
     """What each pod asks of its node."""
     engine: EngineSettings = EngineSettings()

@@ -55,5 +55,6 @@ class Reason(StrEnum):
     REPLICA_STARTED = "ReplicaStarted"
     REPLICA_ADMITTED = "ReplicaAdmitted"
     REPLICA_STOPPED = "ReplicaStopped"
+    AUTOSCALED = "Autoscaled"
     REMEDY_CHOSEN = "RemedyChosen"
     DRIFT_REPAIRED = "DriftRepaired"

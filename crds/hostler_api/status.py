@@ -92,6 +92,8 @@ class DeploymentStatus(Report):
     """The reason of the most pressing condition."""
     url: str | None = None
     """The base URL for OpenAI clients inside the cluster."""
+    desired_replicas: int | None = None
+    """Replicas that should serve: spec.replicas, or the choice of autoscaling."""
     replicas: int = 0
     """Replicas that exist."""
     ready_replicas: int = 0

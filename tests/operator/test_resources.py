@@ -176,6 +176,7 @@ def test_the_spec_is_laid_over_the_charts_defaults():
             {"replicas": 1},
             {
                 "replicas": 3,
+                "autoscaling": {"maxReplicas": 4},
                 "rollout": {"strategy": "Surge"},
                 "paused": True,
                 "qualification": {"enabled": False},

@@ -47,6 +47,9 @@ BAD_MANIFESTS = [
     ("spec.replica", manifest(replica=2)),
     ("spec.replicas", manifest(replicas=-1)),
     ("spec.replicas", manifest(replicas="2")),
+    ("spec.autoscaling.maxReplicas", manifest(autoscaling={})),
+    ("spec.autoscaling.maxReplicas", manifest(autoscaling={"minReplicas": 3, "maxReplicas": 2})),
+    ("spec.autoscaling.minReplicas", manifest(autoscaling={"minReplicas": 0, "maxReplicas": 2})),
     ("spec.kv_cache", manifest(kv_cache={})),
     ("spec.engine.maxModelLength", manifest(engine={"maxModelLength": 4096})),
     ("spec.engine.dtype", manifest(engine={"dtype": "half"})),
@@ -110,6 +113,7 @@ BAD_MANIFESTS = [
 GOOD_MANIFESTS = [
     manifest("a" * 40),
     manifest(replicas=0, engine=None),
+    manifest(autoscaling={"minReplicas": 2, "maxReplicas": 2}),
     manifest(model={"source": "pvc://models"}),
     manifest(model={"source": "file:///mnt/.models/my model/"}),
     manifest(resources={"requests": {"memory": "2048Mi", "cpu": "0.5"}, **_memory("2Gi")}),

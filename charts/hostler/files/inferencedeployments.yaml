@@ -34,7 +34,7 @@ spec:
       priority: 0
     - name: Desired
       type: integer
-      jsonPath: .spec.replicas
+      jsonPath: .status.desiredReplicas
       priority: 0
     - name: Serving
       type: integer
@@ -165,11 +165,60 @@ spec:
                         type: string
                         description: 'StorageClass of the claims. Default: the cluster''s.'
               replicas:
-                description: How many copies of the model serve.
+                description: How many copies of the model serve. With autoscaling, how many it begins with.
                 maximum: 256
                 minimum: 0
                 type: integer
                 default: 1
+              autoscaling:
+                required:
+                - maxReplicas
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .maxReplicas
+                  message: must not be less than minReplicas
+                  rule: self.?minReplicas.orValue(1) <= self.maxReplicas
+                description: 'Lets the operator choose the number of replicas. Default: off, so an HPA or KEDA may set replicas.'
+                properties:
+                  minReplicas:
+                    description: 'The fewest replicas. Default: 1.'
+                    maximum: 256
+                    minimum: 1
+                    type: integer
+                  maxReplicas:
+                    description: The most replicas.
+                    maximum: 256
+                    minimum: 1
+                    type: integer
+                  targets:
+                    description: The most load that a replica should carry, on average. Passing any one adds replicas.
+                    type: object
+                    properties:
+                      waiting:
+                        description: 'Sequences in its queue. Default: 2.'
+                        maximum: 65536
+                        minimum: 0
+                        type: integer
+                      kvCacheUsagePercent:
+                        description: 'Share of its device''s blocks that running sequences hold. Default: 80.'
+                        maximum: 100
+                        minimum: 1
+                        type: integer
+                      preemptionsPerMinute:
+                        description: 'Sequences that give up their blocks. Default: 2.'
+                        maximum: 65536
+                        minimum: 0
+                        type: integer
+                  scaleUpWindow:
+                    description: 'How long the load must call for more replicas before they start. Default: 30s.'
+                    maxLength: 32
+                    pattern: ^(([0-9]+)(ms|s|m|h))+$
+                    type: string
+                  scaleDownWindow:
+                    description: 'How long the load must fit fewer replicas before the others drain. Default: 10m.'
+                    maxLength: 32
+                    pattern: ^(([0-9]+)(ms|s|m|h))+$
+                    type: string
               resources:
                 description: What each pod asks of its node.
                 type: object
@@ -1659,6 +1708,9 @@ spec:
               url:
                 type: string
                 description: The base URL for OpenAI clients inside the cluster.
+              desiredReplicas:
+                type: integer
+                description: 'Replicas that should serve: spec.replicas, or the choice of autoscaling.'
               replicas:
                 description: Replicas that exist.
                 type: integer

@@ -13,6 +13,7 @@ from hostler_operator.cluster.canary import Canary
 from hostler_operator.cluster.errands import Errand, Errands, Interruption
 from hostler_operator.cluster.examiner import Examiner
 from hostler_operator.cluster.writer import Writer
+from hostler_operator.health.remedies import current_values
 from hostler_operator.health.watch import Watch
 from hostler_operator.qualify.suite import Suite
 from hostler_operator.resources.metadata import pod_url
@@ -52,7 +53,7 @@ class Attendant:
     ) -> None:
         measuring: dict[Hashable, Errand] = {}
         canaries: dict[Hashable, Errand] = {}
-        urls = {}
+        urls, serving = {}, set()
         if isinstance(suite, HostlerError):  # It keeps the gates from running, as any interruption does.
             measuring[suite.message] = partial(_fail, suite)
         for replica in decision.plan.kept:
@@ -62,6 +63,8 @@ class Attendant:
             uid = pod["metadata"]["uid"]
             if replica.admitted:
                 urls[uid] = pod_url(pod)
+            if replica.serving:
+                serving.add(uid)
             if revision is None or decision.seen.paused:
                 continue
             is_due = replica.ready and replica in (decision.standing.candidate, decision.standing.baseline)
@@ -75,6 +78,8 @@ class Attendant:
                 check = canary.await_recovery if replica.quarantined else canary.await_failure
                 canaries[uid, replica.quarantined, settings.model_dump_json()] = check
         self._measuring = set(measuring)
+        max_sequences = current_values(decision.aim.remedied.spec)["engine.maxSequences"]
+        self.watch.autoscaler.follow(serving, max_sequences)
         scraping: dict[Hashable, Errand] = (
             {frozenset(urls.items()): partial(self.watch.run, urls)} if urls else {}
         )

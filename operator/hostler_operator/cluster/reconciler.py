@@ -71,5 +71,7 @@ class Reconciler:
         is_settled = await Pass(writer, self._defaults, self._attendants[namespace, name], examiner).run(
             document
         )
-        self._exporter.record(namespace, name, document["spec"].get("replicas", 1), writer.status)
+        desired = writer.status.desired_replicas
+        desired = document["spec"].get("replicas", 1) if desired is None else desired
+        self._exporter.record(namespace, name, desired, writer.status)
         return _SETTLED_SECONDS if is_settled else _UNSETTLED_SECONDS

@@ -70,7 +70,8 @@ class Pass:
             await store_revision(writer, aim, self._defaults, children)
         revisions = {name: read_revision(item) for name, item in children["ControllerRevision"].items()}
         target = revisions.get(aim.target) or make_revision(aim.remedied, self._defaults)
-        seen = replace(observe(deployment, target, children, watch.symptoms, self._now), terms=aim.terms)
+        seen = observe(deployment, target, children, watch.symptoms, self._now)
+        seen = replace(seen, terms=aim.terms, desired=watch.autoscaler.desired(deployment))
         standing = await self._standing(aim, seen, children, spec.qualification)
         interruption = self._attendant.interruption if self._suite else None
         if interruption and interruption.seconds > seconds(spec.rollout.stall_timeout):
@@ -93,6 +94,8 @@ class Pass:
         )
         if spec.paused:
             return True
+        if spec.autoscaling:
+            await self._record_scaling(seen.desired)
         await self._record(decision, children)
         await Execution(writer, children, revisions).run(decision.seen, plan)
         if isinstance(self._suite, HostlerError) and not plan.failed:
@@ -115,6 +118,14 @@ class Pass:
             self._suite = error
             return Standing(False, baseline=next((item for item in seen.replicas if item.serving), None))
         return standing_by_gates(seen, children, suite, baseline)
+
+    async def _record_scaling(self, desired: int) -> None:
+        """The choice is stored first, or the next operator would undo it."""
+        before = self._writer.status.desired_replicas
+        if before not in (None, desired):
+            await self._writer.set_status(self._status)
+            why = self._attendant.watch.autoscaler.load or "the bounds of autoscaling changed"
+            await self._writer.record(Reason.AUTOSCALED, f"From {before} to {desired} replicas: {why}.")
 
     async def _record(self, decision: Decision, children: Children) -> None:
         """Stores the conclusions before the actions delete what they rest on."""

@@ -23,7 +23,8 @@ def status_screen(snapshot: Snapshot, revision: str | None, markdown: bool) -> s
         snapshot.deployment.status,
     )
     shown = snapshot.kept(revision) if revision else status.target_revision
-    summary = f"{status.reason or 'No status yet'}: {status.ready_replicas} of {spec.replicas} replicas serve"
+    desired = spec.replicas if status.desired_replicas is None else status.desired_replicas
+    summary = f"{status.reason or 'No status yet'}: {status.ready_replicas} of {desired} replicas serve"
     conditions = [(item.type, item.status, item.reason, item.message) for item in status.conditions]
     sections = {
         f"{metadata.namespace}/{metadata.name}": f"{summary} at {status.url}",

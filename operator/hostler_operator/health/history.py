@@ -68,6 +68,9 @@ class History:
             self._intervals.append(_Interval(self._latest_at, now, rises, gauges))
         self.latest, self._latest_at = values, now
 
+    def read_since(self, moment: float) -> bool:
+        return self._latest_at is not None and self._latest_at >= moment
+
     def forget_before(self, moment: float) -> None:
         while self._intervals and self._intervals[0].end <= moment:
             self._intervals.popleft()

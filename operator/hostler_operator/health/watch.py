@@ -13,6 +13,7 @@ from hostler_api.status import Vitals
 from hostler_operator.health.diagnosis import Fault
 from hostler_operator.health.history import WINDOW_SECONDS, History, parse_metrics
 from hostler_operator.health.vitals import differs_markedly, summarize, symptom
+from hostler_operator.scaling.autoscaler import Autoscaler
 
 PERIOD_SECONDS = 5
 _TIMEOUT_SECONDS = 4
@@ -24,6 +25,7 @@ _log = logging.getLogger(__name__)
 class Watch:
     def __init__(self, http: httpx.AsyncClient, vitals: Vitals | None, on_news: Callable[[], None]) -> None:
         """`vitals` are the status's, which stand until there are new ones."""
+        self.autoscaler = Autoscaler(on_news)
         self.vitals = vitals
         self.symptoms: dict[str, Fault] = {}
         """By the pod's uid."""
@@ -36,8 +38,11 @@ class Watch:
         """`urls` has the address of each pod, by its uid."""
         self._histories = {uid: self._histories.get(uid) or History() for uid in urls}
         while True:
+            began = time.monotonic()
             await asyncio.gather(*(self._scrape(url, self._histories[uid]) for uid, url in urls.items()))
             self._review(time.monotonic())
+            fresh = {uid: history for uid, history in self._histories.items() if history.read_since(began)}
+            self.autoscaler.observe(time.monotonic(), fresh)
             await asyncio.sleep(PERIOD_SECONDS)
 
     async def _scrape(self, url: str, history: History) -> None:

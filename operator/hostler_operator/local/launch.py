@@ -13,6 +13,8 @@ from hostler_api.reasons import Reason
 from hostler_operator.engine_config import Surroundings, engine_config
 from hostler_operator.manifests import parse
 
+_CLUSTER_FIELDS = ("resources", "autoscaling", "rollout", "remediation", "paused")
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -66,7 +68,7 @@ def _unused_fields(deployment: InferenceDeployment) -> list[str]:
     fields = [f"model.{field}" for field in written["model"] if field in ("cache", "tokenSecretRef")]
     fields += [f"pod.{field}" for field in written.get("pod", {}) if field != "env"]
     fields += [f"pod.env[{entry.name}]" for entry in spec.pod.env if entry.value_from is not None]
-    fields += [field for field in ("resources", "rollout", "remediation", "paused") if field in written]
+    fields += [field for field in _CLUSTER_FIELDS if field in written]
     if spec.qualification.canary is not None:
         fields.append("qualification.canary")
     if spec.replicas != 1:

@@ -22,6 +22,7 @@ def render_objects(deployment: InferenceDeployment, defaults: Defaults, namespac
             Reason.INVALID_CONFIG, f"spec.pod.volumeMounts: no volume is named {min(unknown)}."
         )
     objects = [controller_revision(owner, revision, number=1), config_map(owner, revision)]
-    for slot in range(deployment.spec.replicas):
+    spec = deployment.spec
+    for slot in range(spec.autoscaling.within_bounds(spec.replicas) if spec.autoscaling else spec.replicas):
         objects += [*claims(owner, revision, slot), stateful_set(owner, revision, slot, admitted=True)]
     return [*objects, service(owner), disruption_budget(owner)]

@@ -21,7 +21,7 @@ from hostler_operator.resources.pod_settings import merge_settings
 from hostler_operator.resources.pod_template import drain_seconds, pod_template
 
 RECORD_KEY = "revision.json"
-UNHASHED_FIELDS = {"replicas", "rollout", "qualification", "remediation", "paused"}
+UNHASHED_FIELDS = {"replicas", "autoscaling", "rollout", "qualification", "remediation", "paused"}
 
 
 class Revision(Report):

@@ -67,7 +67,7 @@ def _stop_hopeless(plan: Plan) -> None:
 
 def _stop_surplus(seen: Observation, plan: Plan) -> None:
     for replica in _least_useful(plan.new)[: max(0, len(plan.new) - seen.desired)]:
-        plan.stop(replica, f"spec.replicas is {seen.desired}")
+        plan.stop(replica, f"the deployment is scaled to {seen.desired}")
     surplus = len(plan.old) + sum(replica.serving for replica in plan.new) - seen.desired
     for replica in _least_useful(plan.old)[: max(0, surplus)]:
         plan.stop(replica, f"{plan.wanted} takes its place")

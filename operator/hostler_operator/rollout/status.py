@@ -42,6 +42,7 @@ def describe(
         observed_generation=generation,
         reason=pressing[0].reason,
         url=service_url(owner),
+        desired_replicas=seen.desired,
         replicas=len(plan.kept),
         ready_replicas=len(serving),
         updated_replicas=sum(replica.revision == seen.target for replica in serving),

@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Autoscaling: from the replicas' metrics to their number."""

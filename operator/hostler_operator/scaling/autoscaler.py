@@ -1,0 +1,84 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Holds each change back until the load has called for it throughout a window.
+
+Only the chosen number is stored, in the status. A new operator watches for a whole window before it moves.
+"""
+
+from collections import deque
+from collections.abc import Callable, Mapping, Set
+from dataclasses import dataclass
+
+from hostler_api.deployment import InferenceDeployment
+from hostler_api.durations import seconds
+from hostler_api.spec.autoscaling import Autoscaling
+from hostler_operator.health.history import History
+from hostler_operator.scaling.demand import Load, load_of, replicas_for
+
+
+@dataclass(frozen=True)
+class _Reading:
+    moment: float
+    replicas: int
+    is_partial: bool
+    """A serving replica gave no metrics, and may be the busiest."""
+
+
+class Autoscaler:
+    def __init__(self, on_news: Callable[[], None]) -> None:
+        self.load: Load | None = None
+        self._on_news = on_news
+        self._settings: Autoscaling | None = None
+        self._current = self._max_sequences = 1
+        self._serving: Set[str] = set()
+        self._readings: deque[_Reading] = deque()
+
+    def desired(self, deployment: InferenceDeployment) -> int:
+        spec, chosen = deployment.spec, deployment.status.desired_replicas
+        if spec.autoscaling != self._settings:
+            self._settings, self.load = spec.autoscaling, None
+            self._readings.clear()
+        if spec.autoscaling is None:
+            return spec.replicas
+        self._current = spec.replicas if chosen is None else chosen
+        if not spec.paused:
+            self._current = self._choice(spec.autoscaling)
+        return self._current
+
+    def follow(self, serving: Set[str], max_sequences: int) -> None:
+        """`serving` holds the uids of the pods that take traffic."""
+        self._serving, self._max_sequences = serving, max_sequences
+
+    def observe(self, now: float, fresh: Mapping[str, History]) -> None:
+        """Takes the histories that a round of scrapes has added to."""
+        if (settings := self._settings) is None:
+            return
+        measured = [history for uid, history in fresh.items() if uid in self._serving]
+        if not measured:
+            self._readings.clear()
+            return
+        self.load = load_of(measured, now)
+        wanted = replicas_for(self.load, settings.targets, self._max_sequences)
+        self._readings.append(_Reading(now, wanted, is_partial=len(measured) < len(self._serving)))
+        longest = max(seconds(settings.scale_up_window), seconds(settings.scale_down_window))
+        while len(self._readings) > 1 and self._readings[1].moment <= now - longest:
+            self._readings.popleft()
+        if self._choice(settings) != self._current:
+            self._on_news()
+
+    def _choice(self, settings: Autoscaling) -> int:
+        choice = self._current
+        if rising := self._throughout(settings.scale_up_window):
+            choice = max(choice, min(reading.replicas for reading in rising))
+        falling = self._throughout(settings.scale_down_window)
+        if falling and not any(reading.is_partial for reading in falling):
+            choice = min(choice, max(reading.replicas for reading in falling))
+        return settings.within_bounds(choice)
+
+    def _throughout(self, window: str) -> list[_Reading]:
+        """The latest readings that span the window, or none if they do not yet."""
+        length, spanning = seconds(window), []
+        for reading in reversed(self._readings):
+            spanning.append(reading)
+            if spanning[0].moment - reading.moment >= length:
+                return spanning
+        return []
