@@ -12,6 +12,7 @@ import yaml
 from hostler_api.errors import HostlerError
 from hostler_operator import __version__
 from hostler_operator.control import commands as control
+from hostler_operator.control.status_command import status
 from hostler_operator.fit.command import plan
 from hostler_operator.local.command import serve
 from hostler_operator.manifests import read_defaults, read_deployments
@@ -92,12 +93,12 @@ def chart() -> None:
     typer.echo(packaged if packaged.is_dir() else package.parents[1] / "charts/hostler")
 
 
-for command in (plan, verify, compare, control.status, control.promote, control.approve, control.rollback):
+for command in (plan, verify, compare, status, control.promote, control.approve, control.rollback):
     app.command()(command)
 
 
 def main() -> None:
     try:
-        app(prog_name="hostler")
+        app(prog_name="kubectl hostler" if Path(sys.argv[0]).stem == "kubectl-hostler" else "hostler")
     except HostlerError as error:
         sys.exit(f"hostler: {error.message}")

@@ -41,6 +41,8 @@ def test_render_prints_yaml_from_standard_input():
         (["serve"], "Give either MODEL or -f FILE."),
         (["serve", "examples/absent.yaml"], "For a manifest, use -f FILE."),
         (["operator"], "Set KUBECONFIG."),
+        (["status", "demo", "-A"], "Leave NAME out."),
+        (["status", "--out", "evidence.json"], "Give its NAME."),
     ],
 )
 def test_bad_input_ends_in_a_message_and_no_traceback(arguments, complaint, monkeypatch):

@@ -1,7 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
 """What the commands do in the cluster, with the user's own credentials."""
 
-from collections.abc import Callable
+import asyncio
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from typing import TypeVar
+
+import aiohttp
 
 from hostler_api.deployment import KIND, InferenceDeployment
 from hostler_api.errors import HostlerError
@@ -14,10 +20,38 @@ from hostler_operator.resources.dossier import dossier_name, read_dossier
 from hostler_operator.resources.metadata import Manifest, Owner, name_of
 from hostler_operator.resources.revision import read_revision
 
+_WATCH_SECONDS = 2
+Seen = TypeVar("Seen")
 
-async def look(name: str, namespace: str | None) -> Snapshot:
+
+async def look(name: str, namespace: str | None, watch: bool) -> AsyncIterator[Snapshot]:
     async with connect() as api:
-        return await _snapshot(api, await _find(api, name, namespace))
+
+        async def read() -> Snapshot:
+            return await _snapshot(api, await _find(api, name, namespace))
+
+        async for snapshot in _readings(read, watch):
+            yield snapshot
+
+
+async def survey(
+    namespace: str | None, everywhere: bool, selector: str | None, watch: bool
+) -> AsyncIterator[list[Manifest]]:
+    async with connect() as api:
+        scope = None if everywhere else namespace or default_namespace()
+        async for documents in _readings(partial(api.find, KIND, scope, labelSelector=selector or ""), watch):
+            yield documents
+
+
+async def _readings(read: Callable[[], Awaitable[Seen]], watch: bool) -> AsyncIterator[Seen]:
+    """Once the first has succeeded, a watch outlasts a restart of the API server."""
+    yield await read()
+    while watch:
+        await asyncio.sleep(_WATCH_SECONDS)
+        try:
+            yield await read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            print(f"hostler: Cannot reach the API server, and will try again: {error}", file=sys.stderr)
 
 
 async def request(

@@ -1,13 +1,12 @@
 # SPDX-License-Identifier: Apache-2.0
 """`hostler status`: revisions, verdicts, health, and what to do next."""
 
-import re
-from collections.abc import Sequence
 from dataclasses import replace
 
 from hostler_api.reasons import Reason
 from hostler_api.status import Vitals
 from hostler_operator.control.snapshot import Snapshot
+from hostler_operator.control.text import printable, table
 from hostler_operator.qualify.rendering import render
 from hostler_operator.qualify.verdict import judge
 from hostler_operator.resources.metadata import RESTART_ANNOTATION
@@ -28,20 +27,20 @@ def status_screen(snapshot: Snapshot, revision: str | None, markdown: bool) -> s
     conditions = [(item.type, item.status, item.reason, item.message) for item in status.conditions]
     sections = {
         f"{metadata.namespace}/{metadata.name}": f"{summary} at {status.url}",
-        "Conditions": _table(("Condition", "Status", "Reason", "Message"), conditions, markdown),
-        "Revisions": _table(("Revision", "Role", "Verdict", "Image"), _revisions(snapshot), markdown),
+        "Conditions": table(("Condition", "Status", "Reason", "Message"), conditions, markdown),
+        "Revisions": table(("Revision", "Role", "Verdict", "Image"), _revisions(snapshot), markdown),
         "Last five minutes": status.vitals and _vitals(status.vitals),
         "Remedies": "\n".join(f"- {item.field}={item.value}, for {item.reason}" for item in status.remedies),
         f"Evidence of {shown}": shown and _evidence(snapshot, shown, markdown),
         f"End of the log of {shown}": shown and _log(snapshot, shown, markdown),
-        "Next": "\n".join(f"- {step}" for step in _next_steps(snapshot)),
+        "Next": "\n".join(f"- {step}" for step in next_steps(snapshot)),
     }
     text = "\n\n".join(
         f"## {title}\n\n{body}" if markdown else f"{title}\n{body}"
         for title, body in sections.items()
         if body
     )
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)  # Logs must not steer the terminal.
+    return printable(text)
 
 
 def _revisions(snapshot: Snapshot) -> list[tuple[str, ...]]:
@@ -107,7 +106,7 @@ def _log(snapshot: Snapshot, revision: str, markdown: bool) -> str | None:
     return "\n".join(("    " if markdown else "  ") + line for line in lines)
 
 
-def _next_steps(snapshot: Snapshot) -> list[str]:
+def next_steps(snapshot: Snapshot) -> list[str]:
     metadata, status = snapshot.deployment.metadata, snapshot.deployment.status
     where = f"{metadata.name} -n {metadata.namespace}"
     reasons = {item.reason for item in status.conditions}
@@ -139,14 +138,3 @@ def _next_steps(snapshot: Snapshot) -> list[str]:
         (status.available_image is not None, f"Adopt {status.available_image}: {restart}"),
     ]
     return [step for applies, step in steps if applies] or ["Nothing."]
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]], markdown: bool) -> str:
-    if not rows:
-        return ""
-    cells = [[" ".join(cell.split()) for cell in row] for row in [header, *rows]]
-    if markdown:
-        cells = [[re.sub(r"([\\|<\[`*])", r"\\\1", cell) for cell in row] for row in cells]
-        return "\n".join(f"| {' | '.join(row)} |" for row in [cells[0], ["---"] * len(header), *cells[1:]])
-    widths = [max(len(row[column]) for row in cells) for column in range(len(header))]
-    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -1,0 +1,42 @@
+# SPDX-License-Identifier: Apache-2.0
+import json
+
+from hostler_operator.control.fleet import fleet_document, fleet_of, fleet_screen
+from tests.support.deployments import manifest
+
+
+def resource(name, holds="Ready", message="", generation=1, **status):
+    condition = {"type": holds, "status": "True", "reason": "Why", "message": message}
+    condition |= {"observedGeneration": 1, "lastTransitionTime": ""}
+    return manifest() | {
+        "metadata": {"name": name, "namespace": "team", "generation": generation},
+        "status": {"observedGeneration": 1, "conditions": [condition], "desiredReplicas": 2} | status,
+    }
+
+
+FLEET = [
+    resource("calm", readyReplicas=2, vitals={"generationTokensPerSecond": 70, "prefixHitPercent": 0}),
+    resource("edited", generation=2),
+    resource("garbled", conditions="nonsense"),
+    resource("rolling", "Progressing"),
+    resource("sick", "Degraded", "It \x1b[2Jcrashed\ntwice."),
+]
+
+
+def test_the_most_pressing_come_first_and_a_broken_one_hides_no_other():
+    items = json.loads(json.dumps(fleet_document(fleet_of(FLEET))))["items"]
+    assert [(item["name"], item["state"]) for item in items] == [
+        ("sick", "Degraded"),
+        ("edited", "Unseen"),
+        ("garbled", "Unseen"),
+        ("rolling", "Progressing"),
+        ("calm", "Healthy"),
+    ]
+    assert items[-1]["status"]["readyReplicas"] == 2
+
+
+def test_the_screen_has_figures_problems_and_a_sum():
+    lines = [" ".join(line.split()) for line in fleet_screen(fleet_of(FLEET), markdown=False).splitlines()]
+    assert lines[5].startswith("team calm Healthy 2/2 - 70 0% 0 hf://")
+    assert "team/sick It [2Jcrashed twice." in lines
+    assert lines[-1] == "5 in all: 1 Degraded, 2 Unseen, 1 Progressing, 1 Healthy"
