@@ -51,6 +51,12 @@ class Monitoring(Schema):
     dashboards: Dashboards
 
 
+class Concurrency(Schema):
+    passes: int = Field(ge=1, le=256)
+    scrapes: int = Field(ge=1, le=1024)
+    qualifications: int = Field(ge=1, le=256)
+
+
 class ChartValues(Schema):
     """values.yaml describes each of these."""
 
@@ -60,7 +66,10 @@ class ChartValues(Schema):
     crd: CRD
     defaults: Defaults
     monitoring: Monitoring
+    replicas: int = Field(ge=0, le=5)
+    concurrency: Concurrency
     log_level: Literal["debug", "info", "warning", "error"]
+    log_format: Literal["json", "text"]
     resources: dict[str, Any]
     node_selector: dict[str, str]
     tolerations: list[dict[str, Any]]

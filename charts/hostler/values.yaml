@@ -44,8 +44,11 @@ monitoring:
     labels: {grafana_dashboard: "1"} # What Grafana's sidecar looks for.
     annotations: {}
 
-# The rest is for the operator's own pod.
+# The rest is for the operator's own pods. docs/operator.md describes them.
+replicas: 2 # One acts, and the others stand by.
+concurrency: {passes: 8, scrapes: 64, qualifications: 8}
 logLevel: info
+logFormat: json # or text
 resources:
   requests: {cpu: 50m, memory: 128Mi}
   limits: {memory: 512Mi}

@@ -2,7 +2,6 @@
 """The `hostler` command. Each command imports what it needs, so that `serve` runs without kopf."""
 
 import sys
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +10,7 @@ import yaml
 
 from hostler_api.errors import HostlerError
 from hostler_operator import __version__
+from hostler_operator.cluster.command import DefaultsFile, operator
 from hostler_operator.control import commands as control
 from hostler_operator.control.status_command import status
 from hostler_operator.fit.command import plan
@@ -26,14 +26,6 @@ app = typer.Typer(
 )
 
 _FILE = typer.Option("--file", "-f", help="A manifest, or - for standard input.")
-DefaultsFile = Annotated[Path | None, typer.Option(help="A YAML file that holds the chart's `defaults`.")]
-
-
-class LogLevel(StrEnum):
-    DEBUG = "debug"
-    INFO = "info"
-    WARNING = "warning"
-    ERROR = "error"
 
 
 def _print_version(asked: bool) -> None:
@@ -70,22 +62,6 @@ def render(
 
 
 @app.command()
-def operator(
-    namespace: Annotated[
-        list[str] | None, typer.Option("--namespace", "-n", help="Watch only this one. May be repeated.")
-    ] = None,
-    defaults: DefaultsFile = None,
-    health_port: Annotated[int | None, typer.Option(min=1, max=65535, help="Answer /healthz here.")] = None,
-    metrics_port: Annotated[int | None, typer.Option(min=1, max=65535, help="Answer /metrics here.")] = None,
-    log_level: Annotated[LogLevel, typer.Option(help="The least that is logged.")] = LogLevel.INFO,
-) -> None:
-    """Run the operator. Outside a cluster it uses KUBECONFIG."""
-    from hostler_operator.cluster.daemon import run
-
-    run(namespace or [], read_defaults(defaults), health_port, metrics_port, log_level.upper())
-
-
-@app.command()
 def chart() -> None:
     """Print the folder of the Helm chart, for `helm install`."""
     package = Path(__file__).resolve().parent
@@ -93,7 +69,7 @@ def chart() -> None:
     typer.echo(packaged if packaged.is_dir() else package.parents[1] / "charts/hostler")
 
 
-for command in (plan, verify, compare, status, control.promote, control.approve, control.rollback):
+for command in (operator, plan, verify, compare, status, control.promote, control.approve, control.rollback):
     app.command()(command)
 
 

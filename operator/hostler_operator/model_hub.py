@@ -9,6 +9,7 @@ import httpx
 
 from hostler_api.spec.model import ModelSpec
 from hostler_operator.fit.reading import trusted_hub
+from hostler_operator.qualify.server import certificates
 
 _COMMIT = re.compile("[0-9a-f]{40}")
 _log = logging.getLogger(__name__)
@@ -23,7 +24,7 @@ async def resolve_commit(model: ModelSpec, chart_mirror: str | None) -> str | No
         return None
     url = f"{hub}/api/models/{model.location}/revision/{quote(revision, safe='')}"
     try:
-        async with httpx.AsyncClient(timeout=5) as client:
+        async with httpx.AsyncClient(timeout=5, verify=certificates()) as client:
             commit = (await client.get(url)).raise_for_status().json()["sha"]
         return commit if _COMMIT.fullmatch(commit) else None
     except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, KeyError, TypeError) as error:

@@ -49,13 +49,15 @@ def test_the_crd_is_the_generated_one_and_outlives_the_release():
 def test_listed_namespaces_need_nothing_cluster_wide():
     objects = render(namespaces=["a", "123"], crd={"install": False})
     assert all("namespace" in item["metadata"] for item in objects)
-    assert sorted(item["metadata"]["namespace"] for item in objects if item["kind"] == "Role") == ["123", "a"]
+    roles = {item["metadata"]["namespace"]: item["rules"] for item in objects if item["kind"] == "Role"}
+    assert sorted(roles) == ["123", "a", "ops"]
+    assert {resource for rule in roles["ops"] for resource in rule["resources"]} == {"leases"}
     container = only("Deployment", objects)["spec"]["template"]["spec"]["containers"][0]
     assert container["args"][-2:] == ["--namespace=a", "--namespace=123"]
 
 
 def test_the_operator_may_not_list_secrets_or_change_a_spec():
-    rules = only("Role", render(namespaces=["a"]))["rules"]
+    rules = [rule for item in render(namespaces=["a"]) if item["kind"] == "Role" for rule in item["rules"]]
     granted = {(resource, verb) for rule in rules for resource in rule["resources"] for verb in rule["verbs"]}
     assert {verb for resource, verb in granted if resource == "inferencedeployments"} == {
         "get",

@@ -1,17 +1,21 @@
 # SPDX-License-Identifier: Apache-2.0
 """One deployment's life. Each test leaves it settled and serving, but for the last."""
 
+import json
 import re
+import time
 
+import httpx
 import pytest
 import yaml
 
 from hack.testcluster.commands import run
+from hack.testcluster.node import Node
 from hostler_api.defaults import Defaults
 from hostler_api.deployment import InferenceDeployment
 from hostler_operator.resources.comparison import first_difference
 from hostler_operator.resources.rendering import render_objects
-from tests.support.cluster import OPERATOR, eventually, install_chart
+from tests.support.cluster import OPERATOR, active_operator, eventually, install_chart
 from tests.support.models import smollm2
 
 CHILD_KINDS = "statefulsets,pods,services,configmaps,controllerrevisions,pdb,pvc"
@@ -32,6 +36,18 @@ def versions(model):
 def count_requests(verb, resource=r"\w+"):
     pattern = rf'^apiserver_request_total{{.*resource="{resource}".*verb="{verb}".*}} (\d+)$'
     return sum(map(int, re.findall(pattern, run("kubectl", "get", "--raw=/metrics"), re.MULTILINE)))
+
+
+def operator_metric(series):
+    text = httpx.get(f"http://{active_operator()['status']['podIP']}:8081/metrics", trust_env=False).text
+    return float(text.partition(f"\nhostler_operator_{series} ")[2].split()[0])
+
+
+def kill_9(pod):
+    """PID 1 of a container takes no SIGKILL from inside it."""
+    container = pod["status"]["containerStatuses"][0]["containerID"].partition("://")[2]
+    node = Node.named(pod["spec"]["nodeName"])
+    node.machine.run("ctr", "--namespace=k8s.io", "tasks", "kill", "--signal=SIGKILL", container)
 
 
 def test_it_answers_through_the_service(model):
@@ -70,20 +86,20 @@ def test_a_new_operator_with_a_new_engine_image_writes_only_the_offer(model):
 
 
 def test_a_settled_deployment_causes_no_writes(model):
-    """An annotation wakes the operator, and its reads show that a whole pass has run."""
+    """An annotation wakes the operator, and its metrics show that a whole pass has run."""
 
     def wakes_without_a_write():
-        applies, passes = count_requests("APPLY"), count_requests("LIST", "poddisruptionbudgets")
+        applies, passes = count_requests("APPLY"), operator_metric('passes_total{outcome="done"}')
         for number in (1, 2):
             model.namespace.kubectl("annotate", "infd", model.name, f"woken={passes}.{number}", "--overwrite")
-            eventually(lambda goal=passes + number: count_requests("LIST", "poddisruptionbudgets") >= goal)
+            eventually(lambda goal=passes + number: operator_metric('passes_total{outcome="done"}') >= goal)
         return count_requests("APPLY") == applies
 
     eventually(wakes_without_a_write, seconds=20)  # The vitals may yet follow the last request.
 
 
 def test_the_idle_operator_stays_under_150_mb(model):
-    status = OPERATOR.kubectl("exec", "deployment/hostler", "--", "cat", "/proc/1/status")
+    status = OPERATOR.kubectl("exec", active_operator()["metadata"]["name"], "--", "cat", "/proc/1/status")
     peak = int(re.search(r"VmHWM:\s+(\d+) kB", status)[1]) * 1024
     print(f"The operator's peak resident memory is {peak / 1e6:.0f} MB")
     assert peak < 150e6
@@ -145,17 +161,29 @@ def test_it_scales_without_a_new_revision(model):
     eventually(lambda: model.pod()["metadata"]["uid"] == first)
 
 
-def test_a_change_rolls_out_across_an_operator_restart_with_no_failed_request(model):
+def test_the_standby_finishes_a_rollout_with_no_failed_request(model):
+    active = active_operator()
+    (standby,) = [
+        pod for pod in OPERATOR.get("pods") if pod["metadata"]["name"] != active["metadata"]["name"]
+    ]
+    role = httpx.get(f"http://{standby['status']['podIP']}:8080/readyz", trust_env=False)
+    assert role.raise_for_status().json() == {"role": "standby"}
     client, old = model.client(), model.read()["status"]["currentRevision"]
     with model.under_load(lambda: model.ask(client)) as answers:
         model.change(model={"names": [model.name, "alias"]})
         model.wait_for("Progressing", "RollingOut")
-        OPERATOR.kubectl("delete", "pods", "--all")
+        kill_9(active)
+        killed_at = time.monotonic()
+        eventually(lambda: active_operator()["metadata"]["name"] == standby["metadata"]["name"], seconds=30)
+        print(f"The standby took over after {time.monotonic() - killed_at:.0f} s")
         status = model.wait_until_settled()
         eventually(lambda: len(model.children("pods")) == 1)
     assert answers and [answer for answer in answers if "Paris" not in str(answer)] == []
     assert old != status["currentRevision"] == status["targetRevision"]
     assert "Paris" in model.ask(model="alias")
+    assert operator_metric("leader") == 1
+    lines = map(json.loads, OPERATOR.kubectl("logs", standby["metadata"]["name"]).splitlines())
+    assert ("ReplicaStopped", model.name) in {(line.get("reason"), line.get("deployment")) for line in lines}
 
 
 @pytest.mark.parametrize(
@@ -184,5 +212,5 @@ def test_deleting_it_leaves_nothing_even_with_no_operator(model):
         model.delete()
         eventually(lambda: not model.children(CHILD_KINDS))
     finally:
-        OPERATOR.kubectl("scale", "deployment/hostler", "--replicas=1")
+        OPERATOR.kubectl("scale", "deployment/hostler", "--replicas=2")
         OPERATOR.kubectl("rollout", "status", "deployment/hostler")

@@ -12,7 +12,7 @@ import pytest
 
 from hack.testcluster import layout
 from hack.testcluster.node import Node
-from tests.support.cluster import OPERATOR, eventually
+from tests.support.cluster import OPERATOR, eventually, operator_logs
 from tests.support.models import smollm2
 
 KEY = "qualification-key"
@@ -88,9 +88,7 @@ def test_a_first_revision_takes_no_traffic_until_it_is_qualified_across_an_opera
     OPERATOR.kubectl("delete", "pods", "--all")
     assert "no baseline or bound" in model.message("Qualified", "Qualified")
     assert model.wait_until_settled()["verdict"]["outcome"] == "Pass"
-    assert KEY not in json.dumps([model.read(), dossier(model, revision)]) + OPERATOR.kubectl(
-        "logs", "deploy/hostler"
-    )
+    assert KEY not in json.dumps([model.read(), dossier(model, revision)]) + operator_logs()
 
 
 def test_under_load_a_good_change_rolls_out_with_no_failed_request(model, fingerprint):

@@ -7,7 +7,7 @@ import pytest
 
 from hack.generated import CHART
 from hack.testcluster.commands import run, succeeds
-from tests.support.cluster import OPERATOR, install_chart
+from tests.support.cluster import OPERATOR, install_chart, operator_logs
 
 CRD = "crd/inferencedeployments.hostler.dev"
 
@@ -31,7 +31,7 @@ def test_for_listed_namespaces_a_role_is_enough(namespace, privileged_namespace)
     watched = namespace.deploy("watched", pod={"nodeSelector": {"pool": "absent"}})
     watched.fault("Unschedulable")
     assert "status" not in unwatched.read()
-    assert "orbidden" not in OPERATOR.kubectl("logs", "deployment/hostler")
+    assert "orbidden" not in operator_logs()
 
 
 def test_an_upgrade_updates_the_crd(tmp_path):

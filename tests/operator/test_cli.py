@@ -41,6 +41,7 @@ def test_render_prints_yaml_from_standard_input():
         (["serve"], "Give either MODEL or -f FILE."),
         (["serve", "examples/absent.yaml"], "For a manifest, use -f FILE."),
         (["operator"], "Set KUBECONFIG."),
+        (["operator", "--lease", "hostler"], "must be NAMESPACE/NAME"),
         (["status", "demo", "-A"], "Leave NAME out."),
         (["status", "--out", "evidence.json"], "Give its NAME."),
     ],

@@ -2,6 +2,7 @@
 from hostler_api.metrics import OPERATOR_INFO, OperatorMetric
 from hostler_api.status import DeploymentStatus
 from hostler_operator.health.exporter import Exporter
+from hostler_operator.telemetry.instruments import INSTRUMENTS
 from tests.support.deployments import CHECKOUT
 
 
@@ -48,3 +49,5 @@ def test_every_metric_is_documented():
     page = (CHECKOUT / "docs/monitoring.md").read_text()
     for name in [OPERATOR_INFO, *(metric.exported for metric in OperatorMetric)]:
         assert f"| `{name}` |" in page
+    for (family,) in (instrument.describe() for instrument in INSTRUMENTS):
+        assert f"| `{family.name}{'_total' * (family.type == 'counter')}` |" in page

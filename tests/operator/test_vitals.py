@@ -6,6 +6,7 @@ import pytest
 
 from hostler_api.status import Vitals
 from hostler_operator.health.history import History, parse_metrics
+from hostler_operator.health.scraper import Scraper
 from hostler_operator.health.vitals import differs_markedly, summarize, symptom
 from hostler_operator.health.watch import Watch
 
@@ -92,9 +93,10 @@ def test_only_a_marked_change_is_written(old, new, marked):
 
 def test_replicas_that_hang_or_talk_nonsense_do_not_hide_the_others(monkeypatch):
     monkeypatch.setattr("hostler_operator.health.watch.PERIOD_SECONDS", 0)
-    monkeypatch.setattr("hostler_operator.health.watch._TIMEOUT_SECONDS", 0.05)
+    monkeypatch.setattr("hostler_operator.health.scraper._TIMEOUT_SECONDS", 0.05)
     preemptions = iter(range(0, 10**6, 10))
     nonsense = {"garbage": b"\xff\xfe", "broken": f"{PREEMPTIONS}{{a=".encode(), "endless": b"#" * 2**22}
+    nonsense["crowded"] = exposition({restarts(number): 1 for number in range(10_000)}).encode()
 
     async def answer(request):
         if request.url.host == "hung":
@@ -104,7 +106,7 @@ def test_replicas_that_hang_or_talk_nonsense_do_not_hide_the_others(monkeypatch)
 
     async def scenario():
         news = asyncio.Event()
-        watch = Watch(httpx.AsyncClient(transport=httpx.MockTransport(answer)), None, news.set)
+        watch = Watch(Scraper(httpx.AsyncClient(transport=httpx.MockTransport(answer)), 8), None, news.set)
         running = asyncio.create_task(
             watch.run({name: f"http://{name}" for name in ("hung", "sound", *nonsense)})
         )
@@ -113,3 +115,24 @@ def test_replicas_that_hang_or_talk_nonsense_do_not_hide_the_others(monkeypatch)
         return {uid: fault.reason for uid, fault in watch.symptoms.items()}
 
     assert asyncio.run(scenario()) == {"sound": "PreemptionStorm"}
+
+
+@pytest.mark.parametrize("value", ["1e308", "-5", "NaN", "+Inf"])
+def test_a_value_that_no_engine_could_give_is_left_out(value):
+    assert summarize([history_of({}, {PREEMPTIONS: value, "vllm:num_requests_waiting": value})]) == Vitals()
+
+
+def test_replicas_that_hang_take_no_turn_from_one_that_answers():
+    async def answer(request):
+        if request.url.host == "hung":
+            await asyncio.Event().wait()
+        return httpx.Response(200, stream=httpx.ByteStream(exposition({}).encode()))
+
+    async def scenario():
+        scraper = Scraper(httpx.AsyncClient(transport=httpx.MockTransport(answer)), at_once=2)
+        hung = [asyncio.create_task(scraper.read("http://hung", answered_last_time=False)) for _ in range(9)]
+        await asyncio.sleep(0)
+        assert await scraper.read("http://sound", answered_last_time=True)
+        assert not any(task.done() for task in hung)
+
+    asyncio.run(scenario())

@@ -2,6 +2,7 @@
 import asyncio
 
 from hostler_operator.cluster.work_queue import WorkQueue
+from hostler_operator.turns import Turns
 
 
 def test_wakes_during_a_pass_make_one_more_and_a_stuck_deployment_delays_no_other():
@@ -13,7 +14,7 @@ def test_wakes_during_a_pass_make_one_more_and_a_stuck_deployment_delays_no_othe
             if name == "slow":
                 await release.wait()
 
-        queue = WorkQueue(run_pass)
+        queue = WorkQueue(run_pass, Turns("passes", 2))
         queue.wake("default", "slow")
         order = [await started.get()]
         for name in ("slow", "slow", "quick"):
@@ -38,10 +39,57 @@ def test_a_pass_that_fails_is_tried_again():
             succeeded.set()
             return 600
 
-        queue = WorkQueue(run_pass)
+        queue = WorkQueue(run_pass, Turns("passes", 1))
         queue.wake("default", "a")
         await succeeded.wait()
         await queue.close()
         return attempts
 
     assert asyncio.run(scenario()) == ["a", "a"]
+
+
+def test_an_edit_jumps_the_queue_and_a_pass_that_waits_for_the_hub_holds_no_turn():
+    async def scenario():
+        turns, order, hub = Turns("passes", 1), [], asyncio.Event()
+
+        async def run_pass(namespace, name):
+            if name == "new":
+                async with turns.aside((namespace, name)):
+                    await hub.wait()
+            await asyncio.sleep(0)
+            order.append(name)
+            if name == "first":
+                queue.wake("default", "edited", urgent=True)
+            if name == "last":
+                hub.set()
+
+        queue = WorkQueue(run_pass, turns)
+        for name in ("new", "first", "second", "last", "edited"):
+            queue.wake("default", name)
+        await asyncio.gather(*(asyncio.all_tasks() - {asyncio.current_task()}))
+        return order
+
+    assert asyncio.run(scenario()) == ["first", "edited", "second", "last", "new"]
+
+
+def test_turns_are_bounded_and_a_cancelled_task_loses_none():
+    async def scenario():
+        turns, inside, peaks = Turns("scrapes", 3), set(), []
+
+        async def work(number):
+            async with turns.take():
+                inside.add(number)
+                try:
+                    await asyncio.sleep(0.001)
+                    peaks.append(len(inside))
+                finally:
+                    inside.remove(number)
+
+        tasks = [asyncio.create_task(work(number)) for number in range(20)]
+        await asyncio.sleep(0)
+        for task in tasks[:10]:
+            task.cancel()
+        await asyncio.gather(*tasks[10:])
+        return len(peaks), max(peaks)
+
+    assert asyncio.run(scenario()) == (10, 3)

@@ -72,6 +72,16 @@ class Namespace:
 OPERATOR = Namespace("hostler")
 
 
+def active_operator():
+    """The pod that holds the Lease."""
+    holder = OPERATOR.get("lease", "hostler")["spec"]["holderIdentity"]
+    return OPERATOR.get("pod", holder.partition("_")[0])
+
+
+def operator_logs():
+    return OPERATOR.kubectl("logs", "--selector=app.kubernetes.io/name=hostler-operator", "--tail=-1")
+
+
 def install_chart(chart=CHART, **values):
     run(
         *("helm", "upgrade", "--install", "hostler", chart, "--wait", "--values=-"),

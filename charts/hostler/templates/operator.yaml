@@ -4,8 +4,8 @@ apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "hostler.metadata" . | nindent 2 }}
 spec:
-  # Two operators must never act at once. Models go on serving while there is none.
-  replicas: 1
+  # The one that holds the Lease acts. Recreate keeps an old standby from taking over after a new operator.
+  replicas: {{ .Values.replicas }}
   strategy: {type: Recreate}
   selector:
     matchLabels: {{- include "hostler.selector" . | nindent 6 }}
@@ -29,6 +29,12 @@ spec:
       {{ $field }}: {{ toJson . }}
       {{- end }}
       {{- end }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "hostler.selector" . | nindent 14 }}
       containers:
         - name: operator
           image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
@@ -38,7 +44,12 @@ spec:
             - --defaults=/etc/hostler/defaults/defaults.yaml
             - --health-port=8080
             - --metrics-port=8081
+            - --lease={{ .Release.Namespace }}/{{ include "hostler.name" . }}
             - --log-level={{ .Values.logLevel }}
+            - --log-format={{ .Values.logFormat }}
+            {{- range $work, $most := .Values.concurrency }}
+            - --{{ $work }}={{ $most }}
+            {{- end }}
             {{- range .Values.namespaces | uniq }}
             - --namespace={{ . }}
             {{- end }}
@@ -56,6 +67,7 @@ spec:
             - {name: health, containerPort: 8080}
             - {name: metrics, containerPort: 8081}
           startupProbe: {httpGet: {path: /healthz, port: health}, periodSeconds: 2, failureThreshold: 90}
+          readinessProbe: {httpGet: {path: /readyz, port: health}, periodSeconds: 2, timeoutSeconds: 5}
           livenessProbe: {httpGet: {path: /healthz, port: health}, periodSeconds: 20, timeoutSeconds: 10}
           resources: {{ toJson .Values.resources }}
           securityContext:

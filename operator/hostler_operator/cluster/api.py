@@ -2,6 +2,7 @@
 """The API server, in plain dictionaries."""
 
 import json
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import quote
@@ -10,6 +11,7 @@ from kubernetes.aio.client import ApiClient
 
 from hostler_api import deployment
 from hostler_operator.resources.metadata import Manifest, name_of
+from hostler_operator.telemetry.instruments import API_REQUESTS
 
 CHILD_KINDS = {
     "ConfigMap": ("v1", "configmaps"),
@@ -23,6 +25,7 @@ CHILD_KINDS = {
 _KINDS = CHILD_KINDS | {
     "Secret": ("v1", "secrets"),
     "Event": ("v1", "events"),
+    "Lease": ("coordination.k8s.io/v1", "leases"),
     deployment.KIND: (deployment.API_VERSION, deployment.PLURAL),
 }
 _MANAGER = "hostler"
@@ -36,8 +39,13 @@ class ApiError(Exception):
 
 
 class Api:
-    def __init__(self, client: ApiClient) -> None:
+    def __init__(self, client: ApiClient, on_write: Callable[[str], None] = lambda kind: None) -> None:
         self._client = client
+        self._on_write = on_write
+
+    def reporting_writes(self, on_write: Callable[[str], None]) -> "Api":
+        """`on_write` gets the kind after each attempt, since one that fails may still have had effect."""
+        return Api(self._client, on_write)
 
     async def get(self, kind: str, namespace: str, name: str) -> Manifest | None:
         try:
@@ -56,25 +64,35 @@ class Api:
         return content.decode(errors="replace")
 
     async def create(self, item: Manifest) -> Manifest:
-        return await self._request("POST", _path(item["kind"], item["metadata"]["namespace"]), item)
+        return await self._write(item, "POST", _path(item["kind"], item["metadata"]["namespace"]), item)
 
     async def apply(self, item: Manifest, subresource: str = "") -> Manifest:
         path = _path_of(item) + subresource
-        return await self._request(
-            "PATCH", path, item, "apply-patch+yaml", fieldManager=_MANAGER, force="true"
+        return await self._write(
+            item, "PATCH", path, item, "apply-patch+yaml", fieldManager=_MANAGER, force="true"
         )
 
     async def merge(self, item: Manifest, patch: Manifest) -> Manifest:
-        return await self._request("PATCH", _path_of(item), patch, "merge-patch+json", fieldManager=_MANAGER)
+        return await self._write(
+            item, "PATCH", _path_of(item), patch, "merge-patch+json", fieldManager=_MANAGER
+        )
 
     async def delete(self, item: Manifest) -> None:
         """Deletes this very object: one that is already gone, or has been made anew, is left alone."""
         options = {"propagationPolicy": "Background", "preconditions": {"uid": item["metadata"]["uid"]}}
         try:
-            await self._request("DELETE", _path_of(item), options)
+            await self._write(item, "DELETE", _path_of(item), options)
         except ApiError as error:
             if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
                 raise
+
+    async def _write(
+        self, item: Manifest, method: str, path: str, body: Any, media: str = "json", **query: str
+    ) -> Manifest:
+        try:
+            return await self._request(method, path, body, media, **query)
+        finally:
+            self._on_write(item["kind"])
 
     async def _request(
         self, method: str, path: str, body: Any = None, media: str = "json", **query: str
@@ -93,6 +111,7 @@ class Api:
         )
         response = await self._client.call_api(*request, _request_timeout=_TIMEOUT_SECONDS)
         content: bytes = await response.read()
+        API_REQUESTS.labels(method, response.status).inc()
         if response.status >= HTTPStatus.BAD_REQUEST:
             raise ApiError(response.status, _message(content))
         return content

@@ -4,30 +4,33 @@
 from collections.abc import Callable, Hashable
 from functools import partial
 
-import httpx
-
 from hostler_api.errors import HostlerError
 from hostler_api.spec.rollout import QualificationSpec
 from hostler_api.status import Vitals
 from hostler_operator.cluster.canary import Canary
 from hostler_operator.cluster.errands import Errand, Errands, Interruption
 from hostler_operator.cluster.examiner import Examiner
+from hostler_operator.cluster.listings import Listings
 from hostler_operator.cluster.writer import Writer
 from hostler_operator.health.remedies import current_values
+from hostler_operator.health.scraper import Scraper
 from hostler_operator.health.watch import Watch
 from hostler_operator.qualify.suite import Suite
 from hostler_operator.resources.metadata import pod_url
 from hostler_operator.resources.revision import Revision
 from hostler_operator.rollout.decision import Decision
 from hostler_operator.rollout.observation import Children
+from hostler_operator.turns import Aside
 
 
 class Attendant:
     def __init__(
-        self, uid: str, http: httpx.AsyncClient, vitals: Vitals | None, wake: Callable[[], None]
+        self, uid: str, scraper: Scraper, vitals: Vitals | None, wake: Callable[[], None], aside: Aside
     ) -> None:
         self.uid = uid
-        self.watch = Watch(http, vitals, wake)
+        self.aside = aside
+        self.listings = Listings()
+        self.watch = Watch(scraper, vitals, wake)
         self._errands = Errands(wake)
         self._measuring: set[Hashable] = set()
 

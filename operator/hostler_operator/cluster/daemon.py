@@ -1,60 +1,93 @@
 # SPDX-License-Identifier: Apache-2.0
-"""`hostler operator`. kopf watches, and every event wakes the same level-based pass.
-
-Only `on.event` handlers are used: the others would add finalizers and annotations to users' objects.
-"""
+"""`hostler operator`: stand by, take the Lease, act, and hand over."""
 
 import asyncio
 import logging
+import signal
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Any
-
-import kopf
 
 from hostler_api import deployment
 from hostler_api.defaults import Defaults
 from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
-from hostler_operator.cluster.api import CHILD_KINDS, Api, ApiError
+from hostler_operator.cluster.api import Api, ApiError
 from hostler_operator.cluster.connection import connect
+from hostler_operator.cluster.election import Election
 from hostler_operator.cluster.reconciler import Reconciler
-from hostler_operator.cluster.work_queue import WorkQueue
+from hostler_operator.cluster.watches import watch
 from hostler_operator.health.exporter import Exporter
-from hostler_operator.resources.metadata import DEPLOYMENT_LABEL
+from hostler_operator.telemetry.instruments import LEADER
+from hostler_operator.telemetry.probes import serve_probes
+from hostler_operator.turns import Concurrency
 
-_WATCH_SECONDS = 300  # A watch can go silent without closing, so each one is renewed.
 _log = logging.getLogger(__name__)
 
 
-def run(
-    namespaces: list[str],
-    defaults: Defaults,
-    health_port: int | None,
-    metrics_port: int | None,
-    log_level: str,
-) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
-    logging.getLogger("hostler_operator").setLevel(log_level)
-    exporter = Exporter()
-    if metrics_port is not None:
-        exporter.serve(metrics_port)
-    asyncio.run(_operate(namespaces, defaults, health_port, exporter))
+@dataclass
+class Daemon:
+    namespaces: list[str]
+    defaults: Defaults
+    concurrency: Concurrency
+    lease: tuple[str, str] | None
+    _election: Election | None = None
+    _is_active: bool = False
+
+    async def run(self, health_port: int | None, metrics_port: int | None) -> None:
+        exporter = Exporter()
+        if metrics_port is not None:
+            exporter.serve(metrics_port)
+        async with AsyncExitStack() as stack:
+            api = await stack.enter_async_context(connect())
+            await _check_access(api, self.namespaces)
+            if health_port is not None:
+                await stack.enter_async_context(serve_probes(health_port, self._role))
+            if self.lease is not None:
+                # With connections of its own, a renewal never queues behind the passes.
+                self._election = Election(await stack.enter_async_context(connect()), *self.lease)
+                stack.push_async_callback(self._election.resign)
+                if not await _stand_by(self._election):
+                    return
+            async with Reconciler(api, self.defaults, exporter, self.concurrency) as reconciler:
+                await self._act(reconciler)
+
+    async def _act(self, reconciler: Reconciler) -> None:
+        _log.info("Watching %s", ", ".join(self.namespaces) or "every namespace")
+        self._is_active = True
+        LEADER.set(1)
+        stop = asyncio.Event()
+
+        async def hold(election: Election) -> None:
+            try:
+                await election.hold()
+            finally:
+                reconciler.halt()  # At once: kopf may take seconds to wind down.
+                stop.set()
+
+        # Begun before kopf is, which cancels every task that came after it when it ends.
+        holding = asyncio.create_task(hold(self._election)) if self._election else None
+        await watch(reconciler, self.namespaces, stop)
+        if holding is not None and not holding.cancel():
+            holding.result()
+
+    def _role(self) -> str | None:
+        if self._is_active:
+            return "active"
+        return "standby" if self._election and self._election.is_in_touch else None
 
 
-async def _operate(
-    namespaces: list[str], defaults: Defaults, health_port: int | None, exporter: Exporter
-) -> None:
-    async with connect() as api, Reconciler(api, defaults, exporter) as reconciler:
-        await _check_access(api, namespaces)
-        _log.info("Watching %s", ", ".join(namespaces) or "every namespace")
-        await kopf.operator(
-            registry=_handlers(reconciler.queue),
-            settings=_settings(),
-            standalone=True,
-            clusterwide=not namespaces,
-            namespaces=namespaces,
-            liveness_endpoint=f"http://0.0.0.0:{health_port}/healthz" if health_port else None,
-        )
+async def _stand_by(election: Election) -> bool:
+    """False if a signal came before the Lease did."""
+    _log.info("Standing by until the Lease is free")
+    winning = asyncio.create_task(election.win())
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, winning.cancel)
+    await asyncio.wait([winning])
+    if winning.cancelled():
+        return False
+    winning.result()
+    return True
 
 
 async def _check_access(api: Api, namespaces: list[str]) -> None:
@@ -68,30 +101,3 @@ async def _check_access(api: Api, namespaces: list[str]) -> None:
             raise
         message = "The CRD is not installed. Install the chart, or apply crds/inferencedeployments.yaml."
         raise HostlerError(Reason.INVALID_CONFIG, message) from None
-
-
-def _settings() -> kopf.OperatorSettings:
-    settings = kopf.OperatorSettings()
-    settings.posting.enabled = False
-    settings.scanning.disabled = True  # It needs rights over the whole cluster.
-    settings.watching.server_timeout = _WATCH_SECONDS
-    settings.watching.client_timeout = _WATCH_SECONDS + 30
-    for resource in CHILD_KINDS.values():
-        settings.watching.label_selectors[resource] = DEPLOYMENT_LABEL
-    return settings
-
-
-def _handlers(queue: WorkQueue) -> kopf.OperatorRegistry:
-    async def on_deployment(namespace: str | None, name: str | None, **_: Any) -> None:
-        queue.wake(str(namespace), str(name))
-
-    async def on_child(namespace: str | None, labels: kopf.Labels, **_: Any) -> None:
-        if name := labels.get(DEPLOYMENT_LABEL):
-            queue.wake(str(namespace), name)
-
-    registry = kopf.OperatorRegistry()
-    kopf.on.login(registry=registry)(kopf.login_via_client)
-    kopf.on.event(deployment.API_VERSION, deployment.PLURAL, registry=registry)(on_deployment)
-    for api_version, plural in CHILD_KINDS.values():
-        kopf.on.event(api_version, plural, id=plural, registry=registry)(on_child)
-    return registry

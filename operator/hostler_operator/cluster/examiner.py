@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """Runs the gates on a pod, by its address, and files what they find."""
 
-import asyncio
 import base64
 from collections.abc import Callable
 from functools import partial
@@ -20,12 +19,13 @@ from hostler_operator.resources.dossier import Dossier, dossier_name, evidence_e
 from hostler_operator.resources.metadata import Manifest, pod_url
 from hostler_operator.resources.pod_template import ENGINE_CONTAINER, engine_among
 from hostler_operator.resources.revision import Revision
+from hostler_operator.turns import Turns
 
 _MOST_LOG_LINES = 20_000
 
 
 class Examiner:
-    def __init__(self, writer: Writer, turns: asyncio.Semaphore) -> None:
+    def __init__(self, writer: Writer, turns: Turns) -> None:
         self._writer = writer
         self._api = writer.api
         self._namespace = writer.owner.namespace
@@ -55,7 +55,7 @@ class Examiner:
             )
             on_progress()
 
-        async with self._turns:
+        async with self._turns.take():
             dossier = await self._dossier(revision)
             # Evidence is passed around, and a pod's variables or a mirror's URL may hold secrets.
             spec = {field: value for field, value in revision.spec.items() if field != "pod"}
@@ -73,7 +73,7 @@ class Examiner:
 
     async def canary(self, revision: Revision, pod: Manifest, settings: QualificationSettings) -> str | None:
         """What has gone wrong, if two runs in a row say that something has."""
-        async with self._turns:
+        async with self._turns.take():
             suite = Suite(QualificationSettings(request_timeout=settings.request_timeout))
             own = (await self._dossier(revision)).baseline_for(suite)
             # A replica is held to what its revision once did, which a promoted one may have done badly.

@@ -1,18 +1,17 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Reads a deployment's objects. Watches only say when to look, so no pass acts on a stale cache."""
+"""Reads a deployment's objects."""
 
 import asyncio
 
 from hostler_operator.cluster.api import CHILD_KINDS, Api
+from hostler_operator.cluster.listings import Listings
 from hostler_operator.health.diagnosis import only_events_can_explain
 from hostler_operator.resources.metadata import SLOT_LABEL, Manifest, Owner, labels_of, name_of
 from hostler_operator.rollout.observation import Children
 
 
-async def read_children(api: Api, owner: Owner) -> Children:
-    lists = await asyncio.gather(
-        *(api.find(kind, owner.namespace, labelSelector=owner.selector_text) for kind in CHILD_KINDS)
-    )
+async def read_children(api: Api, owner: Owner, listings: Listings) -> Children:
+    lists = await asyncio.gather(*(listings.of(kind, api, owner) for kind in CHILD_KINDS))
     children = Children(
         {
             kind: {name_of(item): item for item in items if _belongs(item, owner)}

@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """Runs a pass for each deployment whenever there is cause, and turns its errors into status."""
 
-import asyncio
 from functools import partial
 from typing import Self
 
@@ -17,36 +16,52 @@ from hostler_operator.cluster.single_pass import Pass
 from hostler_operator.cluster.work_queue import Key, WorkQueue
 from hostler_operator.cluster.writer import Writer
 from hostler_operator.health.exporter import Exporter
+from hostler_operator.health.scraper import Scraper
 from hostler_operator.resources.metadata import Owner
+from hostler_operator.turns import Concurrency, Turns
 
 # No watch tells of a time-out or of an event, so a deployment in motion is also looked at by the clock.
 _UNSETTLED_SECONDS = 5
 _SETTLED_SECONDS = 600
-_CONCURRENT_EXAMINATIONS = 8
 
 
 class Reconciler:
-    def __init__(self, api: Api, defaults: Defaults, exporter: Exporter) -> None:
-        self.queue = WorkQueue(self._reconcile)
+    def __init__(self, api: Api, defaults: Defaults, exporter: Exporter, concurrency: Concurrency) -> None:
+        self._passes = Turns("passes", concurrency.passes)
+        self.queue = WorkQueue(self._reconcile, self._passes)
         self._api = api
         self._defaults = defaults
         self._exporter = exporter
         self._attendants: dict[Key, Attendant] = {}
-        self._examinations = asyncio.Semaphore(_CONCURRENT_EXAMINATIONS)
+        self._examinations = Turns("qualifications", concurrency.qualifications)
         self._pods = httpx.AsyncClient(
             trust_env=False,
             headers={"Accept-Encoding": "identity"},
             limits=httpx.Limits(max_keepalive_connections=0),
         )
+        self._scraper = Scraper(self._pods, concurrency.scrapes)
+
+    def notice(self, owner: Key, kind: str, name: str, version: int) -> None:
+        """Takes a watch's word that a child has changed."""
+        if attendant := self._attendants.get(owner):
+            if attendant.listings.has_seen(kind, name, version):
+                return
+            attendant.listings.drop(kind)
+        self.queue.wake(*owner)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        self.halt()
         await self.queue.close()
+        await self._pods.aclose()
+
+    def halt(self) -> None:
+        """Cancels all work, and starts no more."""
+        self.queue.halt()
         for attendant in self._attendants.values():
             attendant.dismiss()
-        await self._pods.aclose()
 
     async def _reconcile(self, namespace: str, name: str) -> float | None:
         """Returns the seconds until the next pass is due, or None once the deployment is gone."""
@@ -65,12 +80,13 @@ class Reconciler:
         previous = DeploymentStatus.model_validate(document.get("status", {}))
         if (namespace, name) not in self._attendants:
             wake = partial(self.queue.wake, namespace, name)
-            self._attendants[namespace, name] = Attendant(uid, self._pods, previous.vitals, wake)
-        writer = Writer(self._api, Owner(name, namespace, uid), previous, self._exporter)
+            aside = partial(self._passes.aside, (namespace, name))
+            self._attendants[namespace, name] = Attendant(uid, self._scraper, previous.vitals, wake, aside)
+        attendant = self._attendants[namespace, name]
+        api = self._api.reporting_writes(attendant.listings.drop)
+        writer = Writer(api, Owner(name, namespace, uid), previous, self._exporter)
         examiner = Examiner(writer, self._examinations)
-        is_settled = await Pass(writer, self._defaults, self._attendants[namespace, name], examiner).run(
-            document
-        )
+        is_settled = await Pass(writer, self._defaults, attendant, examiner).run(document)
         desired = writer.status.desired_replicas
         desired = document["spec"].get("replicas", 1) if desired is None else desired
         self._exporter.record(namespace, name, desired, writer.status)

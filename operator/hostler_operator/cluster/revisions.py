@@ -12,6 +12,7 @@ from hostler_operator.model_hub import resolve_commit
 from hostler_operator.resources.revision import RECORD_KEY, Revision, controller_revision, make_revision
 from hostler_operator.rollout.decision import Aim
 from hostler_operator.rollout.observation import Children
+from hostler_operator.turns import Aside
 
 
 async def restore_revisions(writer: Writer, children: Children) -> None:
@@ -22,19 +23,22 @@ async def restore_revisions(writer: Writer, children: Children) -> None:
             await _store(writer, Revision.model_validate_json(copy), children, is_repair=True)
 
 
-async def store_revision(writer: Writer, aim: Aim, defaults: Defaults, children: Children) -> None:
+async def store_revision(
+    writer: Writer, aim: Aim, defaults: Defaults, children: Children, aside: Aside
+) -> None:
     spec = aim.remedied.spec
     # A remedy changes one setting and nothing else, so it keeps the weights that it was chosen for.
     commit = writer.status.model_commit if aim.is_remedy and not writer.status.failed_revision else None
-    commit = commit or await resolve_commit(spec.model, defaults.mirror)
-    revision = make_revision(aim.remedied, defaults, commit)
-    misfit = await refusal(
-        EngineConfig.model_validate(revision.engine_config),
-        spec,
-        commit=commit,
-        chart_mirror=defaults.mirror,
-        gpu_memory=to_bytes(defaults.gpu_memory) if defaults.gpu_memory else None,
-    )
+    async with aside():  # The hub may be slow.
+        commit = commit or await resolve_commit(spec.model, defaults.mirror)
+        revision = make_revision(aim.remedied, defaults, commit)
+        misfit = await refusal(
+            EngineConfig.model_validate(revision.engine_config),
+            spec,
+            commit=commit,
+            chart_mirror=defaults.mirror,
+            gpu_memory=to_bytes(defaults.gpu_memory) if defaults.gpu_memory else None,
+        )
     findings = {
         "remedies": aim.remedies or None,
         "refusal": misfit and FailureReport(reason=misfit.reason, message=misfit.message),

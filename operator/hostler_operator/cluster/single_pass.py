@@ -62,12 +62,14 @@ class Pass:
 
     async def _converge(self, deployment: InferenceDeployment) -> bool:
         writer, spec, watch = self._writer, deployment.spec, self._attendant.watch
-        children = await read_children(writer.api, writer.owner)
+        listings = self._attendant.listings
+        reuses = listings.reuses
+        children = await read_children(writer.api, writer.owner, listings)
         if not spec.paused:
             await restore_revisions(writer, children)
         aim = take_aim(deployment, children["ControllerRevision"])
         if aim.target not in children["ControllerRevision"] and not spec.paused:
-            await store_revision(writer, aim, self._defaults, children)
+            await store_revision(writer, aim, self._defaults, children, self._attendant.aside)
         revisions = {name: read_revision(item) for name, item in children["ControllerRevision"].items()}
         target = revisions.get(aim.target) or make_revision(aim.remedied, self._defaults)
         seen = observe(deployment, target, children, watch.symptoms, self._now)
@@ -78,6 +80,9 @@ class Pass:
             standing = replace(standing, stalled_by=interruption.cause)
         decision = self._decision = decide(deployment, aim, target, seen, standing, watch.vitals)
         plan = decision.plan
+        if plan.stops and listings.reuses > reuses:  # A stop cannot be undone, so it rests on no old news.
+            listings.drop_all()
+            return await self._converge(deployment)
 
         self._attendant.assign(
             writer, self._examiner, decision, children, revisions, spec.qualification, self._suite
@@ -153,7 +158,8 @@ class Pass:
                 )
                 query = {"tailLines": str(_KEPT_LOG_LINES), "previous": "true" if has_crashed else "false"}
                 with contextlib.suppress(ApiError):  # A container that never ran has none.
-                    log = await self._writer.api.read_log(pod, container=ENGINE_CONTAINER, **query)
+                    async with self._attendant.aside():  # The node may not answer.
+                        log = await self._writer.api.read_log(pod, container=ENGINE_CONTAINER, **query)
                     await self._writer.file(seen.target, log_entries(log))
 
     def _note(self, error: HostlerError | ApiError, generation: int) -> None:

@@ -6,47 +6,60 @@ import contextlib
 import logging
 from collections.abc import Awaitable, Callable
 
+from hostler_operator.telemetry.instruments import PASS_SECONDS, PASSES
+from hostler_operator.telemetry.logs import SUBJECT
+from hostler_operator.turns import Turns
+
 Key = tuple[str, str]
 
-_CONCURRENT_PASSES = 8
 _FIRST_RETRY_SECONDS = 0.5
 _LAST_RETRY_SECONDS = 60.0
 _log = logging.getLogger(__name__)
 
 
 class WorkQueue:
-    def __init__(self, run_pass: Callable[[str, str], Awaitable[float | None]]) -> None:
+    def __init__(self, run_pass: Callable[[str, str], Awaitable[float | None]], turns: Turns) -> None:
         """`run_pass` returns the seconds until it should run again, or None for never."""
         self._run_pass = run_pass
-        self._turns = asyncio.Semaphore(_CONCURRENT_PASSES)
+        self._turns = turns
+        self._is_halted = False
         self._workers: dict[Key, tuple[asyncio.Event, asyncio.Task[None]]] = {}
 
-    def wake(self, namespace: str, name: str) -> None:
+    def wake(self, namespace: str, name: str, urgent: bool = False) -> None:
         """Any number of calls during a pass lead to one more pass."""
         key = (namespace, name)
+        if urgent:
+            self._turns.hurry(key)
         if key in self._workers:
             self._workers[key][0].set()
-        else:
+        elif not self._is_halted:
             woken = asyncio.Event()
             self._workers[key] = (woken, asyncio.create_task(self._work(key, woken)))
 
-    async def close(self) -> None:
-        tasks = [task for _, task in self._workers.values()]
-        for task in tasks:
+    def halt(self) -> None:
+        self._is_halted = True
+        for _, task in self._workers.values():
             task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def close(self) -> None:
+        self.halt()
+        await asyncio.gather(*(task for _, task in self._workers.values()), return_exceptions=True)
 
     async def _work(self, key: Key, woken: asyncio.Event) -> None:
+        SUBJECT.set(key)
         retry = _FIRST_RETRY_SECONDS
         while True:
             try:
-                async with self._turns:
+                async with self._turns.take(key):
                     woken.clear()
-                    delay = await self._run_pass(*key)
+                    with PASS_SECONDS.time():
+                        delay = await self._run_pass(*key)
+                PASSES.labels("done").inc()
                 retry = _FIRST_RETRY_SECONDS
             except Exception as error:
                 details = _log.isEnabledFor(logging.DEBUG)
-                _log.warning("%s/%s: trying again in %g s after %r", *key, retry, error, exc_info=details)
+                PASSES.labels("failed").inc()
+                _log.warning("Trying again in %g s after %r", retry, error, exc_info=details)
                 delay, retry = retry, min(retry * 2, _LAST_RETRY_SECONDS)
             if delay is None and not woken.is_set():
                 del self._workers[key]

@@ -61,11 +61,7 @@ class Writer:
         await self.api.merge(dossier, entries)
 
     async def record(self, reason: str, message: str, warning: bool = False) -> None:
-        _log.log(
-            logging.WARNING if warning else logging.INFO,
-            "%s/%s %s: %s",
-            *(self.owner.namespace, self.owner.name, reason, message),
-        )
+        _log.log(logging.WARNING if warning else logging.INFO, "%s", message, extra={"reason": reason})
         self._exporter.count_event(self.owner.namespace, self.owner.name, reason)
         now = timestamp(datetime.now(UTC))
         event = {
@@ -84,7 +80,7 @@ class Writer:
         try:
             await self.api.create(event)
         except ApiError as error:  # No step depends on its event.
-            _log.warning("Cannot record an event for %s: %s", self.owner.name, error)
+            _log.warning("Cannot record an event: %s", error)
 
     async def set_status(self, status: DeploymentStatus) -> None:
         if status.model_dump() == self.status.model_dump():

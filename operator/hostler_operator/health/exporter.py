@@ -15,6 +15,7 @@ from hostler_api.metrics import DEPLOYMENT_LABELS, OPERATOR_INFO, OperatorMetric
 from hostler_api.reasons import Reason
 from hostler_api.status import DeploymentStatus
 from hostler_operator import __version__
+from hostler_operator.telemetry.instruments import INSTRUMENTS
 
 
 @dataclass
@@ -32,6 +33,8 @@ class Exporter(Collector):
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
+        for instrument in INSTRUMENTS:
+            self.registry.register(instrument)
         Gauge(OPERATOR_INFO, "The running operator.", ["version"], registry=self.registry).labels(
             __version__
         ).set(1)

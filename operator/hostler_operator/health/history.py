@@ -2,6 +2,7 @@
 """One engine's recent metrics: how much its counters rose, across resets, and how high its gauges went."""
 
 import math
+import re
 from collections import Counter, deque
 from dataclasses import dataclass
 
@@ -19,6 +20,9 @@ _WATCHED = {
         *(Metric.KV_CACHE_USAGE, Metric.RUNNING, Metric.WAITING),
     )
 }
+_WATCHED_LINE = re.compile(rf"\n((?:{'|'.join(_WATCHED)})[{{ ].*)")
+_MOST_CHARACTERS = 2**15  # Parsing more would hold up every other deployment.
+_LARGEST_VALUE = 2**48  # Sums of such values still fit the status.
 
 Series = tuple[Metric, str]
 """A metric and the value of its own label, if it has one."""
@@ -26,12 +30,14 @@ Series = tuple[Metric, str]
 
 def parse_metrics(text: str) -> dict[Series, float]:
     """Raises ValueError for text that is not Prometheus'."""
-    lines = [line for line in text.splitlines() if line.partition("{")[0].partition(" ")[0] in _WATCHED]
+    lines = _WATCHED_LINE.findall(f"\n{text}")
+    if sum(map(len, lines)) > _MOST_CHARACTERS:
+        raise ValueError("too many series")
     values = {}
     for family in text_string_to_metric_families("\n".join(lines)):
         for sample in family.samples:
             metric = _WATCHED[sample.name]
-            if math.isfinite(sample.value):
+            if 0 <= sample.value < _LARGEST_VALUE:
                 values[metric, "".join(sample.labels.get(label, "") for label in metric.labels)] = (
                     sample.value
                 )
@@ -67,9 +73,6 @@ class History:
             }
             self._intervals.append(_Interval(self._latest_at, now, rises, gauges))
         self.latest, self._latest_at = values, now
-
-    def read_since(self, moment: float) -> bool:
-        return self._latest_at is not None and self._latest_at >= moment
 
     def forget_before(self, moment: float) -> None:
         while self._intervals and self._intervals[0].end <= moment:

@@ -2,34 +2,30 @@
 """Scrapes a deployment's replicas, and says when there is news."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Callable, Mapping
 from typing import NoReturn
 
-import httpx
-
 from hostler_api.status import Vitals
 from hostler_operator.health.diagnosis import Fault
-from hostler_operator.health.history import WINDOW_SECONDS, History, parse_metrics
+from hostler_operator.health.history import WINDOW_SECONDS, History
+from hostler_operator.health.scraper import Scraper
 from hostler_operator.health.vitals import differs_markedly, summarize, symptom
 from hostler_operator.scaling.autoscaler import Autoscaler
 
 PERIOD_SECONDS = 5
-_TIMEOUT_SECONDS = 4
-_MOST_BYTES = 2 * 2**20
 _QUIET_SECONDS = 30  # Between two changes of the figures. A fault does not wait.
-_log = logging.getLogger(__name__)
 
 
 class Watch:
-    def __init__(self, http: httpx.AsyncClient, vitals: Vitals | None, on_news: Callable[[], None]) -> None:
+    def __init__(self, scraper: Scraper, vitals: Vitals | None, on_news: Callable[[], None]) -> None:
         """`vitals` are the status's, which stand until there are new ones."""
         self.autoscaler = Autoscaler(on_news)
         self.vitals = vitals
         self.symptoms: dict[str, Fault] = {}
         """By the pod's uid."""
-        self._http = http
+        self._scraper = scraper
+        self._answering: set[str] = set()
         self._on_news = on_news
         self._histories: dict[str, History] = {}
         self._told_at = -float("inf")
@@ -37,33 +33,20 @@ class Watch:
     async def run(self, urls: Mapping[str, str]) -> NoReturn:
         """`urls` has the address of each pod, by its uid."""
         self._histories = {uid: self._histories.get(uid) or History() for uid in urls}
+        self._answering &= urls.keys()
         while True:
-            began = time.monotonic()
-            await asyncio.gather(*(self._scrape(url, self._histories[uid]) for uid, url in urls.items()))
+            await asyncio.gather(*(self._scrape(uid, url) for uid, url in urls.items()))
             self._review(time.monotonic())
-            fresh = {uid: history for uid, history in self._histories.items() if history.read_since(began)}
+            fresh = {uid: self._histories[uid] for uid in self._answering}
             self.autoscaler.observe(time.monotonic(), fresh)
             await asyncio.sleep(PERIOD_SECONDS)
 
-    async def _scrape(self, url: str, history: History) -> None:
-        try:
-            async with (
-                asyncio.timeout(_TIMEOUT_SECONDS),
-                self._http.stream("GET", f"{url}/metrics") as answer,
-            ):
-                content = bytearray()
-                async for chunk in answer.raise_for_status().aiter_raw():
-                    content += chunk
-                    if len(content) > _MOST_BYTES:
-                        raise ValueError("too many metrics")
-            history.add(time.monotonic(), parse_metrics(content.decode()))
-        except (
-            httpx.HTTPError,
-            TimeoutError,
-            ValueError,
-            LookupError,
-        ) as error:  # The probes judge its health.
-            _log.debug("Cannot scrape %s: %r", url, error)
+    async def _scrape(self, uid: str, url: str) -> None:
+        if values := await self._scraper.read(url, answered_last_time=uid in self._answering):
+            self._histories[uid].add(time.monotonic(), values)
+            self._answering.add(uid)
+        else:
+            self._answering.discard(uid)
 
     def _review(self, now: float) -> None:
         found = {}

@@ -52,7 +52,7 @@ class Server:
             base_url=target.url.rstrip("/").removesuffix("/v1"),
             timeout=httpx.Timeout(None, connect=10),
             trust_env=target.use_proxy,
-            verify=_certificates(),
+            verify=certificates(),
         )
 
     async def close(self) -> None:
@@ -125,7 +125,7 @@ class Server:
 
 
 @functools.cache
-def _certificates() -> ssl.SSLContext:
+def certificates() -> ssl.SSLContext:
     """Loading them would hold up the operator's loop for every run."""
     return httpx.create_ssl_context()
 

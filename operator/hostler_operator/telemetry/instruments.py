@@ -1,0 +1,18 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The metrics of the operator's own work. A process has one set, which the exporter serves."""
+
+from prometheus_client import Counter, Gauge, Histogram
+
+_PREFIX = "hostler_operator_"
+
+LEADER = Gauge(f"{_PREFIX}leader", "1 while this operator acts, and 0 while it stands by.", registry=None)
+PASSES = Counter(f"{_PREFIX}passes", "Passes over a deployment.", ["outcome"], registry=None)
+PASS_SECONDS = Histogram(f"{_PREFIX}pass_seconds", "How long a pass took.", registry=None)
+SCRAPES = Counter(f"{_PREFIX}scrapes", "Scrapes of a replica.", ["outcome"], registry=None)
+API_REQUESTS = Counter(
+    f"{_PREFIX}api_requests", "Answers from the API server, watches aside.", ["method", "code"], registry=None
+)
+RUNNING = Gauge(f"{_PREFIX}running", "Tasks that have their turn.", ["work"], registry=None)
+WAITING = Gauge(f"{_PREFIX}waiting", "Tasks that wait for their turn.", ["work"], registry=None)
+
+INSTRUMENTS = (LEADER, PASSES, PASS_SECONDS, SCRAPES, API_REQUESTS, RUNNING, WAITING)

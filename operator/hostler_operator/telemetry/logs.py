@@ -1,0 +1,42 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The operator's log. Each line names the deployment that it is about."""
+
+import json
+import logging
+from contextvars import ContextVar
+from datetime import UTC, datetime
+
+SUBJECT: ContextVar[tuple[str, str] | None] = ContextVar("subject", default=None)
+"""The namespace and name that a task works for. The tasks that it starts inherit it."""
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        namespace, deployment = SUBJECT.get() or (None, None)
+        fields = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "namespace": namespace,
+            "deployment": deployment,
+            "reason": getattr(record, "reason", None),
+            "message": record.getMessage(),
+            "traceback": record.exc_info and self.formatException(record.exc_info),
+        }
+        return json.dumps({name: value for name, value in fields.items() if value})
+
+
+class TextFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        subject, reason = "/".join(SUBJECT.get() or ()), getattr(record, "reason", None)
+        words = [self.formatTime(record), record.levelname, subject, reason and f"{reason}:", record.message]
+        return " ".join(filter(None, words))
+
+
+def configure_logging(level: str, as_json: bool) -> None:
+    """Libraries log only warnings: below that they quote URLs and whole objects."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter() if as_json else TextFormatter())
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    logging.getLogger("hostler_operator").setLevel(level)

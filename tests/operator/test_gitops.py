@@ -1,0 +1,66 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The health checks that the docs give for Argo CD and Flux, on the conditions that the operator writes."""
+
+import re
+from dataclasses import replace
+from datetime import UTC, datetime
+
+import celpy
+import pytest
+import yaml
+from lupa.lua51 import LuaRuntime
+
+from hostler_api.status import FailedRevision
+from hostler_operator.rollout import conditions
+from hostler_operator.rollout.planner import make_plan
+from hostler_operator.rollout.state import Observation, Replica
+from tests.support.deployments import CHECKOUT
+
+ARGO, FLUX = map(
+    yaml.safe_load, re.findall(r"(?s)```yaml\n(.*?)```", (CHECKOUT / "docs/operator.md").read_text())
+)
+SETTLED = Observation(1, "a", "a", replicas=(Replica("a", 0, admitted=True, ready=True, serving=True),))
+REJECTED = replace(SETTLED, target="b", failed=FailedRevision(name="b", reason="Why", message=""))
+
+
+def resource(seen, generation=1):
+    plan = make_plan(seen)
+    findings = {
+        "Progressing": conditions.progressing(seen, plan, ""),
+        "Degraded": conditions.degraded(seen, plan, None),
+    }
+    written = [item.model_dump() for item in conditions.to_conditions(findings, [], 1, datetime.now(UTC))]
+    status = {"observedGeneration": 1, "reason": "Why", "conditions": written}
+    return {"metadata": {"generation": generation}, "spec": {"paused": seen.paused}, "status": status}
+
+
+def argo_health(document):
+    lua = LuaRuntime()
+    lua.globals().obj = lua.table_from(document, recursive=True)
+    return lua.execute(*ARGO.values()).status
+
+
+def flux_health(document):
+    (check,), cel = FLUX["healthCheckExprs"], celpy.Environment()
+    values = {"status": celpy.json_to_cel(document["status"])}
+    holding = (
+        name for name in ("failed", "current") if cel.program(cel.compile(check[name])).evaluate(values)
+    )
+    return next(holding, "inProgress")
+
+
+@pytest.mark.parametrize(
+    ("seen", "argo", "flux"),
+    [
+        (SETTLED, "Healthy", "current"),
+        (replace(SETTLED, target="b"), "Progressing", "inProgress"),
+        (REJECTED, "Degraded", "failed"),
+        (replace(SETTLED, paused=True), "Suspended", "current"),
+    ],
+)
+def test_each_state_has_its_health(seen, argo, flux):
+    assert (argo_health(resource(seen)), flux_health(resource(seen))) == (argo, flux)
+
+
+def test_argo_waits_for_the_operator_to_see_an_edit():
+    assert argo_health(resource(SETTLED, generation=2)) == "Progressing"

@@ -1,0 +1,39 @@
+# SPDX-License-Identifier: Apache-2.0
+import asyncio
+
+from hostler_operator.cluster.listings import Listings
+from hostler_operator.resources.metadata import Owner
+
+OWNER = Owner("demo", "default", "uid")
+
+
+class CountingApi:
+    """Each list finds the pod one version later."""
+
+    lists, meanwhile = 0, None
+
+    async def find(self, kind, namespace, **query):
+        self.lists += 1
+        if self.meanwhile:
+            self.meanwhile()
+        return [{"metadata": {"name": "pod", "resourceVersion": str(self.lists)}}]
+
+
+def version(listings, api):
+    return int(asyncio.run(listings.of("Pod", api, OWNER))[0]["metadata"]["resourceVersion"])
+
+
+def test_a_kind_is_listed_again_only_after_a_change_or_a_minute(monkeypatch):
+    listings, api = Listings(), CountingApi()
+    assert [version(listings, api), version(listings, api)] == [1, 1]
+    assert [listings.has_seen("Pod", *event) for event in (("pod", 1), ("pod", 2), ("other", 1))] == [1, 0, 0]
+    listings.drop("Pod")
+    assert [version(listings, api), version(listings, api)] == [2, 2]
+    monkeypatch.setattr("hostler_operator.cluster.listings._MOST_SECONDS", 0)
+    assert version(listings, api) == 3
+
+
+def test_a_list_that_a_change_overtook_is_not_kept():
+    listings, api = Listings(), CountingApi()
+    api.meanwhile = lambda: listings.drop("Pod")
+    assert [version(listings, api), version(listings, api)] == [1, 2]
