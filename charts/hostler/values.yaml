@@ -23,6 +23,9 @@ defaults:
   # The memory of the cluster's largest GPU. A model that cannot fit it is refused before it takes a GPU.
   # gpuMemory: 80Gi
 
+  # The image that downloads models and routes requests, in each deployment's namespace. Default: the operator's.
+  # helperImage: registry.example.com/hostler-operator:0.1.0
+
   # Any field of spec.pod; see `kubectl explain infd.spec.pod`. The operator also uses `proxy` and `caBundle`
   # itself, to ask the hub for a model's commit.
   pod:

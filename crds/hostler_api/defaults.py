@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """The chart's `defaults`: what every deployment gets unless its spec says otherwise."""
 
+from pydantic import Field
+
 from hostler_api.quantity import Size
 from hostler_api.references import HttpUrl
 from hostler_api.schema import Schema
@@ -14,5 +16,7 @@ class Defaults(Schema):
     """A server to download models from in place of the hub."""
     gpu_memory: Size | None = None
     """The memory of the cluster's largest GPU. A model that cannot fit it never takes a GPU."""
+    helper_image: str | None = Field(default=None, pattern=r"^\S+$", max_length=1024)
+    """The image that downloads models and routes requests. The chart's default is the operator's own."""
     pod: PodSettings = PodSettings()
     """Settings of the engine's pods. The fields are those of spec.pod."""

@@ -9,6 +9,7 @@ class Reason(StrEnum):
     MODEL_NOT_FOUND = "ModelNotFound"
     MODEL_ACCESS_DENIED = "ModelAccessDenied"
     MODEL_DOWNLOAD_FAILED = "ModelDownloadFailed"
+    MODEL_CACHE_FULL = "ModelCacheFull"
     UNSUPPORTED_MODEL = "UnsupportedModel"
     CORRUPT_WEIGHTS = "CorruptWeights"
     GPU_NOT_FOUND = "GPUNotFound"
@@ -37,6 +38,7 @@ class Reason(StrEnum):
 
     # States with no fault of their own.
     STARTING = "Starting"
+    DOWNLOADING = "Downloading"
     SERVING = "Serving"
     SCALED_TO_ZERO = "ScaledToZero"
     ROLLING_OUT = "RollingOut"
@@ -52,6 +54,7 @@ class Reason(StrEnum):
 
     # What the operator did, in events.
     REVISION_CREATED = "RevisionCreated"
+    MODEL_CACHED = "ModelCached"
     REPLICA_STARTED = "ReplicaStarted"
     REPLICA_ADMITTED = "ReplicaAdmitted"
     REPLICA_STOPPED = "ReplicaStopped"

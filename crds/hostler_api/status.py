@@ -83,6 +83,15 @@ class Vitals(Report):
     """The mean, over all replicas together."""
 
 
+class DownloadProgress(Report):
+    commit: str | None = None
+    """The commit that is being downloaded."""
+    done_bytes: int = Field(default=0, ge=0, lt=2**53)
+    """What the volume holds of it."""
+    total_bytes: int = Field(default=0, ge=0, lt=2**53)
+    """Its size, or 0 while that is not known."""
+
+
 class DeploymentStatus(Report):
     """What the operator last saw."""
 
@@ -128,6 +137,8 @@ class DeploymentStatus(Report):
     """The chart's engine image, where it differs. Change the annotation hostler.dev/restart to adopt it."""
     model_commit: str | None = None
     """The commit of an hf:// source to which that revision is pinned."""
+    download: DownloadProgress | None = None
+    """How far the download into model.cache has come, while it runs."""
     conditions: list[Condition] = Field(
         default=[],
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},

@@ -13,7 +13,7 @@ import ssl
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 from urllib.parse import unquote, urlsplit
 
 _REPOSITORY = r"(?P<repository>[\w.-]+/[\w.-]+)"
@@ -70,10 +70,18 @@ class Mirror(BaseHTTPRequestHandler):
 
     def _send_file(self, path: Path, commit: str) -> None:
         headers = {"ETag": f'"{path.resolve().name}"', "X-Repo-Commit": commit}
-        self._begin(HTTPStatus.OK, path.stat().st_size, headers)
+        size, rest = path.stat().st_size, re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", ""))
+        start = int(rest[1]) if rest else 0
+        if rest:
+            headers["Content-Range"] = f"bytes {start}-{size - 1}/{size}"
+        self._begin(HTTPStatus.PARTIAL_CONTENT if rest else HTTPStatus.OK, size - start, headers)
         if self.command == "GET":
             with path.open("rb") as content:
-                shutil.copyfileobj(content, self.wfile, length=2**20)
+                content.seek(start)
+                self.send_content(content)
+
+    def send_content(self, content: BinaryIO) -> None:
+        shutil.copyfileobj(content, self.wfile, length=2**20)
 
     def _send_json(self, document: object) -> None:
         body = json.dumps(document).encode()

@@ -13,6 +13,7 @@ from hostler_operator import __version__
 from hostler_operator.cluster.command import DefaultsFile, operator
 from hostler_operator.control import commands as control
 from hostler_operator.control.status_command import status
+from hostler_operator.download.command import download
 from hostler_operator.fit.command import plan
 from hostler_operator.local.command import serve
 from hostler_operator.manifests import read_defaults, read_deployments
@@ -71,6 +72,8 @@ def chart() -> None:
 
 for command in (operator, plan, verify, compare, status, control.promote, control.approve, control.rollback):
     app.command()(command)
+# What the pods that the operator makes run.
+app.command(hidden=True)(download)
 
 
 def main() -> None:

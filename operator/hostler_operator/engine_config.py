@@ -27,9 +27,10 @@ def engine_config(name: str, spec: DeploymentSpec, surroundings: Surroundings) -
     if spec.kv_cache.nvme is not None:
         volume = {"storageClassName": None, "path": surroundings.nvme_path}
         config["kvCache"]["nvme"] = _only_set(config["kvCache"]["nvme"] | volume)
+    is_remote = surroundings.source.startswith("hf://")
     model = {
         "source": surroundings.source,
-        "revision": surroundings.commit or spec.model.revision,
+        "revision": surroundings.commit or spec.model.revision if is_remote else None,
         "names": spec.model.names or [name],
     }
     config |= {

@@ -89,20 +89,3 @@ def test_the_condition_names_the_cause(failing, name):
 def test_the_service_of_someone_else_was_left_alone(failing, namespace):
     service = namespace.get("service", "taken")
     assert (service["spec"]["ports"][0]["port"], service["metadata"].get("ownerReferences")) == (80, None)
-
-
-def test_a_token_opens_a_gated_model_whose_claim_then_serves_as_a_source(namespace):
-    namespace.set_secret("hub", token=mirror.GATED_TOKEN)
-    token = {"name": "hub", "key": "token"}
-    first = namespace.deploy(
-        "first", model={"source": GATED, "tokenSecretRef": token, "cache": {"size": "1Gi"}}
-    )
-    commit = first.wait_until_settled()["modelCommit"]
-    assert mirror.GATED_TOKEN not in json.dumps([first.read(), first.children("all,cm,controllerrevisions")])
-    first.change(replicas=0)
-    first.wait_for("Ready", "ScaledToZero")
-    (claim,) = first.children("pvc")
-    folder = f"huggingface/hub/models--{mirror.GATED_OWNER}--SmolLM2-135M-Instruct/snapshots/{commit}"
-    second = namespace.deploy("second", model={"source": f"pvc://{claim['metadata']['name']}/{folder}"})
-    second.wait_until_settled()
-    assert "Paris" in second.ask()

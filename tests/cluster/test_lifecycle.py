@@ -23,7 +23,7 @@ CHILD_KINDS = "statefulsets,pods,services,configmaps,controllerrevisions,pdb,pvc
 
 @pytest.fixture(scope="module")
 def model(namespace):
-    deployed = namespace.deploy("smollm2", model={"cache": {"size": "1Gi"}})
+    deployed = namespace.deploy("smollm2", model={"cache": {"size": "1Gi", "reclaimPolicy": "Delete"}})
     deployed.wait_until_settled()
     return deployed
 
@@ -63,12 +63,18 @@ def test_render_prints_the_objects_that_the_operator_made(model):
     )
     model_commit = model.read()["status"]["modelCommit"]
     for wanted in render_objects(InferenceDeployment.model_validate(model.read()), defaults, "unused"):
+        if wanted["kind"] == "Job":  # It is gone once the model is cached.
+            continue
         live = model.namespace.get(wanted["kind"], wanted["metadata"]["name"])
         if wanted["kind"] == "ConfigMap":  # With no network, render cannot pin the commit.
             pin = f'"(revision|modelCommit)": "{model_commit}", '
-            live["data"] = {key: re.sub(pin, "", text) for key, text in live["data"].items()}
+            live["data"] = {
+                key: re.sub(pin, lambda found: '"revision": "main", ' * (found[1] == "revision"), text)
+                for key, text in live["data"].items()
+            }
         if wanted["kind"] == "ControllerRevision":
-            assert live["data"]["modelCommit"] == model_commit
+            assert live["data"]["modelCommit"] == live["data"]["download"]["revision"] == model_commit
+            live["data"]["download"]["revision"] = "main"
         assert first_difference(wanted, live) is None
 
 
@@ -107,9 +113,14 @@ def test_the_idle_operator_stays_under_150_mb(model):
 
 @pytest.mark.parametrize("kind", ["services", "configmaps", "pdb", "statefulsets"])
 def test_a_deleted_child_comes_back(model, kind):
-    (child,) = model.children(kind)
+    child = model.children(kind)[0]  # Of the ConfigMaps, the dossier comes second.
     model.namespace.kubectl("delete", kind, child["metadata"]["name"])
-    eventually(lambda: model.children(kind)[0]["metadata"]["uid"] != child["metadata"]["uid"])
+    eventually(
+        lambda: (
+            model.namespace.get(kind, child["metadata"]["name"])["metadata"]["uid"]
+            != child["metadata"]["uid"]
+        )
+    )
     model.wait_until_settled()
     assert "Paris" in model.ask()
 
@@ -140,7 +151,7 @@ def test_a_deleted_revision_comes_back_as_it_was(model):
 )
 def test_an_edited_child_is_restored_without_a_restart(model, kind, edit):
     def essence():
-        (child,) = model.children(kind)
+        child = model.children(kind)[0]
         return child["metadata"]["name"], child["metadata"]["labels"], child.get("spec"), child.get("data")
 
     before, pod = essence(), model.pod()["metadata"]["uid"]

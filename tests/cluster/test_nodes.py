@@ -55,7 +55,7 @@ def test_a_drain_waits_neither_for_a_lone_replica_nor_for_one_that_cannot_start(
 
 
 def test_claims_that_tie_a_replica_to_a_drained_node_are_given_up(namespace):
-    model = namespace.deploy("tied", model={"cache": {"size": "1Gi"}}, rollout={"stallTimeout": "5s"})
+    model = namespace.deploy("tied", kvCache={"nvme": {"size": "64Mi"}}, rollout={"stallTimeout": "5s"})
     model.wait_until_settled()
     node, (claim,) = model.pod()["spec"]["nodeName"], model.children("pvc")
     try:

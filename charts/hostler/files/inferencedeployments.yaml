@@ -145,13 +145,27 @@ spec:
                     type: array
                     description: 'Names that the API serves. The first labels the metrics. Default: metadata.name.'
                   cache:
-                    description: A claim for each replica that keeps the download and the compiled kernels from pod to pod.
-                    required:
-                    - size
                     type: object
+                    x-kubernetes-validations:
+                    - fieldPath: .size
+                      message: exactly one of size and claimName must be set
+                      rule: has(self.size) != has(self.claimName)
+                    - fieldPath: .storageClassName
+                      message: applies only to a claim that Hostler makes; leave it out, or set size in place of claimName
+                      rule: '!has(self.storageClassName) || !has(self.claimName)'
+                    - fieldPath: .reclaimPolicy
+                      message: applies only to a claim that Hostler makes; leave it out, or set size in place of claimName
+                      rule: '!has(self.reclaimPolicy) || !has(self.claimName)'
+                    description: A claim that keeps the download and the compiled kernels. It is filled before any replica
+                      starts.
                     properties:
+                      claimName:
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                        description: A claim of yours, which several deployments may share. Hostler never changes or deletes
+                          it.
                       size:
-                        description: Size of each claim.
                         maxLength: 32
                         minimum: 0
                         pattern: ^([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?$
@@ -159,11 +173,24 @@ spec:
                         x-kubernetes-validations:
                         - message: must be at least 1Mi
                           rule: '!isQuantity(string(self)) || !quantity(string(self)).isLessThan(quantity(''1Mi''))'
+                        description: Makes the claim NAME-models, of this size. A larger size grows it, if its class allows.
                       storageClassName:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         type: string
-                        description: 'StorageClass of the claims. Default: the cluster''s.'
+                        description: 'StorageClass of that claim. Default: the cluster''s.'
+                      accessMode:
+                        enum:
+                        - ReadWriteOnce
+                        - ReadWriteMany
+                        type: string
+                        description: ReadWriteOnce keeps all pods that use the claim on one node. It is the default with size.
+                      reclaimPolicy:
+                        enum:
+                        - Retain
+                        - Delete
+                        type: string
+                        description: 'Whether that claim outlives the deployment. Default: Retain.'
               replicas:
                 description: How many copies of the model serve. With autoscaling, how many it begins with.
                 maximum: 256
@@ -1860,6 +1887,25 @@ spec:
               modelCommit:
                 type: string
                 description: The commit of an hf:// source to which that revision is pinned.
+              download:
+                type: object
+                description: How far the download into model.cache has come, while it runs.
+                properties:
+                  commit:
+                    type: string
+                    description: The commit that is being downloaded.
+                  doneBytes:
+                    description: What the volume holds of it.
+                    exclusiveMaximum: true
+                    minimum: 0
+                    type: integer
+                    maximum: 9007199254740992
+                  totalBytes:
+                    description: Its size, or 0 while that is not known.
+                    exclusiveMaximum: true
+                    minimum: 0
+                    type: integer
+                    maximum: 9007199254740992
               conditions:
                 description: Ready, Progressing, Qualified and Degraded.
                 items:

@@ -4,6 +4,10 @@
 {{- contains "hostler" .Release.Name | ternary .Release.Name (printf "%s-hostler" .Release.Name) -}}
 {{- end }}
 
+{{- define "hostler.image" -}}
+{{- printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) -}}
+{{- end }}
+
 {{- define "hostler.selector" -}}
 app.kubernetes.io/name: hostler-operator
 app.kubernetes.io/instance: {{ .Release.Name | quote }}

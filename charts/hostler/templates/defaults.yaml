@@ -1,5 +1,5 @@
 {{- /* SPDX-License-Identifier: Apache-2.0 */ -}}
-{{- $defaults := deepCopy .Values.defaults -}}
+{{- $defaults := merge (deepCopy .Values.defaults) (dict "helperImage" (include "hostler.image" .)) -}}
 {{- if eq (include "hostler.scrape" .) "Annotations" -}}
 {{- $defaults = merge $defaults (dict "pod" (dict "annotations" (include "hostler.scrapeAnnotations" 8000 | fromYaml))) -}}
 {{- end }}

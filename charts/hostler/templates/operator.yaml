@@ -37,7 +37,7 @@ spec:
             matchLabels: {{- include "hostler.selector" . | nindent 14 }}
       containers:
         - name: operator
-          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          image: {{ include "hostler.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           command: [hostler, operator]
           args:

@@ -1,26 +1,49 @@
 # SPDX-License-Identifier: Apache-2.0
 """`spec.model`: where the model comes from and what it is called."""
 
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
 from hostler_api.quantity import Size
 from hostler_api.references import DNS_NAME, PATH_SEGMENTS, HttpUrl, KeyReference, ObjectName
 from hostler_api.rules import Rule, RuledSchema
-from hostler_api.schema import Schema
 
 _HUB_NAME = r"[A-Za-z0-9_][-A-Za-z0-9_.]*"
 _SOURCE = f"^(hf://{_HUB_NAME}/{_HUB_NAME}|pvc://{DNS_NAME}{PATH_SEGMENTS}*/?|file://{PATH_SEGMENTS}+/?)$"
 
 
-class ModelCache(Schema):
-    """A claim for each replica that keeps the download and the compiled kernels from pod to pod."""
+def _only_with_a_size(field: str, attribute: str) -> Rule:
+    return Rule(
+        field,
+        "applies only to a claim that Hostler makes; leave it out, or set size in place of claimName",
+        f"!has(self.{field}) || !has(self.claimName)",
+        lambda cache: getattr(cache, attribute) is None or cache.claim_name is None,
+    )
 
-    size: Size
-    """Size of each claim."""
+
+class ModelCache(RuledSchema):
+    claim_name: ObjectName | None = None
+    """A claim of yours, which several deployments may share. Hostler never changes or deletes it."""
+    size: Size | None = None
+    """Makes the claim NAME-models, of this size. A larger size grows it, if its class allows."""
     storage_class_name: ObjectName | None = None
-    """StorageClass of the claims. Default: the cluster's."""
+    """StorageClass of that claim. Default: the cluster's."""
+    access_mode: Literal["ReadWriteOnce", "ReadWriteMany"] | None = None
+    """ReadWriteOnce keeps all pods that use the claim on one node. It is the default with size."""
+    reclaim_policy: Literal["Retain", "Delete"] | None = None
+    """Whether that claim outlives the deployment. Default: Retain."""
+
+    rules: ClassVar = (
+        Rule(
+            "size",
+            "exactly one of size and claimName must be set",
+            "has(self.size) != has(self.claimName)",
+            lambda cache: (cache.size is None) != (cache.claim_name is None),
+        ),
+        _only_with_a_size("storageClassName", "storage_class_name"),
+        _only_with_a_size("reclaimPolicy", "reclaim_policy"),
+    )
 
 
 def _only_for_the_hub(field: str, attribute: str) -> Rule:
@@ -48,7 +71,7 @@ class ModelSpec(RuledSchema):
     )
     """Names that the API serves. The first labels the metrics. Default: metadata.name."""
     cache: ModelCache | None = None
-    """A claim for each replica that keeps the download and the compiled kernels from pod to pod."""
+    """A claim that keeps the download and the compiled kernels. It is filled before any replica starts."""
 
     rules: ClassVar = (
         _only_for_the_hub("revision", "revision"),

@@ -21,7 +21,7 @@ async def read_children(api: Api, owner: Owner, listings: Listings) -> Children:
     await _recover_unlabelled_replicas(api, owner, children)
     for stateful_set in children.replica_sets:
         pod = children.pod_of(stateful_set)
-        if only_events_can_explain(pod) and (event := await _latest_event(api, pod or stateful_set)):
+        if only_events_can_explain(pod) and (event := await latest_event(api, pod or stateful_set)):
             children.latest_events[name_of(stateful_set)] = event
     return children
 
@@ -45,7 +45,7 @@ async def _recover_unlabelled_replicas(api: Api, owner: Owner, children: Childre
             del children.objects["Pod"][name_of(pod)]  # Someone else's, which carries our labels.
 
 
-async def _latest_event(api: Api, subject: Manifest) -> Manifest | None:
+async def latest_event(api: Api, subject: Manifest) -> Manifest | None:
     metadata = subject["metadata"]
     events = await api.find(
         "Event", metadata["namespace"], fieldSelector=f"involvedObject.uid={metadata['uid']}"

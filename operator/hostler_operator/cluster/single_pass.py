@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from http import HTTPStatus
 
 from hostler_api.defaults import Defaults
-from hostler_api.deployment import InferenceDeployment
+from hostler_api.deployment import DeploymentSpec, InferenceDeployment
 from hostler_api.durations import seconds
 from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
@@ -19,14 +19,16 @@ from hostler_operator.cluster.examiner import Examiner
 from hostler_operator.cluster.execution import Execution
 from hostler_operator.cluster.reader import read_children
 from hostler_operator.cluster.revisions import restore_revisions, store_revision
+from hostler_operator.cluster.stockist import Stockist
 from hostler_operator.cluster.writer import Writer
+from hostler_operator.health.downloads import Stock
 from hostler_operator.manifests import parse
 from hostler_operator.qualify.suite import Suite
-from hostler_operator.resources.dossier import log_entries, verdict_entries
+from hostler_operator.resources.dossier import dossier_name, log_entries, read_cached, verdict_entries
 from hostler_operator.resources.metadata import Manifest
-from hostler_operator.resources.pod_settings import merge_settings
+from hostler_operator.resources.pod_settings import DEFAULT_HELPER_IMAGE, merge_settings
 from hostler_operator.resources.pod_template import ENGINE_CONTAINER, engine_among
-from hostler_operator.resources.revision import make_revision, read_revision
+from hostler_operator.resources.revision import Revision, make_revision, read_revision
 from hostler_operator.rollout.decision import Aim, Decision, decide, take_aim
 from hostler_operator.rollout.gatekeeping import Standing, dossier_of, settled_standing, standing_by_gates
 from hostler_operator.rollout.observation import Children, observe
@@ -41,6 +43,7 @@ class Pass:
     def __init__(self, writer: Writer, defaults: Defaults, attendant: Attendant, examiner: Examiner) -> None:
         self._writer = writer
         self._defaults = defaults
+        self._helper_image = defaults.helper_image or DEFAULT_HELPER_IMAGE
         self._attendant = attendant
         self._examiner = examiner
         self._now = datetime.now(UTC)
@@ -74,6 +77,8 @@ class Pass:
         target = revisions.get(aim.target) or make_revision(aim.remedied, self._defaults)
         seen = observe(deployment, target, children, watch.symptoms, self._now)
         seen = replace(seen, terms=aim.terms, desired=watch.autoscaler.desired(deployment))
+        if not spec.paused:
+            seen = replace(seen, stock=await self._stock(seen, spec, children, revisions, aim))
         standing = await self._standing(aim, seen, children, spec.qualification)
         interruption = self._attendant.interruption if self._suite else None
         if interruption and interruption.seconds > seconds(spec.rollout.stall_timeout):
@@ -92,6 +97,7 @@ class Pass:
             deployment,
             decision,
             wanted=revisions.get(plan.wanted, target),
+            cached_commit=read_cached(children["ConfigMap"].get(dossier_name(plan.wanted)))[1],
             chart_image=str(merge_settings(self._defaults.pod, spec.pod).image),
             vitals=watch.vitals if plan.kept else None,
             interruption=interruption.cause if interruption else None,
@@ -105,8 +111,27 @@ class Pass:
         await Execution(writer, children, revisions).run(decision.seen, plan)
         if isinstance(self._suite, HostlerError) and not plan.failed:
             raise self._suite
-        at_rest = not (plan.starts or plan.stops or seen.draining_slots)
+        at_rest = not (plan.starts or plan.stops or seen.draining_slots or seen.stock.progress)
         return at_rest and all(replica.serving for replica in plan.kept)
+
+    async def _stock(
+        self,
+        seen: Observation,
+        spec: DeploymentSpec,
+        children: Children,
+        revisions: dict[str, Revision],
+        aim: Aim,
+    ) -> Stock:
+        """Once the target is given up, the cache is kept for the revision that serves in its place."""
+        stockist = Stockist(
+            self._writer, children, spec, self._helper_image, self._attendant.aside, self._now
+        )
+        if seen.has_given_up:
+            await stockist.stock(revisions.get(str(seen.current)))
+            return Stock()
+        target = revisions[seen.target]
+        is_refused = target.refusal and aim.promotion is None and seen.current != target.name
+        return await stockist.stock(None if is_refused else target)
 
     async def _standing(
         self, aim: Aim, seen: Observation, children: Children, settings: QualificationSpec

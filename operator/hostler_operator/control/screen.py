@@ -119,7 +119,7 @@ def next_steps(snapshot: Snapshot) -> list[str]:
             "The operator has not seen the spec. Is it running?",
         ),
         (
-            bool(reasons & {Reason.STARTING, Reason.ROLLING_OUT}),
+            bool(reasons & {Reason.DOWNLOADING, Reason.STARTING, Reason.ROLLING_OUT}),
             f"Follow it: `kubectl get infd {where} --watch`",
         ),
         (Reason.PAUSED in reasons, "Set spec.paused to false to go on."),

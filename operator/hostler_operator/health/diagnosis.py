@@ -133,9 +133,8 @@ def _diagnose_exit(engine: Manifest, ended: Manifest, restarts: int) -> Fault:
         cause = f"passed its memory limit of {limit}" if limit else "ran its node out of memory"
         remedy = "Raise resources.limits.memory, or lower kvCache.dram.size."
         return Fault(Reason.HOST_OUT_OF_MEMORY, f"The engine {cause}. {remedy}", final=True)
-    if report := _failure_report(message):
-        may_pass = report.reason == Reason.MODEL_DOWNLOAD_FAILED and restarts < _DOWNLOAD_ATTEMPTS
-        return Fault(report.reason, report.message[:_LONGEST_MESSAGE], final=not may_pass)
+    if report := failure_report(message):
+        return reported_fault(report, restarts)
     if _was_stopped_by_startup_probe(engine["startupProbe"], ended):
         return Fault(
             Reason.STARTUP_TIMED_OUT, "The engine was not ready within pod.startupTimeout.", final=True
@@ -148,7 +147,12 @@ def _how_it_ended(ended: Manifest) -> str:
     return f"exited with status {ended['exitCode']}" + (f": {lines[-1][:_LONGEST_MESSAGE]}" if lines else ".")
 
 
-def _failure_report(message: str) -> FailureReport | None:
+def reported_fault(report: FailureReport, restarts: int) -> Fault:
+    may_pass = report.reason == Reason.MODEL_DOWNLOAD_FAILED and restarts < _DOWNLOAD_ATTEMPTS
+    return Fault(report.reason, report.message[:_LONGEST_MESSAGE], final=not may_pass)
+
+
+def failure_report(message: str) -> FailureReport | None:
     try:
         return FailureReport.model_validate_json(message)
     except ValidationError:

@@ -15,6 +15,8 @@ _EVIDENCE = "evidence.json.gz"
 _CANDIDATE = "candidate"
 _VERDICT = "verdict.json"
 _LOG = "log.txt"
+_CACHED_ON = "cachedOn"
+_CACHED_COMMIT = "cachedCommit"
 _LONGEST_LOG = 32 * 2**10
 
 
@@ -70,6 +72,16 @@ def evidence_entries(evidence: Evidence, candidate: str, voids_verdict: bool) ->
 
 def verdict_entries(verdict: RevisionVerdict) -> Manifest:
     return {"data": {_VERDICT: verdict.model_dump_json(exclude_none=True)}}
+
+
+def cached_entries(claim_uid: str, commit: str | None) -> Manifest:
+    return {"data": {_CACHED_ON: claim_uid, _CACHED_COMMIT: commit}}
+
+
+def read_cached(config_map: Manifest | None) -> tuple[str | None, str | None]:
+    """The uid of the claim that holds the revision's model, and the model's commit."""
+    text = (config_map or {}).get("data", {})
+    return text.get(_CACHED_ON), text.get(_CACHED_COMMIT)
 
 
 def log_entries(log: str) -> Manifest:

@@ -9,6 +9,7 @@ from hostler_operator import __version__
 from hostler_operator.resources.metadata import Manifest
 
 DEFAULT_IMAGE = f"localhost/hostler-engine:{__version__}"
+DEFAULT_HELPER_IMAGE = f"localhost/hostler-operator:{__version__}"
 _IDENTITIES = {"env": "name", "imagePullSecrets": "name", "volumes": "name", "volumeMounts": "mountPath"}
 _MAPS = {"annotations", "labels", "nodeSelector"}
 

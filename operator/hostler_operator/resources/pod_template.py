@@ -8,8 +8,9 @@ from hostler_api.durations import seconds
 from hostler_api.spec.pod import PodSettings
 from hostler_api.spec.resources import GPU
 from hostler_operator.resources.metadata import PORT, Manifest, without_empty
+from hostler_operator.resources.model_cache import CACHE_FOLDER, keep_together
 from hostler_operator.resources.pod_settings import last_of_each
-from hostler_operator.resources.volumes import CA_FILE, CACHE_FOLDER, CONFIG_FILE, shared_mounts
+from hostler_operator.resources.volumes import CA_FILE, CONFIG_FILE, shared_mounts
 
 ENGINE_CONTAINER = "engine"
 CONTAINER_SECURITY = {
@@ -34,10 +35,12 @@ def drain_seconds(pod: PodSettings) -> int:
     return (pod.termination_grace_period_seconds or _GRACE_SECONDS) - _EXIT_SECONDS
 
 
-def pod_template(spec: DeploymentSpec, pod: PodSettings, mirror: str | None, config_map: str) -> Manifest:
+def pod_template(
+    name: str, spec: DeploymentSpec, pod: PodSettings, mirror: str | None, config_map: str
+) -> Manifest:
     """`pod` is the spec's, already merged with the chart's defaults."""
     written = pod.model_dump(exclude_unset=True)
-    mounts = shared_mounts(spec, pod, config_map)
+    mounts = shared_mounts(name, spec, pod, config_map)
     volume_mounts = [*(mount.volume_mount for mount in mounts), *written.get("volumeMounts", [])]
     gpu_toleration = {"key": GPU, "operator": "Exists", "effect": "NoSchedule"}
     container = {
@@ -78,7 +81,10 @@ def pod_template(spec: DeploymentSpec, pod: PodSettings, mirror: str | None, con
         },
     }
     metadata = {"labels": pod.labels, "annotations": pod.annotations}
-    return {"metadata": without_empty(metadata), "spec": without_empty(pod_spec)}
+    template = {"metadata": without_empty(metadata), "spec": without_empty(pod_spec)}
+    if spec.model.cache is not None:
+        keep_together(template, name, spec.model.cache)
+    return template
 
 
 def _environment(spec: DeploymentSpec, pod: PodSettings, mirror: str | None) -> list[Manifest]:

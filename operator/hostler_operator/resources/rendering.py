@@ -1,11 +1,14 @@
 # SPDX-License-Identifier: Apache-2.0
-"""`hostler render`: the objects of a deployment that has settled."""
+"""`hostler render`: the objects of a deployment that has settled, and the Job that fills its cache."""
 
 from hostler_api.defaults import Defaults
 from hostler_api.deployment import InferenceDeployment
 from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
+from hostler_operator.resources.download_job import download_job
 from hostler_operator.resources.metadata import Manifest, Owner
+from hostler_operator.resources.model_cache import cache_claim
+from hostler_operator.resources.pod_settings import DEFAULT_HELPER_IMAGE
 from hostler_operator.resources.replica import claims, stateful_set
 from hostler_operator.resources.revision import config_map, controller_revision, make_revision
 from hostler_operator.resources.service import disruption_budget, service
@@ -22,7 +25,11 @@ def render_objects(deployment: InferenceDeployment, defaults: Defaults, namespac
             Reason.INVALID_CONFIG, f"spec.pod.volumeMounts: no volume is named {min(unknown)}."
         )
     objects = [controller_revision(owner, revision, number=1), config_map(owner, revision)]
-    spec = deployment.spec
+    spec, helper_image = deployment.spec, defaults.helper_image or DEFAULT_HELPER_IMAGE
+    if spec.model.cache and spec.model.cache.claim_name is None:
+        objects.append(cache_claim(owner, spec.model.cache))
+    if revision.download:
+        objects.append(download_job(owner, revision, revision.download, helper_image))
     for slot in range(spec.autoscaling.within_bounds(spec.replicas) if spec.autoscaling else spec.replicas):
         objects += [*claims(owner, revision, slot), stateful_set(owner, revision, slot, admitted=True)]
     return [*objects, service(owner), disruption_budget(owner)]

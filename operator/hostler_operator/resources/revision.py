@@ -12,11 +12,13 @@ from hostler_api.deployment import DeploymentSpec, InferenceDeployment
 from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
 from hostler_api.reports import FailureReport, Report
+from hostler_api.spec.model import ModelCache
 from hostler_api.status import Remedy
 from hostler_operator.engine_config import Surroundings, engine_config
 from hostler_operator.resources import volumes
 from hostler_operator.resources.comparison import digest
 from hostler_operator.resources.metadata import RESTART_ANNOTATION, REVISION_LABEL, Manifest, Owner, name_of
+from hostler_operator.resources.model_cache import Download, download_for
 from hostler_operator.resources.pod_settings import merge_settings
 from hostler_operator.resources.pod_template import drain_seconds, pod_template
 
@@ -34,6 +36,8 @@ class Revision(Report):
     pod_template: Manifest
     engine_config: dict[str, Any]
     lent_volumes: list[volumes.LentVolume]
+    cache: ModelCache | None = None
+    download: Download | None = None
     remedies: list[Remedy] | None = None
     """Those that `spec` includes."""
     refusal: FailureReport | None = None
@@ -50,8 +54,9 @@ def revision_name(deployment: InferenceDeployment) -> str:
 def make_revision(deployment: InferenceDeployment, defaults: Defaults, commit: str | None = None) -> Revision:
     name, spec = revision_name(deployment), deployment.spec
     pod = merge_settings(defaults.pod, spec.pod)
+    download = download_for(spec, name, deployment.metadata.uid, commit)
     surroundings = Surroundings(
-        source=volumes.source_in_pod(spec.model),
+        source=f"file://{download.folder}" if download else volumes.source_in_pod(spec.model),
         nvme_path=volumes.NVME_FOLDER,
         device_without_gpu="CPU",  # Some runtimes show a pod the GPUs that it never asked for.
         commit=commit,
@@ -63,9 +68,13 @@ def make_revision(deployment: InferenceDeployment, defaults: Defaults, commit: s
         spec=_hashed_fields(spec),
         image=str(pod.image),
         model_commit=commit,
-        pod_template=pod_template(spec, pod, spec.model.mirror or defaults.mirror, config_map=name),
+        pod_template=pod_template(
+            deployment.metadata.name, spec, pod, spec.model.mirror or defaults.mirror, config_map=name
+        ),
         engine_config=json.loads(engine_config(deployment.metadata.name, spec, surroundings).to_json()),
         lent_volumes=volumes.lent_volumes(spec),
+        cache=spec.model.cache,
+        download=download,
     )
 
 
@@ -93,4 +102,6 @@ def config_map(owner: Owner, revision: Revision) -> Manifest:
 
 
 def _hashed_fields(spec: DeploymentSpec) -> dict[str, Any]:
-    return spec.model_dump(exclude=UNHASHED_FIELDS, exclude_unset=True)
+    fields = spec.model_dump(exclude=UNHASHED_FIELDS, exclude_unset=True)
+    (fields["model"].get("cache") or {}).pop("reclaimPolicy", None)
+    return fields

@@ -13,11 +13,11 @@ from hostler_api.spec.model import ModelSpec
 from hostler_api.spec.pod import PodSettings
 from hostler_api.spec.volumes import OWN_VOLUME_PREFIX
 from hostler_operator.resources.metadata import Manifest
+from hostler_operator.resources.model_cache import CACHE_FOLDER, claim_name
 
 CONFIG_FILE = PurePosixPath("/etc/hostler/config/engine.json")
 API_KEYS_FILE = PurePosixPath("/etc/hostler/auth/keys")
 CA_FILE = PurePosixPath("/etc/hostler/ca/ca.crt")
-CACHE_FOLDER = "/var/cache/hostler"
 NVME_FOLDER = "/var/lib/hostler/nvme"
 _MODEL_FOLDER = "/var/lib/hostler/model"
 _SHARED_MEMORY_WITHOUT_LIMIT = "16Gi"
@@ -50,7 +50,7 @@ class LentVolume(Schema):
     node_path: str | None = None
 
 
-def shared_mounts(spec: DeploymentSpec, pod: PodSettings, config_map: str) -> list[Mount]:
+def shared_mounts(name: str, spec: DeploymentSpec, pod: PodSettings, config_map: str) -> list[Mount]:
     """The mounts that are the same in every replica of a revision."""
     shared_memory = str(spec.resources.limits.get("memory", _SHARED_MEMORY_WITHOUT_LIMIT))
     mounts = [
@@ -58,8 +58,10 @@ def shared_mounts(spec: DeploymentSpec, pod: PodSettings, config_map: str) -> li
         Mount("shm", "/dev/shm", {"emptyDir": {"medium": "Memory", "sizeLimit": shared_memory}}),
         Mount("tmp", "/tmp", {"emptyDir": {}}),
     ]
-    if spec.model.cache is None:
-        mounts.append(Mount("cache", CACHE_FOLDER, {"emptyDir": {}}))
+    cache: Manifest = {"emptyDir": {}}
+    if spec.model.cache is not None:
+        cache = {"persistentVolumeClaim": {"claimName": claim_name(name, spec.model.cache)}}
+    mounts.append(Mount("cache", CACHE_FOLDER, cache))
     if spec.model.scheme != "hf":
         mounts.append(Mount("model", _MODEL_FOLDER, _model_volume(spec.model), read_only=True))
     if spec.auth is not None:
@@ -75,15 +77,6 @@ def shared_mounts(spec: DeploymentSpec, pod: PodSettings, config_map: str) -> li
 
 def lent_volumes(spec: DeploymentSpec) -> list[LentVolume]:
     volumes = []
-    if cache := spec.model.cache:
-        volumes.append(
-            LentVolume(
-                purpose="cache",
-                mount_path=CACHE_FOLDER,
-                size=str(cache.size),
-                storage_class_name=cache.storage_class_name,
-            )
-        )
     if nvme := spec.kv_cache.nvme:
         volumes.append(
             LentVolume(

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Literal, NamedTuple
 
 from hostler_api.reasons import Reason
-from hostler_api.status import Condition
+from hostler_api.status import Condition, DownloadProgress
 from hostler_operator.resources.metadata import RESTART_ANNOTATION
 from hostler_operator.resources.replica import replica_name
 from hostler_operator.rollout.gatekeeping import Standing
@@ -45,11 +45,20 @@ def progressing(seen: Observation, plan: Plan, how_to_approve: str) -> Finding:
         return Finding(True, Reason.AWAITING_APPROVAL, message)
     if seen.rejection and not plan.failed:
         return Finding(False, seen.rejection.reason, progress)
+    if (download := seen.stock.progress) and not plan.failed:
+        return Finding(True, Reason.DOWNLOADING, f"{seen.target} waits for its model: {_how_far(download)}.")
     if plan.old or (seen.desired and plan.current not in (None, plan.wanted)):
         return Finding(True, Reason.ROLLING_OUT, progress)
     if serving != seen.desired:
         return Finding(True, Reason.STARTING, progress)
     return Finding(False, Reason.ROLLED_BACK if plan.failed else Reason.SETTLED, progress)
+
+
+def _how_far(download: DownloadProgress) -> str:
+    if not download.total_bytes:
+        return "the download has not begun"
+    done, total = download.done_bytes, download.total_bytes
+    return f"{done / 2**30:.1f} of {total / 2**30:.1f} GiB ({100 * done // total}%)"
 
 
 def qualified(seen: Observation, standing: Standing, interruption: str | None) -> Finding:
@@ -77,6 +86,8 @@ def degraded(seen: Observation, plan: Plan, before: Finding | None) -> Finding:
         )
     if seen.rejection and not plan.failed:
         return Finding(True, seen.rejection.reason, f"{seen.target}: {seen.rejection.message}")
+    if (shortage := seen.stock.fault) and not plan.failed:
+        return Finding(True, shortage.reason, f"The download for {seen.target}: {shortage.message}")
     holds_room = plan.awaits_approval or not seen.may_stop_first
     for replica in [*plan.new, *plan.old]:
         if (fault := replica.fault) and not (holds_room and fault.lacks_room):

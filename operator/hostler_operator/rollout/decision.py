@@ -81,12 +81,14 @@ def decide(
     needs_approval = spec.rollout.approval == "Manual" or (
         aim.is_remedy and not spec.remediation.allow_downtime
     )
+    is_stocked, shortage = seen.stock.progress is None, seen.stock.fault
+    rejection = shortage if shortage and shortage.final else standing.rejection
     seen = replace(
         seen,
         proven=standing.proven,
-        rejection=Fault(refusal.reason, refusal.message) if refusal else standing.rejection,
-        may_start=refusal is None,
-        may_stop_first=standing.baseline is None,
+        rejection=Fault(refusal.reason, refusal.message) if refusal else rejection,
+        may_start=refusal is None and is_stocked,
+        may_stop_first=standing.baseline is None and is_stocked,
         may_interrupt=not needs_approval or aim.is_rollback or aim.requests.approves(target.name),
     )
     plan = make_plan(seen)

@@ -38,7 +38,7 @@ def _failure_of_target(seen: Observation) -> FailedRevision | None:
     """A revision is given up only where there is another to return to. A first one keeps trying."""
     if seen.current in (None, seen.target):
         return None
-    if seen.failed is not None and (seen.failed.name, seen.failed.terms) == (seen.target, seen.terms):
+    if seen.has_given_up:
         return seen.failed
     candidates = [replica for replica in seen.replicas if replica.revision == seen.target]
     fault = seen.rejection or next((item.fault for item in candidates if _is_beyond_hope(seen, item)), None)

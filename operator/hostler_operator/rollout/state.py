@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from hostler_api.spec.rollout import Strategy
 from hostler_api.status import FailedRevision
 from hostler_operator.health.diagnosis import Fault
+from hostler_operator.health.downloads import Stock
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,14 @@ class Observation:
     """False while the serving revision is being measured."""
     may_interrupt: bool = True
     """Whether the last serving replica may be stopped to make room."""
+    stock: Stock = field(default_factory=Stock)
+    """How the target's download stands."""
+
+    @property
+    def has_given_up(self) -> bool:
+        """Whether the target has failed before, on today's terms, with a revision to return to."""
+        is_remembered = self.failed and (self.failed.name, self.failed.terms) == (self.target, self.terms)
+        return bool(is_remembered) and self.current not in (None, self.target)
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ def describe(
     decision: Decision,
     *,
     wanted: Revision,
+    cached_commit: str | None,
     chart_image: str,
     vitals: Vitals | None,
     interruption: str | None,
@@ -33,6 +34,7 @@ def describe(
     qualified = conditions.qualified(seen, decision.standing, interruption)
     obstacles = [degraded] if degraded.holds else []
     obstacles += [qualified] if qualified.reason == Reason.QUALIFYING else []
+    obstacles += [progressing] if progressing.reason == Reason.DOWNLOADING else []
     ready = conditions.ready(len(serving), seen.desired, obstacles)
     pressing = [*obstacles, *([progressing] if progressing.holds or seen.paused else []), ready]
     findings = {"Ready": ready, "Progressing": progressing, "Qualified": qualified, "Degraded": degraded}
@@ -59,7 +61,8 @@ def describe(
         warm_slot=plan.warm_slot,
         image=wanted.image,
         available_image=chart_image if chart_image != wanted.image else None,
-        model_commit=wanted.model_commit,
+        model_commit=wanted.model_commit or cached_commit,
+        download=None if plan.failed else seen.stock.progress,
         conditions=conditions.to_conditions(findings, before.conditions, generation, now),
     )
 

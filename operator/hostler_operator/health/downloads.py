@@ -1,0 +1,62 @@
+# SPDX-License-Identifier: Apache-2.0
+"""From a download's pod to how it stands."""
+
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from pydantic import ValidationError
+
+from hostler_api.reasons import Reason
+from hostler_api.status import DownloadProgress
+from hostler_operator.health.diagnosis import Fault, diagnose, failure_report, reported_fault
+from hostler_operator.resources.download_job import DOWNLOAD_CONTAINER
+from hostler_operator.resources.metadata import Manifest
+
+
+@dataclass(frozen=True)
+class Stock:
+    """Whether the cache holds a revision's model."""
+
+    progress: DownloadProgress | None = None
+    """Set until it does. No replica of the revision starts before, and none stops for it."""
+    fault: Fault | None = None
+
+
+def container_of(pod: Manifest | None) -> Manifest:
+    containers = pod["status"].get("containerStatuses", []) if pod else []
+    return next((item for item in containers if item["name"] == DOWNLOAD_CONTAINER), {"state": {}})
+
+
+def result_of(pod: Manifest) -> DownloadProgress | None:
+    """The container tells, and not the Job, which a sidecar may keep from ending."""
+    ended = container_of(pod)["state"].get("terminated")
+    if not ended or ended["exitCode"] != 0:
+        return None
+    return progress_in(ended.get("message", "")) or DownloadProgress()
+
+
+def progress_in(line: str) -> DownloadProgress | None:
+    try:
+        progress = DownloadProgress.model_validate_json(line)
+    except ValidationError:
+        return None
+    return progress if progress.commit and len(progress.commit) == 40 else None
+
+
+def fault_of(
+    job: Manifest, pod: Manifest | None, event: Manifest | None, stall_seconds: float, now: datetime
+) -> Fault | None:
+    container = container_of(pod)
+    if "running" in container["state"]:
+        return None
+    ended = container["state"].get("terminated") or container.get("lastState", {}).get("terminated") or {}
+    if report := failure_report(ended.get("message", "")):
+        return reported_fault(report, container["restartCount"])
+    if (fault := diagnose(pod, event)) is None:
+        return None
+    if fault.reason == Reason.IMAGE_PULL_FAILED:
+        fault = replace(
+            fault, message=fault.message.replace("pod.image ", "the chart's defaults.helperImage ")
+        )
+    age = now - datetime.fromisoformat((pod or job)["metadata"]["creationTimestamp"])
+    return replace(fault, final=fault.blocked and age.total_seconds() > stall_seconds)

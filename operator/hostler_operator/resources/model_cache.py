@@ -1,0 +1,68 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The model cache: one claim for all of a deployment's pods."""
+
+from hostler_api.deployment import GROUP, DeploymentSpec
+from hostler_api.schema import Schema
+from hostler_api.spec.model import ModelCache
+from hostler_operator.resources.comparison import digest
+from hostler_operator.resources.metadata import Manifest, Owner, without_empty
+
+CACHE_LABEL = f"{GROUP}/cache"
+"""On a claim that Hostler made, the deployment's name. On a pod, a hash of its claim's name."""
+CACHE_FOLDER = "/var/cache/hostler"
+MODELS_FOLDER = f"{CACHE_FOLDER}/models"
+
+
+class Download(Schema):
+    """What must be in the cache before a revision's replicas start."""
+
+    repository: str
+    revision: str
+    name: str
+    with_weights: bool
+
+    @property
+    def folder(self) -> str:
+        return f"{MODELS_FOLDER}/revisions/{self.name}"
+
+
+def download_for(spec: DeploymentSpec, revision: str, uid: str | None, commit: str | None) -> Download | None:
+    if spec.model.cache is None or spec.model.scheme != "hf":
+        return None
+    return Download(
+        repository=spec.model.location,
+        revision=commit or spec.model.revision or "main",
+        # A deployment that is made anew has the same revision names, and must not inherit their commits.
+        name=f"{revision}-{digest(uid)}",
+        with_weights=spec.engine.load_format != "Dummy",
+    )
+
+
+def claim_name(deployment: str, cache: ModelCache) -> str:
+    return cache.claim_name or f"{deployment}-models"
+
+
+def cache_claim(owner: Owner, cache: ModelCache) -> Manifest:
+    """One that is retained has no owner, so its label is what a later namesake knows it by."""
+    name = claim_name(owner.name, cache)
+    claim = owner.child("v1", "PersistentVolumeClaim", name, {CACHE_LABEL: owner.name})
+    if cache.reclaim_policy != "Delete":
+        claim["metadata"].pop("ownerReferences", None)
+    spec = {
+        "accessModes": [cache.access_mode or "ReadWriteOnce"],
+        "storageClassName": cache.storage_class_name,
+        "resources": {"requests": {"storage": str(cache.size)}},
+    }
+    return claim | {"spec": without_empty(spec)}
+
+
+def keep_together(template: Manifest, deployment: str, cache: ModelCache) -> None:
+    """The scheduler would put a pod on a second node, where such a volume then never attaches."""
+    if (cache.access_mode or (cache.size and "ReadWriteOnce")) != "ReadWriteOnce":
+        return
+    label = {CACHE_LABEL: digest(claim_name(deployment, cache))}
+    template["metadata"]["labels"] = template["metadata"].get("labels", {}) | label
+    near = template["spec"].setdefault("affinity", {}).setdefault("podAffinity", {})
+    near.setdefault("requiredDuringSchedulingIgnoredDuringExecution", []).append(
+        {"labelSelector": {"matchLabels": label}, "topologyKey": "kubernetes.io/hostname"}
+    )
