@@ -17,8 +17,9 @@ from hostler_api.spec.autoscaling import Autoscaling
 from hostler_api.spec.kv_cache import KVCacheSpec
 from hostler_api.spec.model import ModelSpec
 from hostler_api.spec.pod import PodSettings
-from hostler_api.spec.resources import Resources
+from hostler_api.spec.resources import GPU_PREFIX, Resources
 from hostler_api.spec.rollout import QualificationSpec, Remediation, RolloutSettings
+from hostler_api.spec.vllm import IS_VLLM, RUNTIME_RULES, VLLMSettings
 from hostler_api.status import DeploymentStatus
 
 GROUP = "hostler.dev"
@@ -60,6 +61,10 @@ class DeploymentSpec(RuledSchema):
     """Lets the operator choose the number of replicas. Default: off, so an HPA or KEDA may set replicas."""
     resources: Resources = Resources()
     """What each pod asks of its node."""
+    runtime: Literal["Hostler", "VLLM"] = "Hostler"
+    """The engine that the pods run. Default: Hostler's own. VLLM needs pod.image."""
+    vllm: VLLMSettings = VLLMSettings()
+    """Settings that only runtime VLLM has."""
     engine: EngineSettings = EngineSettings()
     """How the engine runs the model."""
     kv_cache: KVCacheSpec = KVCacheSpec()
@@ -99,6 +104,14 @@ class DeploymentSpec(RuledSchema):
             f"self.kvCache.blocks * self.kvCache.?blockSize.orValue({KVCacheSpec().block_size})",
             _one_sequence_fits,
         ),
+        Rule(
+            "resources.limits",
+            "must ask for one NVIDIA device at most, since Hostler's engine runs a replica on one",
+            f"{IS_VLLM} || !self.?resources.limits.hasValue() || self.resources.limits.all(name, "
+            f"!name.startsWith('{GPU_PREFIX}') || string(self.resources.limits[name]) in ['0', '1'])",
+            lambda spec: spec.runtime == "VLLM" or spec.resources.gpu_count <= 1,
+        ),
+        *RUNTIME_RULES,
     )
 
 

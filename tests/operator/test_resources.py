@@ -136,7 +136,12 @@ def test_every_pod_field_reaches_the_pod_from_the_spec_and_from_the_chart(field)
 
 
 @pytest.mark.parametrize(
-    "field", sorted({field.alias for field in DeploymentSpec.model_fields.values()} - UNHASHED_FIELDS)
+    "field",
+    sorted(
+        {field.alias for field in DeploymentSpec.model_fields.values()}
+        - UNHASHED_FIELDS
+        - {"runtime", "vllm"}
+    ),
 )
 def test_every_hashed_field_changes_the_revision_and_what_its_pods_run(field):
     plain, changed = (
@@ -182,7 +187,7 @@ def test_the_spec_is_laid_over_the_charts_defaults():
                 "qualification": {"enabled": False},
             },
         ),
-        ({}, {"engine": {}, "pod": {"env": []}}),
+        ({}, {"runtime": "Hostler", "engine": {}, "pod": {"env": []}}),
         (
             {"resources": {"limits": {"memory": "2Gi", "cpu": 1}}},
             {"resources": {"limits": {"cpu": "1000m", "memory": "2048Mi"}}},

@@ -37,6 +37,7 @@ def _memory(limit):
 
 
 _KEY = {"name": "keys", "key": "key"}
+VLLM = {"runtime": "VLLM", "pod": {"image": "vllm:1"}}
 _ON_A_CLAIM = {"source": "pvc://models/a"}
 
 # The field that the refusal must name, and a manifest with that fault alone.
@@ -101,6 +102,15 @@ BAD_MANIFESTS = [
         manifest(kvCache={"nvme": {"size": "1Gi", "path": "/mnt", "storageClassName": "fast"}}),
     ),
     ("spec.restartPolicy.window", manifest(restartPolicy={"window": "30 minutes"})),
+    ("spec.pod.image", manifest(runtime="VLLM")),
+    ("spec.vllm", manifest(vllm={"args": ["--enforce-eager"]})),
+    ("spec.vllm.args", manifest(**VLLM, vllm={"args": ["--api_key=secret"]})),
+    ("spec.vllm.args", manifest(**VLLM, vllm={"args": ["--port", "1"]})),
+    ("spec.vllm.lmcacheArgs", manifest(**VLLM, vllm={"lmcacheArgs": ["--chunk-size=512"]})),
+    ("spec.engine.kernels", manifest(**VLLM, engine={"kernels": {"disable": ["a"]}})),
+    ("spec.kvCache.restore", manifest(**VLLM, kvCache={"restore": "Auto"})),
+    ("spec.server.maxQueue", manifest(**VLLM, server={"maxQueue": 1})),
+    ("spec.server.toolSyntax", manifest(**VLLM, server={"toolSyntax": "Auto"})),
     ("spec.auth.secretRef", manifest(auth={})),
     ("spec.pod.runAsUser", manifest(pod={"runAsUser": 0})),
     ("spec.pod.labels", manifest(pod={"labels": {"hostler.dev/serving": "true"}})),
@@ -119,6 +129,7 @@ BAD_MANIFESTS = [
 GOOD_MANIFESTS = [
     manifest("a" * 40),
     manifest(replicas=0, engine=None),
+    manifest(**VLLM, resources={"limits": {"nvidia.com/gpu": 4}}, vllm={"args": ["--model-impl=vllm"]}),
     manifest(autoscaling={"minReplicas": 2, "maxReplicas": 2}),
     manifest(model={"source": "pvc://models"}),
     manifest(model={"cache": {"claimName": "a", "accessMode": "ReadWriteOnce"}}),

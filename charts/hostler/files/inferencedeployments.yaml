@@ -83,6 +83,31 @@ spec:
             - fieldPath: .kvCache.blocks
               message: 'must hold one sequence: blocks x blockSize is less than engine.maxModelLen'
               rule: '!self.?kvCache.blocks.hasValue() || self.?engine.maxModelLen.orValue(0) <= self.kvCache.blocks * self.kvCache.?blockSize.orValue(64)'
+            - fieldPath: .resources.limits
+              message: must ask for one NVIDIA device at most, since Hostler's engine runs a replica on one
+              rule: self.?runtime.orValue('') == 'VLLM' || !self.?resources.limits.hasValue() || self.resources.limits.all(name,
+                !name.startsWith('nvidia.com/') || string(self.resources.limits[name]) in ['0', '1'])
+            - fieldPath: .vllm
+              message: applies only to runtime VLLM
+              rule: '!has(self.vllm) || self.?runtime.orValue('''') == ''VLLM'''
+            - fieldPath: .pod.image
+              message: must name an image of vLLM, since the chart's is Hostler's engine
+              rule: '!(self.?runtime.orValue('''') == ''VLLM'') || self.?pod.image.hasValue()'
+            - fieldPath: .server.toolSyntax
+              message: cannot be Auto under runtime VLLM; name the syntax, or leave it out to serve no tools
+              rule: '!(self.?runtime.orValue('''') == ''VLLM'') || self.?server.toolSyntax.orValue('''') != ''Auto'''
+            - fieldPath: .vllm.lmcacheArgs
+              message: needs kvCache.dram or kvCache.nvme, without which LMCache does not run
+              rule: size(self.?vllm.lmcacheArgs.orValue([])) == 0 || self.?kvCache.dram.hasValue() || self.?kvCache.nvme.hasValue()
+            - fieldPath: .engine.kernels
+              message: cannot be honoured by runtime VLLM; leave it out, and use vllm.args for vLLM's own
+              rule: '!(self.?runtime.orValue('''') == ''VLLM'') || !self.?engine.kernels.hasValue()'
+            - fieldPath: .kvCache.restore
+              message: cannot be honoured by runtime VLLM; leave it out, and use vllm.args for vLLM's own
+              rule: '!(self.?runtime.orValue('''') == ''VLLM'') || !self.?kvCache.restore.hasValue()'
+            - fieldPath: .server.maxQueue
+              message: cannot be honoured by runtime VLLM; leave it out, and use vllm.args for vLLM's own
+              rule: '!(self.?runtime.orValue('''') == ''VLLM'') || !self.?server.maxQueue.hasValue()'
             properties:
               model:
                 description: Where the model comes from and what it is called.
@@ -258,10 +283,10 @@ spec:
                   rule: '!has(self.requests) || self.requests.all(name, !name.startsWith(''nvidia.com/'') || (has(self.limits)
                     && name in self.limits))'
                 - fieldPath: .limits
-                  message: must ask for one NVIDIA device at most, since a replica runs on one
-                  rule: '!has(self.limits) || self.limits.all(name, !name.startsWith(''nvidia.com/'') || string(self.limits[name])
-                    in [''0'', ''1'']) && self.limits.filter(name, name.startsWith(''nvidia.com/'') && string(self.limits[name])
-                    == ''1'').size() <= 1'
+                  message: must ask for a whole number of NVIDIA devices, of one kind
+                  rule: '!has(self.limits) || self.limits.all(name, !name.startsWith(''nvidia.com/'') || string(self.limits[name]).matches(''^(0|[1-9][0-9]?)$''))
+                    && self.limits.filter(name, name.startsWith(''nvidia.com/'') && string(self.limits[name]) != ''0'').size()
+                    <= 1'
                 - fieldPath: .limits.memory
                   message: must be at least 1Mi
                   rule: '!self.?limits.memory.hasValue() || !quantity(string(self.limits[''memory''])).isLessThan(quantity(''1Mi''))'
@@ -293,6 +318,37 @@ spec:
                     description: 'What the scheduler sets aside for a pod. Default: the limits.'
                     maxProperties: 8
                     type: object
+              runtime:
+                description: 'The engine that the pods run. Default: Hostler''s own. VLLM needs pod.image.'
+                enum:
+                - Hostler
+                - VLLM
+                type: string
+              vllm:
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .args
+                  message: must not set the address, the key, the model or its names; use auth and model for those
+                  rule: '!has(self.args) || self.args.all(word, !word.matches(''^--(host|port|uds|api[-_]key|model|served[-_]model[-_]name|root[-_]path)(=|$)''))'
+                - fieldPath: .lmcacheArgs
+                  message: must not set LMCache's addresses
+                  rule: '!has(self.lmcacheArgs) || self.lmcacheArgs.all(word, !word.matches(''^--(host|port|http-host|http-port)(=|$)''))'
+                description: Settings that only runtime VLLM has.
+                properties:
+                  args:
+                    description: More arguments for `vllm serve`, one word each. They come last, and no shell sees them.
+                    items:
+                      maxLength: 4096
+                      type: string
+                    maxItems: 256
+                    type: array
+                  lmcacheArgs:
+                    description: More arguments for `lmcache server`, which runs when kvCache has a tier.
+                    items:
+                      maxLength: 4096
+                      type: string
+                    maxItems: 256
+                    type: array
               engine:
                 description: How the engine runs the model.
                 type: object

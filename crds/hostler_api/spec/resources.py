@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """`spec.resources`: what each pod asks of its node."""
 
+import re
 from typing import ClassVar
 
 from pydantic import Field
@@ -9,7 +10,8 @@ from hostler_api.quantity import Quantity, to_number
 from hostler_api.rules import Rule, RuledSchema
 
 GPU = "nvidia.com/gpu"
-_GPU_PREFIX = "nvidia.com/"  # MIG slices and shared GPUs have names of their own.
+GPU_PREFIX = "nvidia.com/"  # MIG slices and shared GPUs have names of their own.
+_COUNT = "^(0|[1-9][0-9]?)$"
 _STANDARD = ["cpu", "memory", "ephemeral-storage"]
 _MEMORY_LIMIT = "self.limits['memory']"
 
@@ -25,10 +27,10 @@ def _known_names(field: str) -> Rule:
         f"may name only {', '.join(_STANDARD)}, hugepages, NVIDIA GPUs and devices that are no GPU",
         f"!has(self.{field}) || self.{field}.all(name, name in {_STANDARD} || "
         "name.startsWith('hugepages-') || "
-        f"name.startsWith('{_GPU_PREFIX}') || name.contains('/') && !name.contains('gpu'))",
+        f"name.startsWith('{GPU_PREFIX}') || name.contains('/') && !name.contains('gpu'))",
         lambda resources: all(
             name in _STANDARD
-            or name.startswith(("hugepages-", _GPU_PREFIX))
+            or name.startswith(("hugepages-", GPU_PREFIX))
             or ("/" in name and "gpu" not in name)
             for name in getattr(resources, field)
         ),
@@ -57,20 +59,23 @@ class Resources(RuledSchema):
         Rule(
             "limits",
             "must name the GPU that requests names",
-            f"!has(self.requests) || self.requests.all(name, !name.startsWith('{_GPU_PREFIX}') || "
+            f"!has(self.requests) || self.requests.all(name, !name.startsWith('{GPU_PREFIX}') || "
             "(has(self.limits) && name in self.limits))",
             lambda resources: all(
-                name in resources.limits for name in resources.requests if name.startswith(_GPU_PREFIX)
+                name in resources.limits for name in resources.requests if name.startswith(GPU_PREFIX)
             ),
         ),
         Rule(
             "limits",
-            "must ask for one NVIDIA device at most, since a replica runs on one",
-            f"!has(self.limits) || self.limits.all(name, !name.startsWith('{_GPU_PREFIX}') || "
-            "string(self.limits[name]) in ['0', '1']) && "
-            f"self.limits.filter(name, name.startsWith('{_GPU_PREFIX}') && "
-            "string(self.limits[name]) == '1').size() <= 1",
-            lambda resources: [str(count) for count in resources.gpus if str(count) != "0"] in ([], ["1"]),
+            "must ask for a whole number of NVIDIA devices, of one kind",
+            f"!has(self.limits) || self.limits.all(name, !name.startsWith('{GPU_PREFIX}') || "
+            f"string(self.limits[name]).matches('{_COUNT}')) && "
+            f"self.limits.filter(name, name.startsWith('{GPU_PREFIX}') && "
+            "string(self.limits[name]) != '0').size() <= 1",
+            lambda resources: (
+                all(re.fullmatch(_COUNT, str(count)) for count in resources.gpus)
+                and sum(str(count) != "0" for count in resources.gpus) <= 1
+            ),
         ),
         Rule(
             "limits.memory",
@@ -84,7 +89,11 @@ class Resources(RuledSchema):
 
     @property
     def gpus(self) -> list[int | str]:
-        return [count for name, count in self.limits.items() if name.startswith(_GPU_PREFIX)]
+        return [count for name, count in self.limits.items() if name.startswith(GPU_PREFIX)]
+
+    @property
+    def gpu_count(self) -> int:
+        return sum(map(int, self.gpus))
 
     @property
     def has_gpu(self) -> bool:

@@ -32,7 +32,7 @@ async def refusal(
 ) -> HostlerError | None:
     """None if it may fit, and also if the model or the device's memory is unknown."""
     hub = trusted_hub(spec.model, chart_mirror)
-    if hub is None or commit is None:
+    if hub is None or commit is None or spec.runtime != "Hostler":
         return None
     facts = await _read(hub, spec.model.location, commit, config.engine.load_format != "Dummy")
     if facts is None:

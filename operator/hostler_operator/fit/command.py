@@ -38,6 +38,10 @@ def plan(
 
 def _plan_one(deployment: InferenceDeployment, gpu_bytes: int | None, model_dir: Path | None) -> bool:
     name, spec = deployment.metadata.name, deployment.spec
+    if spec.runtime != "Hostler":
+        raise HostlerError(
+            Reason.INVALID_CONFIG, f"{name} runs vLLM, whose memory hostler plan cannot predict."
+        )
     hardware = Hardware(gpu_bytes, is_gpu=True) if gpu_bytes else hardware_of(spec, None)
     if hardware is None:
         asks = (

@@ -46,6 +46,11 @@ def deployment_of(model: str) -> InferenceDeployment:
 
 def plan_launch(deployment: InferenceDeployment, environment: Mapping[str, str]) -> Launch:
     name, spec = deployment.metadata.name, deployment.spec
+    if spec.runtime != "Hostler":
+        message = (
+            "spec.runtime: hostler serve runs only Hostler's engine. Start vLLM, and use hostler verify."
+        )
+        raise HostlerError(Reason.INVALID_CONFIG, message)
     if spec.model.scheme == "pvc":
         message = "spec.model.source: a claim exists only on a cluster. Use file:// or hf:// here."
         raise HostlerError(Reason.INVALID_CONFIG, message)

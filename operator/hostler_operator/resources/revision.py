@@ -21,6 +21,7 @@ from hostler_operator.resources.metadata import RESTART_ANNOTATION, REVISION_LAB
 from hostler_operator.resources.model_cache import Download, download_for
 from hostler_operator.resources.pod_settings import merge_settings
 from hostler_operator.resources.pod_template import drain_seconds, pod_template
+from hostler_operator.vllm.pod import run_vllm, supervisor_files
 
 RECORD_KEY = "revision.json"
 UNHASHED_FIELDS = {"replicas", "autoscaling", "rollout", "qualification", "remediation", "paused"}
@@ -36,6 +37,8 @@ class Revision(Report):
     pod_template: Manifest
     engine_config: dict[str, Any]
     lent_volumes: list[volumes.LentVolume]
+    files: dict[str, str] | None = None
+    """More files for its ConfigMap."""
     cache: ModelCache | None = None
     download: Download | None = None
     remedies: list[Remedy] | None = None
@@ -63,15 +66,18 @@ def make_revision(deployment: InferenceDeployment, defaults: Defaults, commit: s
         api_keys_file=str(volumes.API_KEYS_FILE) if spec.auth else None,
         drain_seconds=drain_seconds(pod),
     )
+    config = engine_config(deployment.metadata.name, spec, surroundings)
+    template = pod_template(deployment.metadata.name, spec, pod, spec.model.mirror or defaults.mirror, name)
+    if spec.runtime == "VLLM":
+        run_vllm(template, config_map=name)
     return Revision(
         name=name,
         spec=_hashed_fields(spec),
         image=str(pod.image),
         model_commit=commit,
-        pod_template=pod_template(
-            deployment.metadata.name, spec, pod, spec.model.mirror or defaults.mirror, config_map=name
-        ),
-        engine_config=json.loads(engine_config(deployment.metadata.name, spec, surroundings).to_json()),
+        pod_template=template,
+        engine_config=json.loads(config.to_json()),
+        files=supervisor_files(name, spec, config) if spec.runtime == "VLLM" else None,
         lent_volumes=volumes.lent_volumes(spec),
         cache=spec.model.cache,
         download=download,
@@ -95,6 +101,7 @@ def read_revision(stored: Manifest) -> Revision:
 def config_map(owner: Owner, revision: Revision) -> Manifest:
     """It also holds a copy of the record, so that either of the two objects can restore the other."""
     data = {
+        **(revision.files or {}),
         volumes.CONFIG_FILE.name: json.dumps(revision.engine_config, sort_keys=True),
         RECORD_KEY: json.dumps(revision.model_dump(exclude_none=True), sort_keys=True),
     }
@@ -104,4 +111,6 @@ def config_map(owner: Owner, revision: Revision) -> Manifest:
 def _hashed_fields(spec: DeploymentSpec) -> dict[str, Any]:
     fields = spec.model_dump(exclude=UNHASHED_FIELDS, exclude_unset=True)
     (fields["model"].get("cache") or {}).pop("reclaimPolicy", None)
+    if fields.get("runtime") == "Hostler":  # Spelling the default out restarts nothing.
+        del fields["runtime"]
     return fields

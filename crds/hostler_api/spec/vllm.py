@@ -1,0 +1,102 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`spec.vllm`, and which other fields `runtime: VLLM` can honour."""
+
+import re
+from functools import partial
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+from pydantic.alias_generators import to_camel
+
+from hostler_api.engine_settings import EngineSettings
+from hostler_api.rules import Rule, RuledSchema
+from hostler_api.schema import Schema
+from hostler_api.server_settings import ServerSettings
+from hostler_api.spec.kv_cache import KVCacheSpec
+
+Arguments = Annotated[list[Annotated[str, Field(max_length=4096)]], Field(max_length=256)]
+
+IS_VLLM = "self.?runtime.orValue('') == 'VLLM'"
+_OWN_OPTIONS = "^--(host|port|uds|api[-_]key|model|served[-_]model[-_]name|root[-_]path)(=|$)"
+_OWN_LMCACHE_OPTIONS = "^--(host|port|http-host|http-port)(=|$)"
+# Any other field of these groups is refused, so one that the engine gains is never passed over in silence.
+_HONOURED: dict[str, tuple[type[Schema], set[str]]] = {
+    "engine": (
+        EngineSettings,
+        {"dtype", "load_format", "max_model_len", "max_sequences", "max_batch_tokens"},
+    ),
+    "kv_cache": (KVCacheSpec, {"dtype", "block_size", "blocks", "dram", "nvme"}),
+    "server": (ServerSettings, {"tool_syntax", "reasoning_effort", "drain_delay"}),
+}
+
+
+def _keeps_out(field: str, attribute: str, pattern: str, message: str) -> Rule:
+    return Rule(
+        field,
+        message,
+        f"!has(self.{field}) || self.{field}.all(word, !word.matches('{pattern}'))",
+        lambda settings: not any(re.match(pattern, word) for word in getattr(settings, attribute)),
+    )
+
+
+class VLLMSettings(RuledSchema):
+    args: Arguments = Field(default=[])
+    """More arguments for `vllm serve`, one word each. They come last, and no shell sees them."""
+    lmcache_args: Arguments = Field(default=[])
+    """More arguments for `lmcache server`, which runs when kvCache has a tier."""
+
+    rules: ClassVar = (
+        _keeps_out(
+            "args",
+            "args",
+            _OWN_OPTIONS,
+            "must not set the address, the key, the model or its names; use auth and model for those",
+        ),
+        _keeps_out("lmcacheArgs", "lmcache_args", _OWN_LMCACHE_OPTIONS, "must not set LMCache's addresses"),
+    )
+
+
+def _is_left_out(group: str, field: str, spec: Any) -> bool:
+    return spec.runtime != "VLLM" or field not in getattr(spec, group).model_fields_set
+
+
+def _refusals() -> list[Rule]:
+    rules = []
+    for group, (settings, honoured) in _HONOURED.items():
+        for field, info in settings.model_fields.items():
+            if field not in honoured:
+                path = f"{to_camel(group)}.{info.alias}"
+                message = "cannot be honoured by runtime VLLM; leave it out, and use vllm.args for vLLM's own"
+                cel = f"!({IS_VLLM}) || !self.?{path}.hasValue()"
+                rules.append(Rule(path, message, cel, partial(_is_left_out, group, field)))
+    return rules
+
+
+RUNTIME_RULES = (
+    Rule(
+        "vllm",
+        "applies only to runtime VLLM",
+        f"!has(self.vllm) || {IS_VLLM}",
+        lambda spec: "vllm" not in spec.model_fields_set or spec.runtime == "VLLM",
+    ),
+    Rule(
+        "pod.image",
+        "must name an image of vLLM, since the chart's is Hostler's engine",
+        f"!({IS_VLLM}) || self.?pod.image.hasValue()",
+        lambda spec: spec.runtime != "VLLM" or spec.pod.image is not None,
+    ),
+    Rule(
+        "server.toolSyntax",
+        "cannot be Auto under runtime VLLM; name the syntax, or leave it out to serve no tools",
+        f"!({IS_VLLM}) || self.?server.toolSyntax.orValue('') != 'Auto'",
+        lambda spec: _is_left_out("server", "tool_syntax", spec) or spec.server.tool_syntax != "Auto",
+    ),
+    Rule(
+        "vllm.lmcacheArgs",
+        "needs kvCache.dram or kvCache.nvme, without which LMCache does not run",
+        "size(self.?vllm.lmcacheArgs.orValue([])) == 0 || "
+        "self.?kvCache.dram.hasValue() || self.?kvCache.nvme.hasValue()",
+        lambda spec: not spec.vllm.lmcache_args or spec.kv_cache.dram_bytes > 0,
+    ),
+    *_refusals(),
+)

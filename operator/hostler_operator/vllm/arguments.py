@@ -1,0 +1,75 @@
+# SPDX-License-Identifier: Apache-2.0
+"""From a spec to the command lines of vLLM and LMCache."""
+
+import json
+
+from hostler_api.deployment import DeploymentSpec
+from hostler_api.engine_config import EngineConfig
+
+LMCACHE_PORT = 5555
+LMCACHE_HTTP_PORT = 8089
+GUARD = "hostler_vllm.guard.Guard"
+_PARSERS = {  # For tool calls, and for thinking.
+    "Hermes": ("hermes", None),
+    "Qwen": ("qwen3_coder", "qwen3"),
+    "GLM": ("glm47", "glm45"),
+    "DeepSeek": ("deepseek_v4", "deepseek_v4"),
+}
+
+
+def vllm_arguments(spec: DeploymentSpec, config: EngineConfig, port: int) -> list[str]:
+    """Those after `vllm serve`. What the spec leaves unset is left to vLLM."""
+    engine, cache = (group.model_dump(exclude_unset=True) for group in (spec.engine, spec.kv_cache))
+    tool_parser, reasoning_parser = _PARSERS.get(spec.server.tool_syntax, (None, None))
+    effort, gpus = spec.server.reasoning_effort, spec.resources.gpu_count
+    thinking = (
+        {"enable_thinking": False, "thinking": False} if effort == "none" else {"reasoning_effort": effort}
+    )
+    connector = {
+        "kv_connector": "LMCacheMPConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": LMCACHE_PORT},
+    }
+    options = {
+        "port": port,
+        "middleware": GUARD,
+        "revision": config.model.revision,
+        "tensor-parallel-size": gpus if gpus > 1 else None,
+        "dtype": engine.get("dtype"),
+        "load-format": engine.get("loadFormat", "").lower(),
+        "max-model-len": engine.get("maxModelLen"),
+        "max-num-seqs": engine.get("maxSequences"),
+        "max-num-batched-tokens": engine.get("maxBatchTokens"),
+        "kv-cache-dtype": cache.get("dtype"),
+        "block-size": cache.get("blockSize"),
+        "num-gpu-blocks-override": cache.get("blocks"),
+        "tool-call-parser": tool_parser,
+        "reasoning-parser": reasoning_parser,
+        "default-chat-template-kwargs": effort and json.dumps(thinking),
+        "kv-transfer-config": spec.kv_cache.dram_bytes and json.dumps(connector),
+    }
+    if "blocks" in cache:  # A number of blocks means nothing without their size.
+        options["block-size"] = spec.kv_cache.block_size
+    return [
+        config.model.source.partition("://")[2],
+        *("--served-model-name", *config.model.names),
+        *(f"--{name}={value}" for name, value in options.items() if value),
+        *(["--enable-auto-tool-choice"] if tool_parser else []),
+        *("--enable-prompt-tokens-details", "--disable-uvicorn-access-log"),
+        *spec.vllm.args,
+    ]
+
+
+def lmcache_arguments(spec: DeploymentSpec) -> list[str] | None:
+    """Those after `lmcache server`. The supervisor adds the disk tier, once it knows what the disk holds."""
+    if not (size := spec.kv_cache.dram_bytes / 2**30):
+        return None
+    return [
+        *("--host=127.0.0.1", f"--port={LMCACHE_PORT}"),
+        *("--http-host=127.0.0.1", f"--http-port={LMCACHE_HTTP_PORT}"),
+        f"--l1-size-gb={size:g}",
+        "--no-l1-use-lazy" if size < 1 else f"--l1-init-size-gb={min(20, int(size))}",
+        f"--max-gpu-workers={max(1, spec.resources.gpu_count)}",
+        *("--eviction-policy=LRU", "--l2-prefetch-policy=retain"),
+        *spec.vllm.lmcache_args,
+    ]

@@ -1,0 +1,110 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The real supervisor and guard, around a stand-in for vLLM."""
+
+import contextlib
+import json
+import os
+
+import httpx
+import pytest
+
+from hostler_api.metrics import Metric
+from hostler_api.reasons import Reason
+from hostler_operator.health.history import parse_metrics
+from hostler_operator.vllm.hostler_vllm.child import CAUSES
+from hostler_operator.vllm.hostler_vllm.disk import disk_adapter
+from tests.support.cluster import eventually
+from tests.support.vllm_pod import KEY, vllm_pod
+
+pytestmark = pytest.mark.slow
+AT_ONCE = {"drainDelay": "0s"}
+
+
+def await_ready(http):
+    eventually(lambda: http.get("/ready").is_success, seconds=120)
+
+
+def complete(http, prompt="a", tokens=1):
+    with contextlib.suppress(httpx.TransportError):
+        return http.post("/v1/completions", json={"prompt": prompt, "max_tokens": tokens}).text
+
+
+def restarts(http):
+    values = parse_metrics(http.get("/metrics").text)
+    return {cause: count for (metric, cause), count in values.items() if metric is Metric.RESTARTS and count}
+
+
+def last_words(process, folder):
+    assert process.wait(60) == 1
+    return json.loads((folder / "end").read_text())
+
+
+def test_every_route_needs_a_key_keys_rotate_and_arguments_stay_text(tmp_path):
+    words = ["--chat-template", "$(HOME) `id`; 'a b'"]
+    with vllm_pod(tmp_path, server=AT_ONCE, vllm={"args": words}) as (_, http):
+        await_ready(http)
+        assert http.get("/arguments").json()[-3:-1] == words
+        (tmp_path / "keys").write_text("second\r\n\n")
+        assert [http.get(path).status_code for path in ("/arguments", "/absent", "/health")] == [
+            401,
+            401,
+            200,
+        ]
+        assert http.get("/arguments", headers={"x-api-key": "second"}).is_success
+        (tmp_path / "keys").unlink()
+        assert http.get("/arguments", headers={"x-api-key": KEY}).status_code == 401
+
+
+def test_it_restarts_within_the_policy_and_then_gives_up_with_the_cause(tmp_path):
+    policy = {"maxRestarts": 2, "backoff": "0s", "hangTimeout": "2s"}
+    with vllm_pod(tmp_path, server=AT_ONCE, restartPolicy=policy) as (process, http):
+        await_ready(http)
+        assert complete(http, tokens=35) == "." * 35  # Slow is not hung.
+        complete(http, "hang")
+        eventually(lambda: restarts(http) == {"hang": 1}, seconds=60)
+        assert complete(http, tokens=15) == "." * 15
+        complete(http, "die torch.OutOfMemoryError: CUDA out of memory.")
+        eventually(lambda: restarts(http) == {"hang": 1, "oom": 1}, seconds=60)
+        assert complete(http, tokens=15) == "." * 15
+        complete(http, "die KeyError: 'https://user:secret@host/a'")
+        report = last_words(process, tmp_path)
+    assert report["reason"] == "EngineCrashed"
+    assert report["message"] == "vLLM exited with status 1: die KeyError: 'https://host/a'"
+
+
+def test_sigterm_lets_a_stream_finish(tmp_path):
+    with vllm_pod(tmp_path, server=AT_ONCE) as (process, http):
+        await_ready(http)
+        assert complete(http, tokens=10) == "." * 10
+        with http.stream("POST", "/v1/completions", json={"prompt": "a", "max_tokens": 40}) as stream:
+            process.terminate()
+            eventually(lambda: http.get("/ready").json()["status"] == "Draining", seconds=3)
+            assert http.get("/arguments").headers["connection"] == "close"
+            assert stream.read() == b"." * 40
+        assert process.wait(30) == 0
+
+
+def test_a_failed_start_is_not_repeated_and_names_its_first_cause(tmp_path):
+    words = "ValueError: No available memory for the cache blocks."
+    with vllm_pod(tmp_path, vllm={"args": [f"--die-saying={words}"]}) as (process, _):
+        report = last_words(process, tmp_path)
+    assert (report["reason"], report["message"]) == ("InsufficientMemory", f"vLLM: {words}")
+    assert {reason for reason, _ in CAUSES} <= set(Reason)
+
+
+def test_the_real_lmcache_starts_on_the_rendered_settings(tmp_path):
+    tiers = {"dram": {"size": "128Mi"}, "nvme": {"size": "1Gi"}}
+    with vllm_pod(tmp_path, server=AT_ONCE, kvCache=tiers) as (process, http):
+        eventually(lambda: process.poll() is not None or http.get("/ready").is_success)
+        assert any("LMCacheMPConnector" in word for word in http.get("/arguments").json())
+        assert (tmp_path / "nvme/lmcache/revision").is_dir()
+
+
+def test_old_files_count_against_the_disk_tier_and_another_revisions_go(tmp_path):
+    for age, name in enumerate(["ours/cut.tmp", "ours/new.data", "ours/old.data", "other/any.data"]):
+        (path := tmp_path / name).parent.mkdir(exist_ok=True)
+        path.write_bytes(bytes(400))
+        os.utime(path, (0, 100 - age))
+    adapter = json.loads(disk_adapter(tmp_path / "ours", 1000).partition("=")[2])
+    assert [path.name for path in tmp_path.rglob("*.*")] == ["new.data"]
+    assert adapter["max_capacity_gb"] * 2**30 == 600
