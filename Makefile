@@ -8,7 +8,7 @@ INSTALLED := .venv/.installed
 # For the targets that use the Python at hand, where the project need not be installed.
 FROM_SOURCE := PYTHONPATH="$(CURDIR)/crds:$(CURDIR)/engine:$(CURDIR)/kernels:$(CURDIR)/operator$${PYTHONPATH:+:$$PYTHONPATH}"
 
-.PHONY: help demo test test-local test-cluster check lint soak test-gpu bench
+.PHONY: help demo test test-local test-cluster check lint soak bench-fleet bench-routing test-vllm test-vllm-gpu test-gpu bench
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1	\2/p' Makefile | expand -t 16
@@ -34,6 +34,18 @@ lint: $(INSTALLED) ## Run the linters
 
 soak: $(INSTALLED) ## Qualify one model twenty times on the test cluster
 	.venv/bin/pytest -s tests/cluster/soak_qualification.py
+
+bench-fleet: $(INSTALLED) ## Measure the operator with 50 and 500 deployments, against a real API server
+	.venv/bin/pytest -s tests/scale/bench_fleet.py
+
+bench-routing: $(INSTALLED) ## Measure the prefix hit rate on three replicas, with routers and without
+	.venv/bin/pytest -s tests/cluster/bench_routing.py
+
+test-vllm: $(INSTALLED) ## Check the rendered arguments against vLLM's parser; downloads 300 MB
+	hack/check-vllm
+
+test-vllm-gpu: ## Start real vLLM from rendered arguments, on a GPU, in the Python at hand
+	$(FROM_SOURCE) $(PYTHON) -m pytest -m gpu tests/vllm/check_on_gpu.py
 
 test-gpu: ## Run the GPU tests in the Python at hand; FILTER is a pytest -k expression
 	$(FROM_SOURCE) $(PYTHON) -m pytest -rP --show-capture=stdout -m gpu -k "$$FILTER" tests/gpu tests/kernels

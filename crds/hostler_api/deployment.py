@@ -19,6 +19,7 @@ from hostler_api.spec.model import ModelSpec
 from hostler_api.spec.pod import PodSettings
 from hostler_api.spec.resources import GPU_PREFIX, Resources
 from hostler_api.spec.rollout import QualificationSpec, Remediation, RolloutSettings
+from hostler_api.spec.routing import Routing
 from hostler_api.spec.vllm import IS_VLLM, RUNTIME_RULES, VLLMSettings
 from hostler_api.status import DeploymentStatus
 
@@ -59,6 +60,8 @@ class DeploymentSpec(RuledSchema):
     """How many copies of the model serve. With autoscaling, how many it begins with."""
     autoscaling: Autoscaling | None = None
     """Lets the operator choose the number of replicas. Default: off, so an HPA or KEDA may set replicas."""
+    routing: Routing = Routing()
+    """How requests find a replica. A change restarts none."""
     resources: Resources = Resources()
     """What each pod asks of its node."""
     runtime: Literal["Hostler", "VLLM"] = "Hostler"

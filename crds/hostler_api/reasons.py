@@ -33,6 +33,7 @@ class Reason(StrEnum):
     QUALIFICATION_FAILED = "QualificationFailed"
     QUALIFICATION_STALLED = "QualificationStalled"
     CANARY_FAILED = "CanaryFailed"
+    ROUTING_FAILED = "RoutingFailed"
     NAME_CONFLICT = "NameConflict"
     RECONCILE_FAILED = "ReconcileFailed"
 

@@ -92,6 +92,13 @@ class DownloadProgress(Report):
     """Its size, or 0 while that is not known."""
 
 
+class RoutingStatus(Report):
+    ready_routers: int | None = None
+    """Routers that take traffic. With none, the Service leads straight to the replicas."""
+    gateway: str | None = None
+    """Accepted, Pending, or the Gateway's reason for refusing the HTTPRoute."""
+
+
 class DeploymentStatus(Report):
     """What the operator last saw."""
 
@@ -139,6 +146,8 @@ class DeploymentStatus(Report):
     """The commit of an hf:// source to which that revision is pinned."""
     download: DownloadProgress | None = None
     """How far the download into model.cache has come, while it runs."""
+    routing: RoutingStatus | None = None
+    """How the routers and the HTTPRoute stand, where the spec asks for them."""
     conditions: list[Condition] = Field(
         default=[],
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},

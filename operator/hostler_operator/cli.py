@@ -18,6 +18,7 @@ from hostler_operator.fit.command import plan
 from hostler_operator.local.command import serve
 from hostler_operator.manifests import read_defaults, read_deployments
 from hostler_operator.qualify.commands import compare, verify
+from hostler_operator.router.command import route
 
 app = typer.Typer(
     help="Serves large language models, on Kubernetes or on this machine.",
@@ -74,6 +75,7 @@ for command in (operator, plan, verify, compare, status, control.promote, contro
     app.command()(command)
 # What the pods that the operator makes run.
 app.command(hidden=True)(download)
+app.command(hidden=True)(route)
 
 
 def main() -> None:

@@ -77,7 +77,8 @@ def test_the_defaults_reach_the_operator_as_written():
     }
     objects = render(defaults={"pod": pod}, monitoring={"scrape": "None", "dashboards": {"enabled": False}})
     written = yaml.safe_load(only("ConfigMap", objects)["data"]["defaults.yaml"])
-    assert Defaults.model_validate(written) == Defaults.model_validate({"pod": pod})
+    image = only("Deployment", objects)["spec"]["template"]["spec"]["containers"][0]["image"]
+    assert Defaults.model_validate(written) == Defaults.model_validate({"pod": pod, "helperImage": image})
     environment = only("Deployment", objects)["spec"]["template"]["spec"]["containers"][0]["env"]
     assert {"name": "NO_PROXY", "value": "$(KUBERNETES_SERVICE_HOST),.svc"} in environment
 

@@ -182,6 +182,7 @@ def test_the_spec_is_laid_over_the_charts_defaults():
             {
                 "replicas": 3,
                 "autoscaling": {"maxReplicas": 4},
+                "routing": {"policy": "Prefix"},
                 "rollout": {"strategy": "Surge"},
                 "paused": True,
                 "qualification": {"enabled": False},
@@ -262,3 +263,18 @@ def test_claims_follow_the_slot_and_not_the_revision():
 )
 def test_drift_is_what_changes_the_meaning(wanted, live, path):
     assert first_difference(wanted, live) == path
+
+
+def test_routers_stand_between_the_service_and_only_the_admitted_replicas():
+    wanted = deployment(routing={"policy": "Prefix", "gateway": {"name": "edge"}})
+    objects = {
+        (item["kind"], item["metadata"]["name"]): item["spec"]
+        for item in render_objects(wanted, Defaults(), "ns")
+        if "spec" in item
+    }
+    router_labels = objects["Deployment", "demo-router"]["template"]["metadata"]["labels"]
+    assert objects["Service", "demo"]["selector"].items() <= router_labels.items()
+    assert not OWNER.selector.items() <= router_labels.items()
+    for name in ("demo-replicas", "demo-direct"):
+        assert objects["Service", name]["selector"] == render()["Service"]["spec"]["selector"]
+    assert objects["HTTPRoute", "demo"]["rules"][0]["backendRefs"] == [{"name": "demo", "port": 8000}]

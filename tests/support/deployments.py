@@ -51,6 +51,7 @@ BAD_MANIFESTS = [
     ("spec.autoscaling.maxReplicas", manifest(autoscaling={})),
     ("spec.autoscaling.maxReplicas", manifest(autoscaling={"minReplicas": 3, "maxReplicas": 2})),
     ("spec.autoscaling.minReplicas", manifest(autoscaling={"minReplicas": 0, "maxReplicas": 2})),
+    ("spec.routing.gateway.hostnames[0]", manifest(routing={"gateway": {"name": "a", "hostnames": ["a b"]}})),
     ("spec.kv_cache", manifest(kv_cache={})),
     ("spec.engine.maxModelLength", manifest(engine={"maxModelLength": 4096})),
     ("spec.engine.dtype", manifest(engine={"dtype": "half"})),

@@ -3,7 +3,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -14,14 +13,10 @@ import httpx
 from hostler_operator.engine_config import Surroundings, engine_config
 from hostler_operator.vllm.pod import supervisor_command, supervisor_files
 from tests.support.deployments import VLLM, deployment
+from tests.support.ports import free_port
 
 FAKE_VLLM = Path(__file__).with_name("fake_vllm.py")
 KEY = "first-key"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def write_files(folder, port, **changes):

@@ -271,6 +271,45 @@ spec:
                     maxLength: 32
                     pattern: ^(([0-9]+)(ms|s|m|h))+$
                     type: string
+              routing:
+                type: object
+                description: How requests find a replica. A change restarts none.
+                properties:
+                  policy:
+                    description: Random, the default, is a plain Service. Prefix adds routers that keep a conversation together.
+                    enum:
+                    - Random
+                    - Prefix
+                    type: string
+                  gateway:
+                    required:
+                    - name
+                    type: object
+                    description: Makes an HTTPRoute from this Gateway to the paths under /v1.
+                    properties:
+                      name:
+                        description: The Gateway's name.
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                      namespace:
+                        maxLength: 63
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                        type: string
+                        description: 'Its namespace. Default: the deployment''s.'
+                      sectionName:
+                        maxLength: 253
+                        pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                        type: string
+                        description: 'One of its listeners. Default: all.'
+                      hostnames:
+                        description: 'The hosts to answer for. Default: the listener''s.'
+                        items:
+                          maxLength: 253
+                          pattern: ^(\*\.)?[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                          type: string
+                        maxItems: 16
+                        type: array
               resources:
                 description: What each pod asks of its node.
                 type: object
@@ -1962,6 +2001,16 @@ spec:
                     minimum: 0
                     type: integer
                     maximum: 9007199254740992
+              routing:
+                type: object
+                description: How the routers and the HTTPRoute stand, where the spec asks for them.
+                properties:
+                  readyRouters:
+                    type: integer
+                    description: Routers that take traffic. With none, the Service leads straight to the replicas.
+                  gateway:
+                    type: string
+                    description: Accepted, Pending, or the Gateway's reason for refusing the HTTPRoute.
               conditions:
                 description: Ready, Progressing, Qualified and Degraded.
                 items:

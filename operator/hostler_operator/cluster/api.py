@@ -16,6 +16,7 @@ from hostler_operator.telemetry.instruments import API_REQUESTS
 CHILD_KINDS = {
     "ConfigMap": ("v1", "configmaps"),
     "ControllerRevision": ("apps/v1", "controllerrevisions"),
+    "Deployment": ("apps/v1", "deployments"),
     "Job": ("batch/v1", "jobs"),
     "PersistentVolumeClaim": ("v1", "persistentvolumeclaims"),
     "Pod": ("v1", "pods"),
@@ -26,6 +27,7 @@ CHILD_KINDS = {
 _KINDS = CHILD_KINDS | {
     "Secret": ("v1", "secrets"),
     "Event": ("v1", "events"),
+    "HTTPRoute": ("gateway.networking.k8s.io/v1", "httproutes"),
     "Lease": ("coordination.k8s.io/v1", "leases"),
     deployment.KIND: (deployment.API_VERSION, deployment.PLURAL),
 }

@@ -12,7 +12,7 @@ from hostler_operator.resources.metadata import (
 )
 from hostler_operator.resources.replica import claims, replica_name, stateful_set
 from hostler_operator.resources.revision import Revision, config_map
-from hostler_operator.resources.service import disruption_budget, service
+from hostler_operator.resources.service import disruption_budget
 from hostler_operator.rollout import retention
 from hostler_operator.rollout.observation import Children, slot_of
 from hostler_operator.rollout.state import Observation, Plan, Replica, Start, Stop
@@ -26,8 +26,6 @@ class Execution:
         self._revisions = revisions
 
     async def run(self, seen: Observation, plan: Plan) -> None:
-        was_settled = seen.current is not None
-        await self._ensure(service(self._owner), is_repair=was_settled)
         stuck = sum(
             bool(replica.fault and (replica.fault.blocked or replica.fault.final)) for replica in plan.kept
         )

@@ -17,6 +17,7 @@ from hostler_operator.cluster.api import ApiError
 from hostler_operator.cluster.attendant import Attendant
 from hostler_operator.cluster.examiner import Examiner
 from hostler_operator.cluster.execution import Execution
+from hostler_operator.cluster.frontage import Frontage
 from hostler_operator.cluster.reader import read_children
 from hostler_operator.cluster.revisions import restore_revisions, store_revision
 from hostler_operator.cluster.stockist import Stockist
@@ -33,7 +34,7 @@ from hostler_operator.rollout.decision import Aim, Decision, decide, take_aim
 from hostler_operator.rollout.gatekeeping import Standing, dossier_of, settled_standing, standing_by_gates
 from hostler_operator.rollout.observation import Children, observe
 from hostler_operator.rollout.state import Observation
-from hostler_operator.rollout.status import describe, with_error
+from hostler_operator.rollout.status import describe, with_error, with_routing
 
 _PASSING_ERRORS = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT, HTTPStatus.TOO_MANY_REQUESTS)
 _KEPT_LOG_LINES = 200
@@ -92,19 +93,25 @@ class Pass:
         self._attendant.assign(
             writer, self._examiner, decision, children, revisions, spec.qualification, self._suite
         )
+        pod = merge_settings(self._defaults.pod, spec.pod)
         self._status = describe(
             writer.owner,
             deployment,
             decision,
             wanted=revisions.get(plan.wanted, target),
             cached_commit=read_cached(children["ConfigMap"].get(dossier_name(plan.wanted)))[1],
-            chart_image=str(merge_settings(self._defaults.pod, spec.pod).image),
+            chart_image=str(pod.image),
             vitals=watch.vitals if plan.kept else None,
             interruption=interruption.cause if interruption else None,
             now=self._now,
         )
         if spec.paused:
             return True
+        frontage = Frontage(writer, children)
+        front = await frontage.keep(
+            spec.routing, pod, self._helper_image, was_settled=seen.current is not None
+        )
+        self._status = with_routing(self._status, writer.status, front.status, front.fault, self._now)
         if spec.autoscaling:
             await self._record_scaling(seen.desired)
         await self._record(decision, children)
@@ -112,7 +119,7 @@ class Pass:
         if isinstance(self._suite, HostlerError) and not plan.failed:
             raise self._suite
         at_rest = not (plan.starts or plan.stops or seen.draining_slots or seen.stock.progress)
-        return at_rest and all(replica.serving for replica in plan.kept)
+        return at_rest and front.is_at_rest and all(replica.serving for replica in plan.kept)
 
     async def _stock(
         self,

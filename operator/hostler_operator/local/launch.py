@@ -13,7 +13,7 @@ from hostler_api.reasons import Reason
 from hostler_operator.engine_config import Surroundings, engine_config
 from hostler_operator.manifests import parse
 
-_CLUSTER_FIELDS = ("resources", "autoscaling", "rollout", "remediation", "paused")
+_CLUSTER_FIELDS = ("resources", "autoscaling", "routing", "rollout", "remediation", "paused")
 
 
 @dataclass(frozen=True)

@@ -31,8 +31,23 @@ def engine_among(containers: list[Manifest]) -> Manifest:
     return next((container for container in containers if container["name"] == ENGINE_CONTAINER), {})
 
 
+def grace_seconds(pod: PodSettings) -> int:
+    return pod.termination_grace_period_seconds or _GRACE_SECONDS
+
+
 def drain_seconds(pod: PodSettings) -> int:
-    return (pod.termination_grace_period_seconds or _GRACE_SECONDS) - _EXIT_SECONDS
+    return grace_seconds(pod) - _EXIT_SECONDS
+
+
+def pod_security(pod: PodSettings) -> Manifest:
+    return {
+        "runAsNonRoot": True,
+        "runAsUser": pod.run_as_user or _USER,
+        "runAsGroup": pod.fs_group or _USER,
+        "fsGroup": pod.fs_group or _USER,
+        "fsGroupChangePolicy": "OnRootMismatch",  # Or each start would visit every file of the caches.
+        "seccompProfile": {"type": "RuntimeDefault"},
+    }
 
 
 def pod_template(
@@ -70,15 +85,8 @@ def pod_template(
         **{field: written.get(field) for field in _COPIED_FIELDS},
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
-        "terminationGracePeriodSeconds": pod.termination_grace_period_seconds or _GRACE_SECONDS,
-        "securityContext": {
-            "runAsNonRoot": True,
-            "runAsUser": pod.run_as_user or _USER,
-            "runAsGroup": pod.fs_group or _USER,
-            "fsGroup": pod.fs_group or _USER,
-            "fsGroupChangePolicy": "OnRootMismatch",  # Or each start would visit every file of the caches.
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
+        "terminationGracePeriodSeconds": grace_seconds(pod),
+        "securityContext": pod_security(pod),
     }
     metadata = {"labels": pod.labels, "annotations": pod.annotations}
     template = {"metadata": without_empty(metadata), "spec": without_empty(pod_spec)}

@@ -8,10 +8,11 @@ from hostler_api.reasons import Reason
 from hostler_operator.resources.download_job import download_job
 from hostler_operator.resources.metadata import Manifest, Owner
 from hostler_operator.resources.model_cache import cache_claim
-from hostler_operator.resources.pod_settings import DEFAULT_HELPER_IMAGE
+from hostler_operator.resources.pod_settings import DEFAULT_HELPER_IMAGE, merge_settings
 from hostler_operator.resources.replica import claims, stateful_set
 from hostler_operator.resources.revision import config_map, controller_revision, make_revision
-from hostler_operator.resources.service import disruption_budget, service
+from hostler_operator.resources.routing import back_services, front_service, http_route, routers
+from hostler_operator.resources.service import disruption_budget
 
 
 def render_objects(deployment: InferenceDeployment, defaults: Defaults, namespace: str) -> list[Manifest]:
@@ -32,4 +33,11 @@ def render_objects(deployment: InferenceDeployment, defaults: Defaults, namespac
         objects.append(download_job(owner, revision, revision.download, helper_image))
     for slot in range(spec.autoscaling.within_bounds(spec.replicas) if spec.autoscaling else spec.replicas):
         objects += [*claims(owner, revision, slot), stateful_set(owner, revision, slot, admitted=True)]
-    return [*objects, service(owner), disruption_budget(owner)]
+    if has_routers := spec.routing.policy == "Prefix":
+        objects += [
+            *back_services(owner),
+            routers(owner, merge_settings(defaults.pod, spec.pod), helper_image),
+        ]
+    if spec.routing.gateway:
+        objects.append(http_route(owner, spec.routing.gateway))
+    return [*objects, front_service(owner, has_routers), disruption_budget(owner)]

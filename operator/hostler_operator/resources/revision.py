@@ -24,7 +24,7 @@ from hostler_operator.resources.pod_template import drain_seconds, pod_template
 from hostler_operator.vllm.pod import run_vllm, supervisor_files
 
 RECORD_KEY = "revision.json"
-UNHASHED_FIELDS = {"replicas", "autoscaling", "rollout", "qualification", "remediation", "paused"}
+UNHASHED_FIELDS = {"replicas", "autoscaling", "routing", "rollout", "qualification", "remediation", "paused"}
 
 
 class Revision(Report):

@@ -4,10 +4,10 @@
 from hostler_operator.resources.metadata import PORT, SERVING_LABEL, Manifest, Owner
 
 
-def service(owner: Owner) -> Manifest:
+def service(owner: Owner, suffix: str = "", **changes: object) -> Manifest:
     port = {"name": "http", "port": PORT, "targetPort": "http", "appProtocol": "http"}
-    spec = {"selector": owner.selector | {SERVING_LABEL: "true"}, "ports": [port]}
-    return owner.child("v1", "Service", owner.name) | {"spec": spec}
+    spec = {"selector": owner.selector | {SERVING_LABEL: "true"}, "ports": [port], **changes}
+    return owner.child("v1", "Service", owner.name + suffix) | {"spec": spec}
 
 
 def service_url(owner: Owner) -> str:

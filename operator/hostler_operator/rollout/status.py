@@ -5,7 +5,7 @@ from datetime import datetime
 
 from hostler_api.deployment import InferenceDeployment
 from hostler_api.reasons import Reason
-from hostler_api.status import DeploymentStatus, Vitals
+from hostler_api.status import DeploymentStatus, RoutingStatus, Vitals
 from hostler_operator.health.remedies import as_patch
 from hostler_operator.resources.metadata import Owner
 from hostler_operator.resources.revision import Revision
@@ -63,7 +63,26 @@ def describe(
         available_image=chart_image if chart_image != wanted.image else None,
         model_commit=wanted.model_commit or cached_commit,
         download=None if plan.failed else seen.stock.progress,
+        routing=before.routing,
         conditions=conditions.to_conditions(findings, before.conditions, generation, now),
+    )
+
+
+def with_routing(
+    status: DeploymentStatus,
+    previous: DeploymentStatus,
+    routing: RoutingStatus | None,
+    fault: str | None,
+    now: datetime,
+) -> DeploymentStatus:
+    """A fault of the replicas goes before one of the routing."""
+    findings = conditions.findings_of(status.conditions)
+    if fault is None or findings["Degraded"].holds:
+        return status.model_copy(update={"routing": routing})
+    findings["Degraded"] = Finding(True, Reason.ROUTING_FAILED, fault)
+    updated = conditions.to_conditions(findings, previous.conditions, status.observed_generation or 0, now)
+    return status.model_copy(
+        update={"routing": routing, "reason": Reason.ROUTING_FAILED, "conditions": updated}
     )
 
 

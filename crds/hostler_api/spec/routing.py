@@ -1,0 +1,29 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`spec.routing`: how requests find a replica."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from hostler_api.references import DNS_NAME, LabelName, ObjectName
+from hostler_api.schema import Schema
+
+Hostname = Annotated[str, Field(pattern=rf"^(\*\.)?{DNS_NAME}$", max_length=253)]
+
+
+class GatewayReference(Schema):
+    name: ObjectName
+    """The Gateway's name."""
+    namespace: LabelName | None = None
+    """Its namespace. Default: the deployment's."""
+    section_name: ObjectName | None = None
+    """One of its listeners. Default: all."""
+    hostnames: list[Hostname] = Field(default=[], max_length=16)
+    """The hosts to answer for. Default: the listener's."""
+
+
+class Routing(Schema):
+    policy: Literal["Random", "Prefix"] = "Random"
+    """Random, the default, is a plain Service. Prefix adds routers that keep a conversation together."""
+    gateway: GatewayReference | None = None
+    """Makes an HTTPRoute from this Gateway to the paths under /v1."""

@@ -1,0 +1,72 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The routers, the Services behind them, and the HTTPRoute. None is part of a revision."""
+
+from hostler_api.deployment import GROUP
+from hostler_api.spec.pod import PodSettings
+from hostler_api.spec.routing import GatewayReference
+from hostler_operator.resources.metadata import PORT, Manifest, Owner, name_of, without_empty
+from hostler_operator.resources.pod_template import CONTAINER_SECURITY, grace_seconds, pod_security
+from hostler_operator.resources.service import service
+
+ROUTER_LABEL = f"{GROUP}/router"
+ROUTER_HEALTH_PATH = "/hostler/router"
+_ROUTERS = 2
+
+
+def front_service(owner: Owner, through_routers: bool) -> Manifest:
+    return service(owner, selector={ROUTER_LABEL: owner.name}) if through_routers else service(owner)
+
+
+def back_services(owner: Owner) -> list[Manifest]:
+    return [service(owner, "-replicas", clusterIP="None"), service(owner, "-direct")]
+
+
+def routers(owner: Owner, pod: PodSettings, image: str) -> Manifest:
+    """Their pods lack the deployment's label, so no disruption budget or autoscaler counts them."""
+    replicas, direct = (f"{name_of(item)}.{owner.namespace}.svc" for item in back_services(owner))
+    selector = {"matchLabels": {ROUTER_LABEL: owner.name}}
+    probe = {"httpGet": {"path": ROUTER_HEALTH_PATH, "port": "http"}, "timeoutSeconds": 5}
+    container = {
+        "name": "router",
+        "image": image,
+        "command": ["hostler", "route"],
+        "args": [f"--replicas={replicas}", f"--fallback={direct}"],
+        "ports": [{"name": "http", "containerPort": PORT}],
+        "resources": {"requests": {"cpu": "50m", "memory": "128Mi"}, "limits": {"cpu": "2", "memory": "1Gi"}},
+        "readinessProbe": probe | {"periodSeconds": 2},
+        "livenessProbe": probe | {"periodSeconds": 20, "failureThreshold": 6},
+        "securityContext": CONTAINER_SECURITY,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    spread = {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway"}
+    spec = {
+        "containers": [container],
+        "imagePullSecrets": [secret.model_dump() for secret in pod.image_pull_secrets],
+        "tolerations": [toleration.model_dump(exclude_unset=True) for toleration in pod.tolerations],
+        "topologySpreadConstraints": [spread | {"labelSelector": selector}],
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": grace_seconds(pod),
+        "securityContext": pod_security(pod),
+    }
+    labels = selector["matchLabels"] | {"app.kubernetes.io/name": "hostler-router"}
+    return owner.child("apps/v1", "Deployment", f"{owner.name}-router") | {
+        "spec": {
+            "replicas": _ROUTERS,
+            "selector": selector,
+            "template": {"metadata": {"labels": labels}, "spec": without_empty(spec)},
+        }
+    }
+
+
+def http_route(owner: Owner, gateway: GatewayReference) -> Manifest:
+    parent = {"name": gateway.name, "namespace": gateway.namespace, "sectionName": gateway.section_name}
+    rule = {
+        "matches": [{"path": {"type": "PathPrefix", "value": "/v1"}}],  # /metrics needs no key.
+        "backendRefs": [{"name": owner.name, "port": PORT}],
+        "timeouts": {"request": "0s"},  # A gateway's own limit would cut long streams.
+    }
+    spec = {"parentRefs": [without_empty(parent)], "hostnames": gateway.hostnames, "rules": [rule]}
+    return owner.child("gateway.networking.k8s.io/v1", "HTTPRoute", owner.name) | {
+        "spec": without_empty(spec)
+    }

@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`hostler route`: what a router pod runs."""

@@ -1,0 +1,98 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Passes a request on byte for byte, its key included, and streams the answer back."""
+
+import logging
+from collections.abc import Mapping
+from http import HTTPStatus
+
+import aiohttp
+from aiohttp import web
+from yarl import URL
+
+from hostler_operator.resources.routing import ROUTER_HEALTH_PATH
+from hostler_operator.router.affinity import affinity_of
+from hostler_operator.router.pool import Pool
+
+MOST_BODY_BYTES = 32 * 2**20  # As for the engine.
+_MOST_REPLICAS_TRIED = 2
+_REFUSALS = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
+_OF_ONE_HOP = {
+    *("connection", "expect", "host", "keep-alive", "proxy-authenticate", "proxy-authorization"),
+    *("te", "trailer", "transfer-encoding", "upgrade"),
+}
+_log = logging.getLogger(__name__)
+
+
+class Proxy:
+    def __init__(self, pool: Pool, fallback: str) -> None:
+        """`fallback` is a plain Service, which learns of a change sooner than DNS does."""
+        self.is_draining = False
+        self.requests = 0
+        self._pool, self._fallback = pool, fallback
+        self._http = aiohttp.ClientSession(
+            # A kept connection could close under a request, or outlast a replica's place in the Service.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=2),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+            auto_decompress=False,
+        )
+
+    async def close(self) -> None:
+        await self._http.close()
+
+    async def handle(self, request: web.Request) -> web.StreamResponse:
+        if request.path == ROUTER_HEALTH_PATH:
+            return web.json_response({"replicas": len(self._pool.addresses)})
+        self.requests += 1
+        try:
+            return await self._route(request, await request.read())
+        except web.HTTPRequestEntityTooLarge:
+            return _error(413, f"The body is over {MOST_BODY_BYTES // 2**20} MiB.", "body_too_large")
+        finally:
+            self.requests -= 1
+
+    async def _route(self, request: web.Request, body: bytes) -> web.StreamResponse:
+        """Another replica is tried only while the client has been sent nothing."""
+        for address in [*self._pool.order(affinity_of(body))[:_MOST_REPLICAS_TRIED], self._fallback]:
+            with self._pool.carrying(address):
+                try:
+                    answer = await self._http.request(
+                        request.method,
+                        URL(f"http://{address}{request.rel_url.raw_path_qs}", encoded=True),
+                        headers=_end_to_end(request.headers),
+                        data=body or None,
+                        allow_redirects=False,
+                    )
+                except (aiohttp.ClientError, TimeoutError) as error:
+                    _log.warning("Cannot reach %s: %s", address, type(error).__name__)
+                    self._pool.shun(address)
+                    continue
+                try:
+                    if answer.status not in _REFUSALS or address == self._fallback:
+                        return await self._relay(request, answer)
+                finally:
+                    answer.close()  # If the client has left, this ends the generation.
+        return _error(503, "No replica is ready. Try again shortly.", "no_replica")
+
+    async def _relay(self, request: web.Request, answer: aiohttp.ClientResponse) -> web.StreamResponse:
+        response = web.StreamResponse(status=answer.status, headers=_end_to_end(answer.headers))
+        if self.is_draining:
+            response.force_close()
+        try:
+            await response.prepare(request)
+            async for piece in answer.content.iter_any():
+                await response.write(piece)
+            await response.write_eof()
+        except (aiohttp.ClientError, ConnectionError):
+            if request.transport is not None:  # An answer that was cut must not look complete.
+                request.transport.abort()
+        return response
+
+
+def _end_to_end(headers: Mapping[str, str]) -> list[tuple[str, str]]:
+    return [(name, value) for name, value in headers.items() if name.lower() not in _OF_ONE_HOP]
+
+
+def _error(status: int, message: str, code: str) -> web.Response:
+    return web.json_response({"error": {"message": message, "code": code}}, status=status)

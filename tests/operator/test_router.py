@@ -1,0 +1,195 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The router, between real HTTP clients and servers on loopback."""
+
+import asyncio
+import json
+import math
+from collections import Counter
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+
+import aiohttp
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer as Server
+
+from hostler_operator.router.affinity import affinity_of
+from hostler_operator.router.pool import Pool
+from hostler_operator.router.proxy import MOST_BODY_BYTES, Proxy
+from hostler_operator.router.server import listen
+from tests.support.ports import free_port
+
+SYSTEM = {"role": "system", "content": "Be brief."}
+ANSWER = {"role": "assistant", "content": "Yes."}
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def affinity(**request):
+    return affinity_of(json.dumps(request).encode())
+
+
+@pytest.mark.parametrize(
+    ("first", "later", "other"),
+    [
+        (
+            {"messages": [SYSTEM, user("Notes"), user("a")]},
+            {"messages": [SYSTEM, user("Notes"), user("a"), ANSWER, user("More")]},
+            {"messages": [SYSTEM, user("Notes"), user("b")]},
+        ),
+        (
+            {"messages": [user([{"type": "text", "text": "a", "cache_control": {"type": "ephemeral"}}])]},
+            {"messages": [user("a"), ANSWER, user("More")]},
+            {"messages": [user("b")]},
+        ),
+        ({"input": "a"}, {"input": [user("a"), {"type": "function_call"}]}, {"input": "b"}),
+        ({"prompt": "a" * 5000}, {"prompt": ["a" * 5000 + "More"]}, {"prompt": "b" * 5000}),
+        ({"prompt": [1] * 2000}, {"prompt": [1] * 2000 + [2]}, {"prompt": [2] * 2000}),
+        ({"prompt": "a", "prompt_cache_key": "k"}, {"prompt": "b", "prompt_cache_key": "k"}, {"prompt": "a"}),
+    ],
+)
+def test_a_conversation_keeps_its_affinity_and_no_other_has_it(first, later, other):
+    assert None is not affinity(**first) == affinity(**later) != affinity(**other)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [b"", b"\xff", b"[]", b"[" * 10**5, b'{"messages": [1]}', b'{"prompt": []}', b'{"prompt": {"a": 1}}'],
+    ids=lambda body: repr(body[:20]),
+)
+def test_a_bad_body_has_none(body):
+    assert affinity_of(body) is None
+
+
+def test_shares_are_even_and_a_new_replica_takes_only_its_own():
+    pool, keys = Pool(), [affinity(input=str(number)) for number in range(3000)]
+    pool.addresses = {"a", "b", "c"}
+    before = [pool.order(key)[0] for key in keys]
+    pool.addresses |= {"d"}
+    after = [pool.order(key)[0] for key in keys]
+    assert all(700 < share < 800 for share in Counter(after).values())
+    assert all(new in (old, "d") for old, new in zip(before, after, strict=True))
+
+
+def test_one_hot_prefix_spills_over():
+    pool, loads = Pool(), Counter()
+    pool.addresses = {"a", "b", "c"}
+    with ExitStack() as requests:
+        for _ in range(90):
+            loads[address := pool.order(b"hot")[0]] += 1
+            requests.enter_context(pool.carrying(address))
+    assert max(loads.values()) == math.ceil(1.25 * 30 + 4)
+
+
+@asynccontextmanager
+async def routed(*handlers):
+    """The last handler is the fallback. None stands for an address where nothing listens."""
+    async with AsyncExitStack() as stack:
+        addresses = []
+        for handler in handlers:
+            if handler is not None:
+                app = web.Application(client_max_size=2**30)
+                app.router.add_route("*", "/{path:.*}", handler)
+                server = await stack.enter_async_context(Server(app, host="127.0.0.1"))
+            addresses.append(f"127.0.0.1:{server.port if handler else free_port()}")
+        pool, port = Pool(), free_port()
+        pool.addresses = set(addresses[:-1])
+        await stack.enter_async_context(listen(Proxy(pool, addresses[-1]), "127.0.0.1", port))
+        yield await stack.enter_async_context(aiohttp.ClientSession(f"http://127.0.0.1:{port}"))
+
+
+def answering(status):
+    async def answer(_):
+        return web.Response(status=status)
+
+    return answer
+
+
+def test_the_request_and_its_key_arrive_unchanged_and_so_does_a_refusal():
+    async def echo(request):
+        seen = [request.raw_path, request.headers["Authorization"], (await request.read()).decode()]
+        return web.json_response(seen, status=401, headers={"X-Request-Id": "7"})
+
+    async def scenario():
+        async with routed(echo, None) as http:
+            answer = await http.post(
+                "/tokenize?a=b", data='{"z":  1.0}', headers={"Authorization": "Bearer k"}
+            )
+            return answer.status, answer.headers["X-Request-Id"], await answer.json()
+
+    assert asyncio.run(scenario()) == (401, "7", ["/tokenize?a=b", "Bearer k", '{"z":  1.0}'])
+
+
+@pytest.mark.parametrize(
+    ("statuses", "result"),
+    [
+        ((None, 200, None), 200),
+        ((503, 200, None), 200),
+        ((None, None, 200), 200),
+        ((200,), 200),
+        ((429, 429, 429), 429),
+        ((400, 400, 200), 400),
+        ((None, None), 503),
+    ],
+)
+def test_a_replica_that_is_gone_or_refuses_costs_no_request(statuses, result):
+    async def scenario():
+        async with routed(*(status and answering(status) for status in statuses)) as http:
+            return {(await http.post("/v1/completions", json={"prompt": str(n)})).status for n in range(12)}
+
+    assert asyncio.run(scenario()) == {result}
+
+
+@pytest.mark.parametrize("streams", [True, False])
+def test_pieces_arrive_as_they_are_made_and_a_client_that_leaves_ends_the_request(streams):
+    async def scenario():
+        began, ended = asyncio.Event(), asyncio.Event()
+
+        async def endless(request):
+            try:
+                if streams:
+                    await (response := web.StreamResponse()).prepare(request)
+                    await response.write(b"first\n")
+                began.set()
+                await asyncio.Event().wait()
+            finally:
+                ended.set()
+
+        async with routed(endless, None) as http, asyncio.timeout(10):
+            asking = asyncio.ensure_future(http.post("/v1/completions"))
+            await began.wait()
+            if streams:
+                answer = await asking
+                assert await answer.content.readline() == b"first\n"
+                answer.close()
+            asking.cancel()
+            return await ended.wait()
+
+    assert asyncio.run(scenario())
+
+
+def test_an_answer_that_was_cut_does_not_look_complete():
+    async def cut(request):
+        await (response := web.StreamResponse()).prepare(request)
+        await response.write(b"half")
+        await asyncio.sleep(0.05)
+        request.transport.abort()
+        return response
+
+    async def scenario():
+        async with routed(cut, None) as http:
+            await (await http.post("/v1/completions")).read()
+
+    with pytest.raises(aiohttp.ClientPayloadError):
+        asyncio.run(scenario())
+
+
+@pytest.mark.filterwarnings("ignore:Sending a large body")
+def test_a_body_over_the_engines_limit_is_refused():
+    async def scenario():
+        async with routed(answering(200), None) as http:
+            answer = await http.post("/v1/completions", data=bytes(MOST_BODY_BYTES + 1))
+            return answer.status, (await answer.json())["error"]["code"]
+
+    assert asyncio.run(scenario()) == (413, "body_too_large")

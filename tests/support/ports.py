@@ -1,0 +1,7 @@
+# SPDX-License-Identifier: Apache-2.0
+import socket
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
