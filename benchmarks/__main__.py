@@ -12,24 +12,27 @@ from benchmarks.engine import serve
 from benchmarks.results import Results
 from hostler_api.metrics import Metric
 
-TIERS = "tiers"
+TIERS, EXL3 = "tiers", "exl3-mixed"
 
 
 def select(filters: list[str]) -> dict[str, list[str]]:
     """The rows of each case. A filter is the start of a case's or a row's name."""
     speed_rows = list(CASES[DEFAULT_TIER_CASE].rows)
-    names = [*CASES, *speed_rows, TIERS]
+    names = [*CASES, *speed_rows, TIERS, EXL3]
     for each in filters:
         if not any(name.startswith(each) for name in names):
             raise ValueError(f"no case or row starts with {each!r}; they are {', '.join(names)}")
     named = [name for name in names if name.startswith(tuple(filters))]
+    layer = {EXL3: [EXL3]} if EXL3 in named or not filters else {}
+    if named == [EXL3]:
+        return layer
     cases = [name for name in named if name in CASES]
-    rows = [name for name in named if name not in CASES] or speed_rows
+    rows = [name for name in named if name not in (*CASES, EXL3)] or speed_rows
     chosen = {case: [row for row in rows if row != TIERS] for case in cases or DEFAULT_CASES}
     if TIERS in rows or not filters:
         for case in cases or [DEFAULT_TIER_CASE]:
             chosen[case].append(TIERS)
-    return {case: each for case, each in chosen.items() if each}
+    return {case: each for case, each in chosen.items() if each} | layer
 
 
 def run_rows(client: Client, name: str, rows: list[str], results: Results) -> None:
@@ -66,12 +69,13 @@ def main() -> int:
         chosen = select(arguments.filters)
     except ValueError as error:
         parser.error(str(error))
-    if arguments.url and (len(chosen) != 1 or TIERS in next(iter(chosen.values()))):
+    if arguments.url and (len(chosen) != 1 or {TIERS, EXL3}.intersection(*chosen.values())):
         parser.error(
             "with --url, name the one case that the server runs; the tier rows need their own engine"
         )
 
     results = Results(arguments.out)
+    has_layer = chosen.pop(EXL3, None)
     for name, rows in chosen.items():
         with results.attempt(name, "engine"):
             if arguments.url:
@@ -81,6 +85,11 @@ def main() -> int:
     for name in (name for name, rows in chosen.items() if TIERS in rows):
         with results.attempt(name, TIERS):
             tiers.run(name, CASES[name], results)
+    if has_layer:  # last, since this process then holds a part of the device
+        with results.attempt(EXL3, "kernels"):
+            from benchmarks import exl3  # the other cases need no torch here
+
+            exl3.run(results)
     return 1 if results.failures else 0
 
 

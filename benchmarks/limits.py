@@ -2,7 +2,7 @@
 """The most that an H100 could do: decode is bound by the bytes of a step, and prefill by its arithmetic."""
 
 from benchmarks.cases import Case, Workload
-from hostler_api.models.quantization import BITS_WITH_SCALES, declared_format
+from hostler_api.models.quantization import declared_quantization
 
 MEMORY_BYTES_PER_SECOND = 3.2e12
 SUSTAINED_FLOPS = 675e12
@@ -28,9 +28,9 @@ def tokens_per_second(case: Case, workload: Workload) -> float:
         width = config["num_attention_heads"] * config["head_dim"]
         attention = 2 * config["num_hidden_layers"] * width * workload.prompt
         return float(SUSTAINED_FLOPS / (2 * _weights_touched(case, 1) + attention))
-    format = declared_format(config)
+    quantization = declared_quantization(config)
     layers = _weights_touched(case, workload.sequences) * (
-        BITS_WITH_SCALES[format] / 8 if format else case.value_bytes
+        quantization.bits / 8 if quantization else case.value_bytes
     )
     head = config["vocab_size"] * config["hidden_size"] * case.value_bytes
     cached = workload.sequences * (workload.prompt + workload.steps / 2)

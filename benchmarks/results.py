@@ -21,7 +21,7 @@ class Results:
         self._rows: list[dict[str, Any]] = []
         self._engines: list[dict[str, Any]] = []
         self.folder.mkdir(parents=True, exist_ok=True)
-        print(f"{'case':12}{'row':14}{'tokens/s':>11}{'limit':>13}{'':6}{'vLLM':>9}", flush=True)
+        print(f"{'case':12}{'row':14}{'tokens/s':>11}{'limit':>13}{'':6}{'peer':>9}", flush=True)
 
     def add(
         self,
@@ -40,6 +40,19 @@ class Results:
         against_vllm = f"{vllm:9,.0f}{ours / vllm:6.2f}x" if vllm else ""
         remarks = "".join(f"  {name}={value:.2f}" for name, value in notes.items())
         self._emit(f"{case:12}{row:14}{ours:11,.0f}{against_limit:19}{against_vllm:16}{remarks}".rstrip())
+
+    def add_time(
+        self, case: str, row: str, runs: list[float], limit: float, peer: float | None, **notes: float
+    ) -> None:
+        """In microseconds, beside exllamav3."""
+        ours = statistics.median(runs)
+        figures = {"ours": ours, "limit": limit, "exllamav3": peer, "runs": runs}
+        self._rows.append({"case": case, "row": row} | figures | notes)
+        against_peer = f"{peer:9,.0f}{peer / ours:6.2f}x" if peer else ""
+        remarks = "".join(f"  {name}={value:.2f}" for name, value in notes.items())
+        self._emit(
+            f"{case:12}{row:14}{ours:8,.0f} µs{limit:13,.0f}{limit / ours:6.0%}{against_peer:16}{remarks}"
+        )
 
     def figure(self, case: str, row: str) -> float | None:
         return next((each["ours"] for each in self._rows if (each["case"], each["row"]) == (case, row)), None)

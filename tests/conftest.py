@@ -2,6 +2,7 @@
 import functools
 import os
 import shutil
+import sys
 
 import pytest
 
@@ -15,6 +16,21 @@ def _has_gpu():
     from hostler_kernels.device import find_gpu
 
     return find_gpu() is not None
+
+
+@pytest.fixture(autouse=True)
+def _emulated_cuda(monkeypatch):
+    """The CUDA kernels' counterpart of the interpreter."""
+    if os.environ.get("TRITON_INTERPRET") and "hostler_kernels.cuda" in sys.modules:
+        from tests.support import emulator
+
+        monkeypatch.setattr("hostler_kernels.cuda.launcher_for", emulator.launcher_for)
+
+
+@pytest.fixture
+def cache_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOSTLER_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
 
 
 def pytest_runtest_setup(item):

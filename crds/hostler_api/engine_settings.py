@@ -1,20 +1,39 @@
 # SPDX-License-Identifier: Apache-2.0
 """`spec.engine`: how the engine runs the model."""
 
-from typing import Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
+from hostler_api.rules import Rule, RuledSchema
 from hostler_api.schema import Schema
 
 DType = Literal["auto", "bfloat16", "float16", "float32"]
+RouteName = Annotated[str, Field(max_length=63)]
 
 
-class KernelSettings(Schema):
-    """Which kernel routes may serve."""
+class KernelSettings(RuledSchema):
+    """Which kernel routes may serve, and their sizes."""
 
+    enable: list[RouteName] = Field(default=[], max_length=16)
+    """Lossy routes that may serve, by name: linear.qpn8, online.qpn8 or online.exl3."""
     disable: list[str] = Field(default=[], max_length=64)
-    """Routes that must not serve, by name. The next route of each operator takes over."""
+    """Routes that must not serve, by name, even if enabled. The next route of each operator takes over."""
+    online_bits: int | None = Field(default=None, ge=2, le=8)
+    """Bits for a weight under online.exl3. Default: 6."""
+    decode_window: int | None = Field(default=None, ge=1, le=1024)
+    """Most rows that EXL3 experts take in one grid; more take a plan for each K. Default: maxSequences."""
+    prefill_arena_rows: int = Field(default=2048, ge=16, le=2**16)
+    """Rows that EXL3 experts keep scratch memory for; a larger batch goes in slices. Default: 2048."""
+
+    rules: ClassVar = (
+        Rule(
+            "onlineBits",
+            "needs online.exl3 in enable",
+            "!has(self.onlineBits) || (has(self.enable) && 'online.exl3' in self.enable)",
+            lambda kernels: kernels.online_bits is None or "online.exl3" in kernels.enable,
+        ),
+    )
 
 
 class EngineSettings(Schema):
@@ -31,4 +50,4 @@ class EngineSettings(Schema):
     max_batch_tokens: int | None = Field(default=None, ge=16, le=2**16)
     """Most tokens in one step; longer prompts go in chunks. Default: 8192 on a GPU and 256 on a CPU."""
     kernels: KernelSettings = KernelSettings()
-    """Which kernel routes may serve."""
+    """Which kernel routes may serve, and their sizes."""

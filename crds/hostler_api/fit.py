@@ -13,7 +13,7 @@ from typing import NamedTuple
 from hostler_api.engine_config import EngineConfig
 from hostler_api.errors import HostlerError
 from hostler_api.models import Decoder
-from hostler_api.models.quantization import BITS_WITH_SCALES
+from hostler_api.models.online import OnlineQuantization
 from hostler_api.reports import Capacity, MemoryBudget
 from hostler_api.sizing import GPU_SHARE, HOST_WORKSPACE, Sizing, gpu_workspace
 
@@ -71,15 +71,19 @@ class ModelFacts:
             modules[module] = modules.get(module, 0) + (tensor.size if leaf != "bias" else 0)
         packed = {}
         for weight in model.weights():
-            stored = weight.stored
-            count = weight.shape[0] if stored.by_expert else 1
-            names = [stored.name.format(expert=expert) for expert in range(count)]
-            is_plain = names[0] in tensors and tensors[names[0]].dtype in _FLOATS
-            if not is_plain and (size := sum(modules.get(name.rpartition(".")[0], 0) for name in names)):
+            stored, count = weight.stored, weight.stored_count
+            first = tensors.get(stored.name.format(expert=0))
+            size = sum(modules.get(name, 0) for expert in range(count) for name in stored.modules(expert))
+            if size and not (first and first.dtype in _FLOATS):
                 packed[weight.name] = size * weight.size // (count * math.prod(stored.shape))
-            elif not tensors and (format := model.usual_format(weight)):
-                packed[weight.name] = int(weight.size * BITS_WITH_SCALES[format] / 8)
+            elif not tensors and (quantization := model.usual_quantization(weight)):
+                packed[weight.name] = quantization.bytes(weight.shape)
         return cls(model, packed)
+
+    def quantized_online(self, online: OnlineQuantization) -> "ModelFacts":
+        targets = ((weight, online.target(weight)) for weight in self.model.weights())
+        packed = {weight.name: target.bytes(weight.shape) for weight, target in targets if target}
+        return ModelFacts(self.model, packed | dict(self.packed))
 
     def weights_bytes(self, itemsize: int) -> int:
         return sum(self.packed.get(weight.name, weight.size * itemsize) for weight in self.model.weights())
@@ -95,10 +99,12 @@ def predict(config: EngineConfig, facts: ModelFacts, hardware: Hardware, *, at_b
     itemsize = 4 if dtype == "float32" or (dtype == "auto" and not hardware.is_gpu) else 2
     if hardware.is_gpu:
         total, runtime = int(hardware.memory * GPU_SHARE), _GPU_RUNTIME
+        online = OnlineQuantization.of(config.engine.kernels)
         workspace = gpu_workspace(0 if at_best else _step_bytes(sizing, itemsize))
+        workspace += 0 if at_best else _arena_bytes(sizing, facts, online)
+        facts = facts.quantized_online(online)
     else:
         total, runtime, workspace = hardware.memory - config.kv_cache.dram_bytes, _CPU_RUNTIME, HOST_WORKSPACE
-    if not hardware.is_gpu:
         facts = ModelFacts(facts.model, packed={})  # a CPU expands quantized weights as they load
     fixed = {
         "runtime": _LEAST_RUNTIME if at_best else runtime,
@@ -131,3 +137,14 @@ def _step_bytes(sizing: Sizing, itemsize: int) -> int:
     experts = mixture.top_k * (mixture.width + model.hidden_size) if mixture else 0
     activations = sizing.tokens * (3 * model.hidden_size + attention + max(dense, experts)) * itemsize
     return int(_STEP_SLACK * max(activations, 3 * 4 * sizing.chunks * model.vocab_size))
+
+
+def _arena_bytes(sizing: Sizing, facts: ModelFacts, online: OnlineQuantization) -> int:
+    """EXL3 experts keep float32 sums of every pair's products, and the rows between them in float16."""
+    model, mixture = facts.model, facts.model.mixture
+    for weight in model.weights():
+        quantization = model.quantization if weight.name in facts.packed else online.target(weight)
+        if mixture and len(weight.shape) == 3 and quantization and quantization.format == "exl3":
+            pair = 10 * mixture.width + 4 * model.hidden_size * (weight.stored.slices or 1)
+            return sizing.arena_rows * mixture.top_k * pair
+    return 0

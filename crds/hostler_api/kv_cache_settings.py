@@ -9,6 +9,7 @@ from hostler_api.quantity import Size, to_bytes
 from hostler_api.schema import Schema
 
 STAGING_BYTES = 256 * 2**20
+KVDType = Literal["auto", "fp8", "nvfp4"]
 
 
 class DRAMSettings(Schema):
@@ -30,6 +31,8 @@ class NVMeSettings(Schema):
 class KVCacheSettings(Schema):
     """The size and layout of the KV cache, and the tiers below it."""
 
+    dtype: KVDType = "auto"
+    """Type of keys and values. The default, auto, is engine.dtype; fp8 and nvfp4 are smaller, and lossy."""
     block_size: Literal[16, 32, 64, 128, 256] = 64
     """Tokens in one block. Default: 64."""
     blocks: int | None = Field(default=None, ge=1, le=2**24)

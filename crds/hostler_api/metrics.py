@@ -84,6 +84,9 @@ class Metric(Described):
         "route",
         "min_rows",
     )
+    FALLBACK = "hostler_route_fallback_info", "A route that was admitted but cannot serve.", "route", "reason"
+    LOSSY = "hostler_lossy_route_info", "A lossy route that serves.", "route"
+    ARENA = "hostler_expert_arena_bytes", "Scratch memory of the EXL3 experts."
     RESPONSES = "hostler_http_responses_total", "Responses, probes and scrapes aside.", "path", "status"
 
     TIER_ENABLED = (

@@ -27,6 +27,8 @@ class RouteReport(Report):
     max_rows: int | None
     batch_invariant: bool = False
     """A row's result has the same bits, whatever rows run beside it."""
+    plan: str | None = None
+    """How the route runs, where it has a choice."""
     refusals: dict[str, str] = Field(default={})
     """Why each preferred route was passed over."""
 
@@ -68,5 +70,11 @@ class EngineReport(Report):
     capacity: Capacity
     budget: MemoryBudget
     routes: list[RouteReport]
+    fallbacks: dict[str, str] = Field(default={})
+    """Routes that their contracts admitted but that cannot serve here, each with the reason."""
+    lossy: list[str] = Field(default=[])
+    """The lossy routes that serve."""
+    arena_bytes: int = 0
+    """Scratch memory of the EXL3 experts. It is part of the workspace."""
     graph_sizes: list[int]
     """Batch sizes whose decode step is a CUDA graph."""

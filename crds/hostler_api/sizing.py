@@ -35,6 +35,12 @@ class Sizing:
     on_gpu: bool
 
     def __post_init__(self) -> None:
+        if self.config.kv_cache.dtype != "auto" and self.model.head_dim % 16:
+            message = (
+                f"kvCache.dtype {self.config.kv_cache.dtype} needs a head size that is a multiple of 16, "
+                f"but the model's is {self.model.head_dim}. Use auto."
+            )
+            raise HostlerError(Reason.INVALID_CONFIG, message)
         length, blocks = self.config.engine.max_model_len, self.config.kv_cache.blocks
         if length and length > self.model.max_positions:
             cause = f"the model has {self.model.max_positions} positions. Lower it"
@@ -69,8 +75,20 @@ class Sizing:
     def least_blocks(self) -> int:
         return self.config.kv_cache.blocks or -(-(self.config.engine.max_model_len or 1) // self.block_size)
 
+    @property
+    def decode_window(self) -> int:
+        return self.config.engine.kernels.decode_window or self.chunks
+
+    @property
+    def arena_rows(self) -> int:
+        return min(self.config.engine.kernels.prefill_arena_rows, self.tokens)
+
+    @property
+    def block_shape(self) -> tuple[int, ...]:
+        return self.model.cache_groups[0].block_shape(self.block_size, dtype=self.config.kv_cache.dtype)
+
     def block_bytes(self, itemsize: int) -> int:
-        return math.prod(self.model.cache_groups[0].block_shape(self.block_size)) * itemsize
+        return math.prod(self.block_shape) * (itemsize if self.config.kv_cache.dtype == "auto" else 1)
 
     def capacity(self, room: int, block_bytes: int) -> Capacity:
         """Sizes the cache from the bytes that are left for it."""

@@ -81,6 +81,12 @@ class Vitals(Report):
     """The mean, over all replicas together."""
     generation_tokens_per_second: int = 0
     """The mean, over all replicas together."""
+    arena_bytes: int = 0
+    """The scratch memory of one replica's EXL3 experts."""
+    lossy_routes: list[str] = Field(default=[])
+    """The lossy kernel routes that serve."""
+    fallbacks: list[str] = Field(default=[])
+    """Each kernel route that was admitted but cannot serve, and why. A slower one serves in its place."""
 
 
 class DownloadProgress(Report):

@@ -7,12 +7,14 @@ import logging
 import os
 import signal
 import sys
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from hostler_api.errors import HostlerError
+from hostler_api.models.online import OnlineQuantization
 from hostler_api.reasons import Reason
 from hostler_api.reports import FailureReport
 from hostler_engine.logs import configure_logging
@@ -56,6 +58,52 @@ def serve(
         write_failure(termination_log, Reason.ENGINE_CRASHED, f"The supervisor failed: {error!r}")
     sys.stderr.flush()
     os._exit(status)  # a normal exit would wait for the threads of an unfinished download
+
+
+class QuantizedFormat(StrEnum):
+    EXL3 = "exl3"
+    QPN8 = "qpn8"
+
+
+@app.command()
+def quantize(
+    model: Annotated[
+        str, typer.Argument(help="A model in 16 or 32 bits: a folder, or owner/name on the hub.")
+    ],
+    out: Annotated[
+        Path, typer.Option(help="A new folder, or that of an interrupted run, which then resumes.")
+    ],
+    format: Annotated[
+        QuantizedFormat, typer.Option(help="qpn8 is FP8 with a scale for each row.")
+    ] = QuantizedFormat.EXL3,
+    bits: Annotated[
+        float | None,
+        typer.Option(help="Mean bits for an EXL3 weight, from 2 to 8, such as 3.25.", show_default="6"),
+    ] = None,
+    revision: Annotated[str | None, typer.Option(help="Branch, tag or commit on the hub.")] = None,
+    report: Annotated[
+        bool, typer.Option(help="Run both checkpoints, and report the KL between them.")
+    ] = True,
+) -> None:
+    """Save a quantized checkpoint, made on the GPU where there is one."""
+    if format == QuantizedFormat.QPN8 and bits not in (None, 8):
+        raise typer.BadParameter("qpn8 has 8. Use --format exl3 for fewer.", param_hint="--bits")
+    if bits is not None and not 2 <= bits <= 8:
+        raise typer.BadParameter("must be from 2 to 8.", param_hint="--bits")
+    from hostler_engine.quantize import command  # slow to import
+
+    os.environ.setdefault("HOSTLER_LOG_LEVEL", "WARNING")
+    configure_logging()
+    usual = 8 if format == QuantizedFormat.QPN8 else OnlineQuantization().bits
+    try:
+        command.quantize(model, revision, f"online.{format}", bits or usual, out, measure=report)
+    except HostlerError as error:
+        sys.exit(f"Error: {error.message}")
+    except OSError as error:
+        sys.exit(f"Error: {error}. Mend that and run the command again; it resumes.")
+    except KeyboardInterrupt:
+        print("Interrupted. Run the command again to resume.", file=sys.stderr)
+        raise typer.Exit(130) from None
 
 
 def write_failure(path: Path | None, reason: Reason, message: str) -> None:

@@ -2,22 +2,25 @@
 """Compiling ahead of use, the cache on disk, and the count of compilations that came late."""
 
 import contextlib
+import functools
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from hostler_kernels import cuda
 from hostler_kernels.device import Device
 
 
+@functools.cache
 def source_digest(*packages: Path) -> str:
     """Of the kernels' sources, or of the given folders."""
     digest = hashlib.sha256()
     for root in packages or [Path(__file__).parent]:
-        for path in sorted(root.rglob("*.py")):
+        for path in sorted(path for suffix in ("py", "cu", "cuh") for path in root.rglob(f"*.{suffix}")):
             digest.update(str(path.relative_to(root)).encode() + b"\0" + path.read_bytes())
     return digest.hexdigest()
 
@@ -35,24 +38,33 @@ def keep_compiled_in(folder: Path) -> None:
     triton.knobs.cache.dir = str(folder)
 
 
+class Launches(NamedTuple):
+    triton: set[tuple[Any, str]]  # the specializations that are not yet compiled
+    cuda: set[cuda.Program]
+
+
 @contextlib.contextmanager
-def find_launches() -> Iterator[set[tuple[Any, str]]]:
-    """Inside it no Triton kernel runs, and each specialization that is not yet compiled is noted."""
+def find_launches() -> Iterator[Launches]:
+    """Inside it none of our kernels runs, and each is noted."""
     import triton
 
-    launches: set[tuple[Any, str]] = set()
+    launches = Launches(set(), set())
 
     def note(*, fn: Any, compile: dict[str, Any], **_: object) -> bool:
-        launches.add((fn.jit_function, compile["specialization_data"]))
+        launches.triton.add((fn.jit_function, compile["specialization_data"]))
         return True  # skips the compilation and the launch
 
     with triton.knobs.runtime.scope():
         triton.knobs.runtime.jit_cache_hook = note
-        yield launches
+        cuda.hooks.instead_of_launch = launches.cuda.add
+        try:
+            yield launches
+        finally:
+            cuda.hooks.instead_of_launch = None
 
 
-def compile_in_parallel(calls: Iterable[Callable[[], object]], threads: int) -> None:
-    """Compiles the Triton kernels that `calls` would launch.
+def compile_in_parallel(calls: Iterable[Callable[[], object]], device: Device, threads: int) -> None:
+    """Compiles the kernels that `calls` would launch.
 
     Failures are left for the screen, which meets them again and records the reason.
     """
@@ -69,8 +81,10 @@ def compile_in_parallel(calls: Iterable[Callable[[], object]], threads: int) -> 
         triton.runtime.driver.active.launcher_cls(kernel.src, kernel.metadata)
 
     with ThreadPoolExecutor(threads) as pool:
-        for launch in launches:
+        for launch in launches.triton:
             pool.submit(build, *launch)
+        for program in launches.cuda:
+            pool.submit(cuda.launcher_for, program, device)
 
 
 class CompilationWatch:
@@ -82,3 +96,4 @@ class CompilationWatch:
             import triton
 
             triton.knobs.runtime.jit_post_compile_hook = lambda *, repr, **_: self.kernels.append(repr)
+            cuda.hooks.after_load = lambda program: self.kernels.append(repr(program))

@@ -7,10 +7,12 @@ from typing import Any
 
 from hostler_kernels.activation import ACTIVATION
 from hostler_kernels.attention import DECODE_ATTENTION, PREFILL_ATTENTION
+from hostler_kernels.cache_write import CACHE_WRITE
 from hostler_kernels.compilation import compile_in_parallel
 from hostler_kernels.experts import EXPERTS
 from hostler_kernels.kernel import Kernel
 from hostler_kernels.linear import LINEAR
+from hostler_kernels.mixed_experts import MIXED_EXPERTS
 from hostler_kernels.norm import ADD_NORM
 from hostler_kernels.rotary import ROTARY
 from hostler_kernels.routes import Operator, P, Route
@@ -24,21 +26,25 @@ OPERATORS: tuple[Operator[Any], ...] = (
     ADD_NORM,
     LINEAR,
     ROTARY,
+    CACHE_WRITE,
     PREFILL_ATTENTION,
     DECODE_ATTENTION,
     ACTIVATION,
     ROUTING,
     EXPERTS,
+    MIXED_EXPERTS,
     SAMPLING,
     COMMIT,
 )
 ROUTE_NAMES = tuple(route.name for operator in OPERATORS for route in operator.routes)
+LOSSY_ROUTE_NAMES = tuple(route.name for operator in OPERATORS for route in operator.routes if route.lossy)
 
 
 class Library:
     """Bind every kernel first, then `settle` once, so that they all compile together."""
 
-    def __init__(self, disabled: Collection[str] = ()) -> None:
+    def __init__(self, disabled: Collection[str] = (), enabled: Collection[str] = ()) -> None:
+        self._enabled = enabled
         self._disabled = disabled
         self._kernels: dict[tuple[str, object, int], Kernel[Any]] = {}
 
@@ -49,7 +55,7 @@ class Library:
     def bind(self, operator: Operator[P], problem: P, max_rows: int) -> Kernel[P]:
         key = (operator.name, problem, max_rows)
         if key not in self._kernels:
-            self._kernels[key] = Kernel(operator, problem, max_rows, self._disabled)
+            self._kernels[key] = Kernel(operator, problem, max_rows, self._disabled, self._enabled)
         return self._kernels[key]
 
     def settle(self, threads: int) -> None:
@@ -60,7 +66,7 @@ class Library:
             if not kernel.problem.device.interpreted
         ]
         if calls:
-            compile_in_parallel(calls, threads)
+            compile_in_parallel(calls, self.kernels[0].problem.device, threads)
         for kernel in self.kernels:
             kernel.settle()
 

@@ -20,6 +20,17 @@ class Problem:
     dtype: torch.dtype
 
 
+@dataclass(frozen=True)
+class Topology:
+    """How a replica is laid out and loaded."""
+
+    tensor: int = 1
+    pipeline: int = 1
+    max_sequences: int = 1
+    speculates: bool = False
+
+
+ALONE = Topology()
 P = TypeVar("P", bound=Problem)
 Implementation = Callable[..., Any]
 
@@ -35,8 +46,16 @@ class Route(Generic[P]):
     name: str
     entry: str  # "module:function", imported only once admitted, so that a CPU needs no Triton
     contract: Callable[[P], str | None]  # the reason for a refusal
-    max_rows: int | None = None  # a power of two
+    max_rows: int | Callable[[P], int] | None = None
     batch_invariant: bool = False  # a row's result has the same bits, whatever rows run beside it
+    lossy: bool = False  # it may cost quality, so it serves only where it is enabled by name
+    prepack: Callable[[P], P] | None = (
+        None  # once it is admitted, the weights take its layout for every route
+    )
+    plan: Callable[[P], str] | None = None  # says how it will run
+
+    def row_limit(self, problem: P) -> int | None:
+        return self.max_rows(problem) if callable(self.max_rows) else self.max_rows
 
     def load(self) -> Implementation:
         function: Implementation = pkgutil.resolve_name(self.entry)
@@ -65,3 +84,10 @@ def needs_gpu(problem: Problem) -> str | None:
 
 def needs_tensor_cores(problem: Problem) -> str | None:
     return needs_gpu(problem) or ("Triton's products need sm_80" if problem.device.capability < 80 else None)
+
+
+def needs_trellis_kernels(problem: Problem) -> str | None:
+    """EXL3's own recipe rounds the rotated activations to float16, but a float32 engine asks for more."""
+    if problem.dtype.itemsize > 2:
+        return "needs 16-bit activations"
+    return needs_gpu(problem) or ("needs sm_80" if problem.device.capability < 80 else None)

@@ -8,6 +8,7 @@ from hostler_api.engine_config import EngineConfig
 from hostler_api.fit import Hardware, ModelFacts, StoredTensor, predict
 from hostler_api.models import describe
 from tests.support.chat_models import CONFIG
+from tests.support.exl3 import SLICED
 
 GIB = 2**30
 H100 = Hardware(int(79.18 * GIB), is_gpu=True)
@@ -82,3 +83,30 @@ def test_packed_weights_count_as_stored_and_floats_as_loaded():
     assert facts.packed == {"0.q": 1628, "0.up": 2304}
     saved = 2 * (64 * 64 + 2 * 32 * 64) - 1628 - 2304
     assert facts.weights_bytes(2) == ModelFacts.of(model, {}).weights_bytes(2) - saved
+
+
+def test_a_sliced_expert_of_glm_takes_its_published_bytes():
+    sizes = {"hidden_size": 6144, "moe_intermediate_size": 2048, "num_experts": 256}
+    sliced = SLICED | {"bits": 3, "experts_per_layer": 256, "moe_layers": [3, 3]}
+    packed = ModelFacts.of(describe(MOE | sizes | {"hybrid_tr3_tail": sliced}), {}).packed
+    assert packed.keys() == {"3.gate", "3.up", "3.down"}
+    assert sum(packed.values()) == 256 * (14_315_568 - 12 * 4)  # the markers stay on disk
+
+
+def test_online_quantization_the_arena_and_a_quantized_cache_count():
+    facts = ModelFacts.of(describe(MOE), {})
+
+    def fit(rows, **fields):
+        kernels = {"enable": ["online.exl3"], "onlineBits": 4, "prefillArenaRows": rows}
+        return predict(config(engine={"kernels": kernels}, **fields), facts, H100)
+
+    assert fit(1024).budget.weights / predict(config(), facts, H100).budget.weights == pytest.approx(
+        0.268, abs=0.002
+    )
+    assert fit(2048).budget.workspace - fit(1024).budget.workspace == 1024 * 8 * (10 * 768 + 4 * 2048)
+    entries = 48 * 2 * 4 * 64
+    assert [fit(16, kvCache={"dtype": each}).block_bytes // entries for each in ("auto", "fp8", "nvfp4")] == [
+        256,
+        132,
+        76,
+    ]

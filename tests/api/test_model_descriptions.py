@@ -5,6 +5,7 @@ from benchmarks.cases import DENSE, MOE
 from hostler_api.errors import HostlerError
 from hostler_api.models import describe
 from hostler_api.reasons import Reason
+from tests.support.exl3 import SLICED
 
 
 @pytest.mark.parametrize("config", [DENSE, MOE], ids=["dense", "moe"])
@@ -26,6 +27,18 @@ def test_the_parameter_count_is_that_of_transformers(config):
         ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
         ({"quantization_config": {"quant_method": "fp8"}}, "fp8 and this weight_block_size"),
         ({"quantization_config": "fp8"}, "a malformed config"),
+        ({"quantization_config": {"quant_method": "exl3", "bits": 4, "codebook": "e8"}}, "the codebook 'e8'"),
+        ({"quantization_config": {"quant_method": "exl3", "bits": "4"}}, "exl3 at '4' bits"),
+        (
+            {"quantization_config": {"quant_method": "compressed-tensors", "format": "float-quantized"}},
+            "strategy",
+        ),
+        ({"hybrid_tr3_tail": SLICED | {"codebook": "e8"}}, "hybrid_tr3_tail.codebook"),
+        ({"hybrid_tr3_tail": SLICED | {"k_values": []}}, "mixed bits need k_values"),
+        (
+            {"hybrid_tr3_tail": SLICED | {"bits_per_expert": "../tiers.json:k"}},
+            "hybrid_tr3_tail.bits_per_expert",
+        ),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"hidden_size": None}, "hidden_size"),
         ({"num_key_value_heads": 5}, "must divide"),

@@ -5,14 +5,16 @@ import json
 
 import pytest
 
-from benchmarks import limits
+from benchmarks import exl3, limits
 from benchmarks.__main__ import select
 from benchmarks.cases import CASES
 from benchmarks.client import BenchmarkError, parse_stream
 from benchmarks.results import Results
 from benchmarks.throughput import decode_rate
+from tests.support.driving import kernel_device
 
 MIXTURES = ["moe-bf16", "moe-fp8", "moe-nvfp4"]
+LAYER = {"exl3-mixed": ["exl3-mixed"]}
 ROWS = list(CASES["tiny"].rows)
 
 
@@ -63,7 +65,9 @@ def test_the_limits_give_vllm_the_shares_that_were_recorded_with_its_figures(cas
 @pytest.mark.parametrize(
     ("filters", "chosen"),
     [
-        ([], {"dense-bf16": [*ROWS, "tiers"], **dict.fromkeys(MIXTURES, ROWS)}),
+        ([], {"dense-bf16": [*ROWS, "tiers"], **dict.fromkeys(MIXTURES, ROWS)} | LAYER),
+        (["exl3"], LAYER),
+        (["exl3", "dense"], {"dense-bf16": ROWS} | LAYER),
         (["dense", "moe-bf16"], {"dense-bf16": ROWS, "moe-bf16": ROWS}),
         (["moe", "decode-c1", "prefill-3k"], {case: ["prefill-3k", "decode-c1"] for case in MIXTURES}),
         (["prefill"], dict.fromkeys(["dense-bf16", *MIXTURES], ROWS[:2])),
@@ -84,3 +88,13 @@ def test_a_filter_that_names_nothing_lists_the_names():
 def test_a_late_compilation_or_a_broken_budget_is_a_failure(tmp_path, compilations, peak, failures):
     Results(tmp_path / "bench.json").add_engine("tiny", 1, compilations, peak, 8)
     assert len(json.loads((tmp_path / "bench.json").read_text())["failures"]) == failures
+
+
+@pytest.mark.slow
+def test_the_expert_layer_at_a_toy_size(tmp_path):
+    layer = exl3.Layer(128, 128, 2, (2, 1), window=4, rows=(4,), traded_rows=(4,), arenas=(4, 8), encoded=128)
+    exl3.run(Results(tmp_path / "bench.json"), layer, kernel_device())
+    rows = {row["row"]: row for row in json.loads((tmp_path / "bench.json").read_text())["rows"]}
+    assert list(rows) == ["experts-m4", "grid-m4", "serial-m4", "arena-4", "arena-8", "encode-k3"]
+    assert rows["grid-m4"]["arena_mib"] == 0 < rows["arena-4"]["arena_mib"] < rows["arena-8"]["arena_mib"]
+    assert 1.5 < rows["encode-k3"]["mse_percent"] < 3.3

@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.cases import CASES, DEFAULT_CASES
 from hostler_engine.protocol.step import Chunk, StepPlan
+from hostler_engine.quantize.prose import PROSE
 from tests.support.driving import admit, logits_at_chunk_ends, run, runner_for
 from tests.support.models import smollm2
-from tests.support.prose import PROSE
 from tests.support.shapes import dummy_oracle, write_config
 
 pytestmark = pytest.mark.gpu

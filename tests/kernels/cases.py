@@ -1,21 +1,40 @@
 # SPDX-License-Identifier: Apache-2.0
 """Problems for every operator: small and ragged for the interpreter, and at real models' sizes for a GPU."""
 
+from dataclasses import replace
+
 import torch
 
 from hostler_kernels.activation import ACTIVATION, ActivationProblem
+from hostler_kernels.arena import Arena
 from hostler_kernels.attention import DECODE_ATTENTION, PREFILL_ATTENTION
 from hostler_kernels.attention.problem import AttentionProblem
+from hostler_kernels.cache_write import CACHE_WRITE, CacheWriteProblem
 from hostler_kernels.experts import EXPERTS, ExpertsProblem
-from hostler_kernels.formats import FP8, MXFP4, NVFP4, Plain
+from hostler_kernels.formats import EXL3, FP8, MXFP4, NVFP4, MixedEXL3, Plain, RowFP8
+from hostler_kernels.formats.kv import FP8Entries, NVFP4Entries
+from hostler_kernels.formats.layout import Prepacked
+from hostler_kernels.formats.qpn import QPN4, QPN8
 from hostler_kernels.linear import LINEAR, LinearProblem
+from hostler_kernels.mixed_experts import MIXED_EXPERTS, MixedExpertsProblem
 from hostler_kernels.norm import ADD_NORM, NormProblem
 from hostler_kernels.rotary import ROTARY, RotaryProblem
+from hostler_kernels.routes import Topology
 from hostler_kernels.routing import ROUTING, RoutingProblem
 from hostler_kernels.sampling import SAMPLING
 from hostler_kernels.step import COMMIT, GATHER
 from hostler_kernels.step.problem import StepProblem
 from tests.support.driving import INTERPRETED_H100
+
+V100 = replace(INTERPRETED_H100, capability=70, processors=80, shared_memory=96 * 1024)
+TWO_STAGES_OF_FOUR = Topology(tensor=4, pipeline=2)
+
+
+def mixed(experts, top_k, hidden, width, codebook, rates, window, arena_rows, slices=None):
+    cuts = [slices and (axis, width // slices) for axis in (-2, -2, -1)]
+    formats = tuple(MixedEXL3.of(codebook, rates, cut) for cut in cuts)
+    return experts, top_k, hidden, width, formats, window, arena_rows
+
 
 # Operator, the problem's class and sizes, and row counts.
 SMALL = [
@@ -27,6 +46,20 @@ SMALL = [
     (LINEAR, LinearProblem, (150, 576, True, None, FP8()), (1, 19)),
     (LINEAR, LinearProblem, (70, 512, False, None, NVFP4()), (3,)),
     (LINEAR, LinearProblem, (70, 96, False, None, MXFP4()), (3,)),
+    (LINEAR, LinearProblem, (70, 96, True, None, RowFP8()), (3,)),
+    (LINEAR, LinearProblem, (150, 322, True, None, EXL3("mcg", 6)), (1, 19)),
+    (LINEAR, LinearProblem, (130, 64, False, torch.float32, EXL3("mul1", 7)), (70,)),
+    (LINEAR, LinearProblem, (4096, 512, True, None, QPN8(FP8()), TWO_STAGES_OF_FOUR), (3,)),
+    (CACHE_WRITE, CacheWriteProblem, (3, 48, 16, FP8Entries()), (1, 19)),
+    (CACHE_WRITE, CacheWriteProblem, (5, 80, 32, NVFP4Entries()), (1, 19)),
+    (PREFILL_ATTENTION, AttentionProblem, (6, 2, 48, 16, 0.2, None, 4, FP8Entries()), (37,)),
+    (PREFILL_ATTENTION, AttentionProblem, (4, 2, 32, 128, 0.2, 70, 4, NVFP4Entries()), (37,)),
+    (DECODE_ATTENTION, AttentionProblem, (4, 2, 32, 128, 0.2, 70, 8, FP8Entries()), (3,)),
+    (DECODE_ATTENTION, AttentionProblem, (3, 1, 48, 16, 0.2, 300, 8, NVFP4Entries()), (3,)),
+    (MIXED_EXPERTS, MixedExpertsProblem, mixed(5, 2, 200, 96, "mcg", [6, 8, 6, 6, 8], 32, 64), (1, 13, 150)),
+    (MIXED_EXPERTS, MixedExpertsProblem, mixed(3, 2, 128, 256, "3inst", [4, 12, 4], 4, 64, slices=2), (3,)),
+    (EXPERTS, ExpertsProblem, (5, 2, 96, 64, QPN4(NVFP4())), (1, 21)),
+    (EXPERTS, ExpertsProblem, (3, 2, 64, 96, QPN4(MXFP4())), (3,)),
     (ACTIVATION, ActivationProblem, (1100,), (1, 3)),
     (ROTARY, RotaryProblem, (9, 3, 64, 16, None), (1, 19)),
     (ROTARY, RotaryProblem, (14, 2, 80, 32, 1e-6), (7,)),
@@ -51,6 +84,23 @@ REAL = [
     (LINEAR, LinearProblem, (49155, 1024, False, torch.float32, None), (1, 49)),
     (LINEAR, LinearProblem, (5120, 2048, False, None, FP8()), (1, 97)),
     (LINEAR, LinearProblem, (2048, 4096, False, None, NVFP4()), (49,)),
+    (LINEAR, LinearProblem, (14336, 4096, False, None, EXL3("mcg", 6)), (1, 49, 777)),
+    (LINEAR, LinearProblem, (49155, 1024, False, torch.float32, EXL3("mul1", 16)), (49,)),
+    (LINEAR, LinearProblem, (1536, 4096, False, None, QPN8(FP8()), TWO_STAGES_OF_FOUR), (1, 7, 49)),
+    (LINEAR, LinearProblem, (336, 10240, False, None, QPN8(RowFP8()), Topology(tensor=4)), (1, 49)),
+    (CACHE_WRITE, CacheWriteProblem, (8, 128, 64, FP8Entries()), (3001,)),
+    (CACHE_WRITE, CacheWriteProblem, (8, 128, 64, NVFP4Entries()), (3001,)),
+    (PREFILL_ATTENTION, AttentionProblem, (32, 8, 128, 64, 0.088, None, 64, FP8Entries()), (4501,)),
+    (PREFILL_ATTENTION, AttentionProblem, (8, 2, 256, 16, 0.06, 500, 64, NVFP4Entries()), (777,)),
+    (DECODE_ATTENTION, AttentionProblem, (8, 2, 256, 16, 0.06, 500, 64, FP8Entries()), (7,)),
+    (DECODE_ATTENTION, AttentionProblem, (32, 8, 128, 64, 0.088, None, 64, NVFP4Entries()), (49,)),
+    (
+        MIXED_EXPERTS,
+        MixedExpertsProblem,
+        mixed(256, 8, 6144, 512, "mcg", [6] * 192 + [8] * 64, 32, 1024, 1),
+        (1, 25, 1030),
+    ),
+    (EXPERTS, ExpertsProblem, (512, 10, 2560, 160, QPN4(NVFP4()), Topology(tensor=4)), (1, 49)),
     (ACTIVATION, ActivationProblem, (12288,), (1, 3001)),
     (ROTARY, RotaryProblem, (32, 8, 128, 64, 1e-6), (1, 3001)),
     (PREFILL_ATTENTION, AttentionProblem, (32, 8, 128, 64, 0.088, None, 64), (2, 97, 4501)),
@@ -69,20 +119,24 @@ REAL = [
 def problem_of(kind, sizes, device, dtype):
     """None stands for the run's own type, as a result's type or as a plain format."""
     if kind is LinearProblem:
-        sizes = (*sizes[:3], sizes[3] or dtype, sizes[4])
+        sizes = (*sizes[:3], sizes[3] or dtype, *sizes[4:])
     if kind in (LinearProblem, ExpertsProblem):
-        sizes = (*sizes[:-1], sizes[-1] or Plain(dtype))
-    return kind(device, dtype, *sizes)
+        sizes = (*sizes[:4], sizes[4] or Plain(dtype), *sizes[5:])
+    return kind(device, dtype, *sizes, *[Arena()] * (kind is MixedExpertsProblem))
 
 
-def trials(cases):
-    """Each route that an H100 admits for each case, with the row counts that it serves."""
+def trials(cases, dtype=torch.float16):
+    """Each route that an H100 or a V100 admits for each case, with the row counts that it serves."""
     for operator, kind, sizes, row_counts in cases:
+        problems = [problem_of(kind, sizes, device, dtype) for device in (INTERPRETED_H100, V100)]
         for route in operator.routes:
-            served = [rows for rows in row_counts if rows <= (route.max_rows or rows)]
-            if served and not route.contract(problem_of(kind, sizes, INTERPRETED_H100, torch.float16)):
+            if route.prepack and not isinstance(problems[0].format, Prepacked):
+                continue
+            served = [rows for rows in row_counts if rows <= (route.row_limit(problems[0]) or rows)]
+            if served and not all(map(route.contract, problems)):
                 yield operator, route, kind, sizes, served
 
 
 def trial_name(trial):
-    return f"{trial[1].name}-{'-'.join(map(str, trial[3]))}"
+    sizes = (getattr(size, "name", size) for size in trial[3] if not isinstance(size, tuple | Topology))
+    return f"{trial[1].name}-{'-'.join(map(str, sizes))}"

@@ -4,16 +4,25 @@
 It runs in a process of its own, since the other tests put Triton in its interpreter.
 """
 
+import ctypes
+import functools
 import json
+import re
+import subprocess
 import sys
+import tempfile
+from importlib.metadata import files
+from pathlib import Path
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from hostler_kernels.compilation import find_launches
+from hostler_kernels.cuda import nvrtc
 from hostler_kernels.device import Device
 from hostler_kernels.draw import Draw
+from hostler_kernels.encoding import viterbi
 from tests.kernels.cases import REAL, problem_of, trials
 
 
@@ -37,6 +46,49 @@ class Undrawn(Draw):
     def normal(self, *shape, scale=1.0, dtype=None):
         return torch.empty(shape, dtype=dtype or self._dtype)
 
+    def bytes(self, low, high, *shape):
+        return torch.empty(shape, dtype=torch.uint8)
+
+
+def nvrtc_12(program, capability):
+    """CUDA 13 has dropped Volta, and one Python holds the bindings of one release."""
+    (path,) = (file.locate() for file in files("nvidia-cuda-nvrtc-cu12") if file.name == "libnvrtc.so.12")
+    library, unit, size, flags = (
+        ctypes.CDLL(path),
+        ctypes.c_void_p(),
+        ctypes.c_size_t(),
+        nvrtc.options(capability),
+    )
+    assert (
+        library.nvrtcCreateProgram(ctypes.byref(unit), program.text.encode(), b"program", 0, None, None) == 0
+    )
+    failed = library.nvrtcCompileProgram(unit, len(flags), (ctypes.c_char_p * len(flags))(*flags))
+    kind = "ProgramLog" if failed else "CUBIN"
+    getattr(library, f"nvrtcGet{kind}Size")(unit, ctypes.byref(size))
+    result = ctypes.create_string_buffer(size.value)
+    getattr(library, f"nvrtcGet{kind}")(unit, result)
+    assert not failed, result.value.decode()
+    return result.raw
+
+
+@functools.cache
+def shared_bytes(program, capability):
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes((nvrtc_12 if capability < 75 else nvrtc.cubin)(program, capability))
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
+    assert "STACK:0 " in usage, f"{program} spills registers: {usage}"
+    return int(re.search(r"SHARED:(\d+)", usage)[1]) + program.shared_bytes
+
+
+def compiled(call, capability):
+    """The shared memory of each kernel that it launches."""
+    with find_launches() as launches:
+        call()
+    sizes = [function.preload(specialization).metadata.shared for function, specialization in launches.triton]
+    return sizes + [shared_bytes(program, capability) for program in launches.cuda]
+
 
 def main(capability, shared_memory):
     triton.runtime.driver.set_active(AbsentDriver(capability))
@@ -49,11 +101,12 @@ def main(capability, shared_memory):
             continue
         for rows in row_counts:
             arguments = operator.example(problem, rows, Undrawn(device.place, dtype, 0))
-            with find_launches() as launches:
-                route.load()(problem, *arguments)
-            routes.setdefault(route.name, []).extend(
-                function.preload(specialization).metadata.shared for function, specialization in launches
-            )
+            call = functools.partial(route.load(), problem, *arguments)
+            routes.setdefault(route.name, []).extend(compiled(call, capability))
+    searches = (
+        functools.partial(viterbi.search, torch.empty(1, 256), bits, "mcg", device) for bits in (2, 3, 8)
+    )
+    routes["online.exl3"] = [size for search in searches for size in compiled(search, capability)]
     print(json.dumps(routes))
 
 

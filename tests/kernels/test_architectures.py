@@ -11,12 +11,17 @@ import pytest
 from hostler_kernels.library import ROUTE_NAMES
 
 SHARED_MEMORY = {70: 96 * 1024, 80: 163 * 1024, 90: 227 * 1024, 120: 99 * 1024}
-NEED_TENSOR_CORES = {
+NEED_SM_70 = {"linear.qpn8", "linear.qpn8-expanded", "experts.qpn-m1", "experts.qpn-grouped"}
+NEED_SM_80 = {
     "attention.prefill",
     "attention.split-kv",
     "experts.unsorted",
     "experts.grouped",
     "linear.split-k",
+    "linear.exl3",
+    "linear.exl3-expanded",
+    "experts.exl3-grid",
+    "experts.exl3-serial",
 }
 
 
@@ -30,7 +35,6 @@ def test_routes_compile_and_fit(capability, limit, pytestconfig):
     )
     assert result.returncode == 0, result.stderr
     shared = json.loads(result.stdout)
-    assert set(shared) == set(ROUTE_NAMES) - {"linear.cublas"} - (
-        NEED_TENSOR_CORES if capability < 80 else set()
-    )
+    refused = NEED_SM_80 if capability < 80 else NEED_SM_70
+    assert set(shared) == {*ROUTE_NAMES, "online.exl3"} - {"linear.cublas"} - refused
     assert {route: max(sizes) for route, sizes in shared.items() if max(sizes) > limit} == {}

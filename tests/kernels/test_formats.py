@@ -6,11 +6,10 @@ import hashlib
 import pytest
 import torch
 
-from hostler_engine.weights.published import layout_of
-from hostler_kernels.formats.scaled import decode_e4m3
-from hostler_kernels.linear import LINEAR, LinearProblem
+from hostler_kernels.formats.scaled import decode_e4m3, encode_e2m1, encode_e4m3
+from hostler_kernels.linear import LinearProblem
+from tests.kernels.vectors import block_fp8, entry, load
 from tests.support.driving import kernel_device
-from tests.support.quantized import STORED_TYPES
 
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 EVERY_CODE = E2M1 + [-value for value in E2M1]
@@ -24,24 +23,6 @@ MXFP4_VALUES += [-32, -48, -16, -24, -8, -12, 0, -4, 32, 48, 16, 24, 8, 12, 0, 4
 
 def row_of(text):
     return torch.tensor([list(bytes.fromhex(text))], dtype=torch.uint8)
-
-
-def congruential_bytes(state, count):
-    for _ in range(count):
-        state = (state * 1664525 + 1013904223) % 2**32
-        yield state >> 24
-
-
-def load(**leaves):
-    layout = layout_of("m", {f"m.{name}": STORED_TYPES[tensor.dtype] for name, tensor in leaves.items()})
-    return layout.format, layout.convert(*leaves.values())
-
-
-def block_fp8():
-    codes = torch.tensor(list(congruential_bytes(6, 256 * 384)), dtype=torch.uint8).view(256, 384)
-    codes[codes & 0x7F == 0x7F] = 0
-    scales = torch.tensor([[115, 116, 117], [118, 114, 113]], dtype=torch.uint8)
-    return load(weight=codes.view(torch.float8_e4m3fn), weight_scale_inv=scales)
 
 
 def nvfp4_modelopt():
@@ -63,6 +44,13 @@ def test_e4m3():
     assert decode_e4m3(row_of("00010708383c7e81fe"))[0].tolist() == expected
 
 
+def test_ties_round_to_even_and_large_values_saturate():
+    values = torch.tensor([[0.0009765625, 0.0029296875, 1.0625, 1.1875, -0.3, 447]])
+    assert torch.equal(encode_e4m3(values), row_of("0002383aaa7e"))
+    values = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 7, -0.3, -2.6])
+    assert encode_e2m1(values).tolist() == [0, 2, 2, 4, 4, 6, 6, 7, 9, 13]
+
+
 def test_block_fp8():
     format, packed = block_fp8()
     digest = hashlib.sha256(format.decode(packed).numpy().tobytes()).hexdigest()
@@ -82,13 +70,13 @@ def test_fp4(vector, expected):
     "dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)], ids=str
 )
 @pytest.mark.parametrize("vector", [block_fp8, nvfp4_modelopt, mxfp4])
-@pytest.mark.parametrize("route", LINEAR.routes[1:], ids=lambda route: route.name)
-def test_a_route_reads_every_weight_exactly(route, vector, dtype):
+@pytest.mark.parametrize("name", ["linear.split-k", "linear.expanded"])
+def test_a_route_reads_every_weight_exactly(name, vector, dtype):
     """These weights fit in 16 bits, so a product with the identity gives them back."""
     device, (format, packed) = kernel_device(), vector()
     expected = format.decode(packed).to(device.place, dtype)
     problem = LinearProblem(device, dtype, *expected.shape, False, dtype, format)
     packed = tuple(field.contiguous().to(device.place) for field in packed)
     identity = torch.eye(problem.inputs, dtype=dtype, device=device.place)
-    product = torch.cat([route.load()(problem, rows, packed, None) for rows in identity.split(128)])
+    product = torch.cat([entry(name)(problem, rows, packed, None) for rows in identity.split(128)])
     assert torch.equal(product.T, expected)

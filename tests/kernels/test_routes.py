@@ -11,26 +11,31 @@ from tests.support.driving import kernel_device
 
 
 def check(trial, dtype):
+    """The Volta routes run on any GPU, although their contracts keep them to the one where they pay."""
     operator, route, kind, sizes, row_counts = trial
     problem = problem_of(kind, sizes, kernel_device(), dtype)
-    assert route.contract(problem) is None
     assert [screen(operator, route.load(), problem, rows) for rows in row_counts] == [None] * len(row_counts)
 
 
-@pytest.mark.parametrize("cases", [SMALL, REAL], ids=["small", "real"])
-def test_the_cases_cover_every_route(cases):
-    assert {route.name for _, route, _, _, row_counts in trials(cases) if row_counts} == set(ROUTE_NAMES)
+def each_trial(cases, *dtypes):
+    pairs = [(trial, dtype) for dtype in dtypes for trial in trials(cases, dtype)]
+    names = [f"{trial_name(trial)}-{dtype}" for trial, dtype in pairs]
+    return pytest.mark.parametrize(("trial", "dtype"), pairs, ids=names)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-@pytest.mark.parametrize("trial", list(trials(SMALL)), ids=trial_name)
+def test_the_cases_cover_every_route():
+    assert {trial[1].name for trial in trials(REAL)} == set(ROUTE_NAMES)
+    # Its contract admits only real sizes, so test_volta.py runs it at small ones.
+    assert {trial[1].name for trial in trials(SMALL)} == set(ROUTE_NAMES) - {"experts.qpn-m1"}
+
+
+@each_trial(SMALL, torch.float32, torch.float16)
 def test_route_in_the_interpreter(trial, dtype):
     check(trial, dtype)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize("trial", list(trials(SMALL)), ids=trial_name)
+@each_trial(SMALL, torch.bfloat16, torch.float16, torch.float32)
 def test_route_on_the_gpu_at_ragged_sizes(trial, dtype):
     check(trial, dtype)
 
@@ -38,4 +43,4 @@ def test_route_on_the_gpu_at_ragged_sizes(trial, dtype):
 @pytest.mark.gpu
 @pytest.mark.parametrize("trial", list(trials(REAL)), ids=trial_name)
 def test_route_on_the_gpu_at_real_sizes(trial):
-    check(trial, torch.bfloat16)
+    check(trial, torch.float16 if "qpn" in trial[1].name else torch.bfloat16)

@@ -77,6 +77,19 @@ def test_a_route_that_is_wrong_at_some_size_serves_none(spoil):
     assert kernel.refusals["fast"].startswith("failed the screen: ")
 
 
+@pytest.mark.parametrize(
+    ("error", "reason"),
+    [(MemoryError(), "ran out of workspace at 1 rows"), (ImportError("no cuda"), "is missing: no cuda")],
+)
+def test_a_route_that_cannot_run_falls_back(error, reason):
+    def fail(*_):
+        raise error
+
+    routes = LocalRoute("other", None, lambda _: "needs sm_200"), LocalRoute("fast", fail, lambda _: None)
+    kernel = settled(*routes)
+    assert (list(kernel.spans()), kernel.fallbacks) == ([Span("reference", 1, 100)], {"fast": reason})
+
+
 def test_a_graph_needs_routes_where_the_reference_waits_for_the_device():
     problem = ExpertsProblem(INTERPRETED_H100, torch.float16, 4, 2, 32, 32, Plain(torch.float16))
     kernel = Kernel(EXPERTS, problem, 100, ["experts.grouped"])

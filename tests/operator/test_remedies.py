@@ -35,6 +35,14 @@ def test_the_ladder_is_bounded():
     ]
 
 
+@pytest.mark.parametrize(
+    ("vitals", "kernels"), [(Vitals(arena_bytes=2**28), {}), (None, {"prefillArenaRows": 4096})]
+)
+def test_an_arena_shrinks_after_the_chunk_and_before_the_sequences(vitals, kernels):
+    taken = steps(climb("DeviceOutOfMemory", vitals, engine={"kernels": kernels}, **GPU))
+    assert taken[2:5] == [("maxBatchTokens", 1024), ("prefillArenaRows", 512), ("maxSequences", 32)]
+
+
 def test_a_storm_halves_what_really_ran():
     assert steps(climb("PreemptionStorm", Vitals(running=10), **GPU)) == [
         ("maxSequences", n) for n in (5, 2, 1)

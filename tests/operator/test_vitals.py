@@ -36,6 +36,19 @@ def test_counts_from_before_the_first_reading_are_left_out_and_a_reset_loses_not
     assert summarize([history]).generation_tokens_per_second == (100 + 50 + 150) / 30
 
 
+def test_lossy_routes_and_fallbacks_reach_the_status():
+    routes = {
+        'hostler_lossy_route_info{route="online.exl3"}': 1,
+        'hostler_route_fallback_info{reason="ran out of workspace",route="linear.exl3"}': 1,
+        "hostler_expert_arena_bytes": 4096,
+    }
+    vitals = summarize([history_of(routes, routes), history_of(routes, routes)])
+    assert vitals == Vitals(
+        arena_bytes=4096, lossy_routes=["online.exl3"], fallbacks=["linear.exl3 ran out of workspace"]
+    )
+    assert differs_markedly(vitals, vitals.model_copy(update={"fallbacks": []}))
+
+
 def test_replicas_add_up_and_old_news_is_forgotten():
     queries, hits = "vllm:prefix_cache_queries_total", "vllm:prefix_cache_hits_total"
     one = history_of(

@@ -3,6 +3,7 @@
 
 import os
 
+import pytest
 import torch
 
 from hostler_api.engine_config import EngineConfig
@@ -17,6 +18,12 @@ INTERPRETED_H100 = Device(torch.device("cpu"), "interpreter", 90, 132, 227 * 102
 def kernel_device():
     """Where Triton kernels run on this machine."""
     return INTERPRETED_H100 if os.environ.get("TRITON_INTERPRET") else find_gpu()
+
+
+def on_either_device(test):
+    """Gives it a `device`: the interpreter in `make test`, and the GPU in `make test-gpu`."""
+    marks = [] if os.environ.get("TRITON_INTERPRET") else [pytest.mark.gpu]
+    return pytest.mark.parametrize("device", [pytest.param(kernel_device(), marks=marks, id="kernels")])(test)
 
 
 def runner_for(folder, *, device="CPU", on=None, kv_cache=None, **engine):

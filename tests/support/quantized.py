@@ -4,9 +4,15 @@
 import json
 import shutil
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from hostler_api.errors import HostlerError
+from tests.support.driving import logits_at_chunk_ends, runner_for
+
+TOKENS = list(range(3, 40))
+SLOW_TO_INTERPRET = ["attention.split-kv", "attention.prefill", "sampling.gumbel"]
 STORED_TYPES = {torch.uint8: "U8", torch.float8_e4m3fn: "F8_E4M3", torch.float32: "F32"}
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -47,7 +53,15 @@ def _mxfp4(weight):
     return {"weight_packed": codes, "weight_scale": (exponents + 127).byte()}, values
 
 
+def _fp8_rows(weight):
+    scales = weight.abs().amax(-1, keepdim=True) / 448
+    codes = (weight / scales).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return {"weight": codes, "weight_scale": scales}, codes.float() * scales
+
+
+_BY_ROW = {"format": "float-quantized", "config_groups": {"group_0": {"weights": {"strategy": "channel"}}}}
 LAYOUTS = {
+    "fp8-rows": (_fp8_rows, {"quant_method": "compressed-tensors"} | _BY_ROW),
     "fp8": (_fp8, {"quant_method": "fp8", "weight_block_size": [128, 128]}),
     "nvfp4": (_nvfp4, {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
     "mxfp4": (_mxfp4, {"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"}),
@@ -70,3 +84,18 @@ def quantize(folder, layout, twin, keep=()):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
     return folder
+
+
+def check_logits(runner, twin, tolerance=1e-4):
+    from transformers import AutoModelForCausalLM
+
+    with torch.no_grad():
+        expected = AutoModelForCausalLM.from_pretrained(twin)(torch.tensor([TOKENS])).logits[0]
+    for position, logits in logits_at_chunk_ends(runner, [TOKENS], [[32, 4, 1]])[0].items():
+        assert (logits.cpu() - expected[position]).abs().max() < tolerance * expected[position].abs().max()
+
+
+def refusal(folder):
+    with pytest.raises(HostlerError) as caught:
+        runner_for(folder)
+    return caught.value.message

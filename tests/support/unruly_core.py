@@ -19,6 +19,8 @@ from hostler_engine.protocol.messages import Abort, Failed, Output, Ready, Stats
 REPORT = {
     "device": "cpu",
     "dtype": "float32",
+    "lossy": ["online.exl3"],
+    "fallbacks": {"norm.fused": "ran out of workspace"},
     "capacity": {
         "blocks": 32,
         "blockSize": 64,

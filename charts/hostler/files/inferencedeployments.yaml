@@ -425,19 +425,56 @@ spec:
                     description: 'Most tokens in one step; longer prompts go in chunks. Default: 8192 on a GPU and 256 on
                       a CPU.'
                   kernels:
-                    description: Which kernel routes may serve.
+                    description: Which kernel routes may serve, and their sizes.
                     type: object
+                    x-kubernetes-validations:
+                    - fieldPath: .onlineBits
+                      message: needs online.exl3 in enable
+                      rule: '!has(self.onlineBits) || (has(self.enable) && ''online.exl3'' in self.enable)'
                     properties:
+                      enable:
+                        description: 'Lossy routes that may serve, by name: linear.qpn8, online.qpn8 or online.exl3.'
+                        items:
+                          maxLength: 63
+                          type: string
+                        maxItems: 16
+                        type: array
                       disable:
-                        description: Routes that must not serve, by name. The next route of each operator takes over.
+                        description: Routes that must not serve, by name, even if enabled. The next route of each operator
+                          takes over.
                         items:
                           type: string
                         maxItems: 64
                         type: array
+                      onlineBits:
+                        maximum: 8
+                        minimum: 2
+                        type: integer
+                        description: 'Bits for a weight under online.exl3. Default: 6.'
+                      decodeWindow:
+                        maximum: 1024
+                        minimum: 1
+                        type: integer
+                        description: 'Most rows that EXL3 experts take in one grid; more take a plan for each K. Default:
+                          maxSequences.'
+                      prefillArenaRows:
+                        description: 'Rows that EXL3 experts keep scratch memory for; a larger batch goes in slices. Default:
+                          2048.'
+                        maximum: 65536
+                        minimum: 16
+                        type: integer
               kvCache:
                 type: object
                 description: The size, layout and tiers of the KV cache.
                 properties:
+                  dtype:
+                    description: Type of keys and values. The default, auto, is engine.dtype; fp8 and nvfp4 are smaller, and
+                      lossy.
+                    enum:
+                    - auto
+                    - fp8
+                    - nvfp4
+                    type: string
                   blockSize:
                     description: 'Tokens in one block. Default: 64.'
                     enum:
@@ -1969,6 +2006,20 @@ spec:
                   generationTokensPerSecond:
                     description: The mean, over all replicas together.
                     type: integer
+                  arenaBytes:
+                    description: The scratch memory of one replica's EXL3 experts.
+                    type: integer
+                  lossyRoutes:
+                    description: The lossy kernel routes that serve.
+                    items:
+                      type: string
+                    type: array
+                  fallbacks:
+                    description: Each kernel route that was admitted but cannot serve, and why. A slower one serves in its
+                      place.
+                    items:
+                      type: string
+                    type: array
               warmSlot:
                 type: integer
                 description: The slot of the serving replica that was stopped last. The next replica takes over its storage.

@@ -4,7 +4,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from hostler_api.models.quantization import FormatName
+from hostler_api.kv_cache_settings import KVDType
+from hostler_api.models.quantization import Quantization
 from hostler_api.models.rotary import Rotary
 from hostler_api.models.weight import Role, Stored, Weight
 
@@ -27,8 +28,11 @@ class CacheGroup:
     kv_heads: int
     head_dim: int
 
-    def block_shape(self, block_size: int, ranks: int = 1) -> tuple[int, ...]:
-        return (self.layers, 2, self.kv_heads // ranks, block_size, self.head_dim)
+    def block_shape(self, block_size: int, ranks: int = 1, dtype: KVDType = "auto") -> tuple[int, ...]:
+        """In numbers, or where `dtype` names a format, in bytes."""
+        size = self.head_dim
+        entry = {"auto": size, "fp8": size + 4, "nvfp4": size // 2 + size // 16 + 4}[dtype]
+        return (self.layers, 2, self.kv_heads // ranks, block_size, entry)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +58,7 @@ class Decoder:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
-    quantization: FormatName | None = None
+    quantization: Quantization | None = None
 
     @property
     def cache_groups(self) -> tuple[CacheGroup, ...]:
@@ -63,10 +67,11 @@ class Decoder:
     def mixture_at(self, layer: int) -> Mixture | None:
         return self.mixture if self.mixture and layer in self.mixture.layers else None
 
-    def usual_format(self, weight: Weight) -> FormatName | None:
-        """With no tensors to ask: publishers quantize the layers' products, but not the routers."""
-        is_product = weight.role in ("projection", "output") and weight.split is not None
-        return self.quantization if is_product else None
+    def usual_quantization(self, weight: Weight) -> Quantization | None:
+        """With no tensors to ask."""
+        if self.quantization and self.quantization.slices and not weight.stored.slices:
+            return None
+        return self.quantization if weight.is_layer_product else None
 
     def weights(self) -> Iterator[Weight]:
         table = (self.vocab_size, self.hidden_size)
@@ -91,7 +96,7 @@ class Decoder:
     def _feed_forward(self, layer: int) -> Iterator[Weight]:
         yield _norm(layer, "feed_forward_norm", "post_attention_layernorm", self.hidden_size)
         if mixture := self.mixture_at(layer):
-            yield from _experts(layer, mixture, self.hidden_size)
+            yield from _experts(layer, mixture, self.hidden_size, self.quantization)
             return
         for part in ("gate", "up"):
             yield from self._projection(layer, "mlp", part, (self.width, self.hidden_size), "projection")
@@ -115,22 +120,26 @@ def _norm(layer: int, name: str, module: str, size: int) -> Weight:
     return _whole(f"{layer}.{name}", f"model.layers.{layer}.{module}.weight", (size,), "norm")
 
 
-def _experts(layer: int, mixture: Mixture, hidden: int) -> Iterator[Weight]:
+def _experts(
+    layer: int, mixture: Mixture, hidden: int, quantization: Quantization | None
+) -> Iterator[Weight]:
     count, width = mixture.experts, mixture.width
-    if mixture.stacked:
-        stem = f"model.layers.{layer}.block_sparse_moe"
-        router = f"{stem}.router.layer.weight"
+    stem = f"model.layers.{layer}.{'block_sparse_moe' if mixture.stacked else 'mlp'}"
+    router = f"{stem}.router.layer.weight" if mixture.stacked else f"{stem}.gate.weight"
+    if mixture.stacked and not (
+        quantization and quantization.format == "exl3"
+    ):  # a trellis cannot be stacked
         gate, up = (
             Stored(f"{stem}.input_linear.weight", (count, 2 * width, hidden), at) for at in (0, width)
         )
         down = Stored(f"{stem}.output_linear.weight", (count, hidden, width))
     else:
-        stem = f"model.layers.{layer}.mlp"
-        router = f"{stem}.gate.weight"
-        gate, up = (
-            Stored(f"{stem}.experts.{{expert}}.{p}_proj.weight", (width, hidden)) for p in ("gate", "up")
+        sliced = quantization.slices if quantization else None
+        slices = sliced.count if sliced and sliced.covers(layer) else 0
+        gate, up, down = (
+            Stored(f"{stem}.experts.{{expert}}.{part}_proj.weight", shape, slices=slices)
+            for part, shape in (("gate", (width, hidden)), ("up", (width, hidden)), ("down", (hidden, width)))
         )
-        down = Stored(f"{stem}.experts.{{expert}}.down_proj.weight", (hidden, width))
     yield _whole(f"{layer}.router", router, (count, hidden), "projection")
     yield Weight(f"{layer}.gate", (count, width, hidden), "projection", gate, -2)
     yield Weight(f"{layer}.up", (count, width, hidden), "projection", up, -2)

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from hostler_api.errors import HostlerError
 from hostler_api.models.config import DecoderConfig
 from hostler_api.models.decoder import Decoder, Mixture
-from hostler_api.models.quantization import declared_format
+from hostler_api.models.quantization import declared_quantization
 from hostler_api.reasons import Reason
 
 # What `transformers` assumes for a key that is absent, where that is not what it assumes for Llama.
@@ -30,7 +30,7 @@ def describe(config: Mapping[str, Any]) -> Decoder:
         raise _unsupported(
             f"The architecture {family!r} is not supported. Use one of: {', '.join(_FAMILIES)}."
         )
-    quantization = declared_format(config)
+    quantization = declared_quantization(config)
     classes = config.get("architectures")
     if isinstance(classes, list) and classes and not str(classes[0]).endswith("ForCausalLM"):
         raise _unsupported(

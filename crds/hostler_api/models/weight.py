@@ -16,10 +16,16 @@ class Stored:
     name: str
     shape: tuple[int, ...]
     first_row: int = 0  # where the weight starts, in a tensor that holds several
+    slices: int = 0  # modules `rank0` and up, which divide the weight as tensor ranks do
 
     @property
     def by_expert(self) -> bool:
         return "{expert}" in self.name
+
+    def modules(self, expert: int = 0) -> list[str]:
+        """The names that the tensors of each slice, or of the whole matrix, start with."""
+        module = self.name.format(expert=expert).rpartition(".")[0]
+        return [f"{module}.rank{rank}" for rank in range(self.slices)] or [module]
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,21 @@ class Weight:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_layer_product(self) -> bool:
+        """These are what gets quantized: not the embedding, the head or a router."""
+        return self.role in ("projection", "output") and self.split is not None
+
+    @property
+    def stored_count(self) -> int:
+        return self.shape[0] if self.stored.by_expert else 1
+
+    def expert_module(self, expert: int) -> str:
+        """Where an EXL3 checkpoint keeps one expert's matrix, although this one may stack them."""
+        if self.stored.by_expert:
+            return self.stored.modules(expert)[0]
+        return f"{self.stored.name.rsplit('.', 2)[0]}.experts.{expert}.{self.name.rpartition('.')[2]}_proj"
 
     @property
     def row_axis(self) -> int:

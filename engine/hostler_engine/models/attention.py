@@ -10,6 +10,9 @@ from hostler_engine.models.layers import Linear
 from hostler_engine.models.workshop import Workshop
 from hostler_kernels.attention import DECODE_ATTENTION, PREFILL_ATTENTION
 from hostler_kernels.attention.problem import AttentionProblem
+from hostler_kernels.cache_write import CACHE_WRITE, CacheWriteProblem
+from hostler_kernels.formats.kv import KV_FORMATS
+from hostler_kernels.kernel import Kernel
 from hostler_kernels.rotary import ROTARY, RotaryProblem
 from hostler_kernels.rows import Batch
 
@@ -31,21 +34,38 @@ class Attention:
 
         ranks, window = shop.parallel.ranks, model.windows[layer]
         shape = (model.heads // ranks, model.kv_heads // ranks, model.head_dim, shop.block_size)
-        rotary = RotaryProblem(shop.device, shop.dtype, *shape, model.norm_epsilon if model.qk_norm else None)
+        format, epsilon = KV_FORMATS.get(shop.kv_dtype), model.norm_epsilon if model.qk_norm else None
         window = window if window and window < shop.max_length else None
         problem = AttentionProblem(
-            shop.device, shop.dtype, *shape, model.attention_scale, window, shop.max_chunks
+            shop.device, shop.dtype, *shape, model.attention_scale, window, shop.max_chunks, format
         )
+        # A quantized cache is written from a plain one, which has a page for each token of the step.
+        rotary = RotaryProblem(shop.device, shop.dtype, *shape[:3], 1 if format else shop.block_size, epsilon)
         self._rotate = shop.library.bind(ROTARY, rotary, shop.max_tokens)
+        self._staged_shape = (2, shape[1], 1, model.head_dim)
+        self._write: Kernel[CacheWriteProblem] | None = None
+        if format:
+            writing = CacheWriteProblem(shop.device, shop.dtype, *shape[1:], format)
+            self._write = shop.library.bind(CACHE_WRITE, writing, shop.max_tokens)
+            self._in_order = torch.arange(shop.max_tokens, dtype=torch.int32, device=shop.device.place)
         self._decode = shop.library.bind(DECODE_ATTENTION, problem, shop.max_chunks)
         self._prefill = shop.library.bind(PREFILL_ATTENTION, problem, shop.max_tokens)
 
     def __call__(self, rows: Tensor, batch: Batch, cache: Tensor) -> Tensor:
-        norms = (norm and norm.value for norm in self._norms)
-        queries = self._rotate(self._qkv(rows), cache, batch.positions, batch.slots, self._angles, *norms)
+        queries = self._rotate_and_cache(self._qkv(rows), batch, cache)
         mixed = torch.empty_like(queries)
         if batch.singles:
             self._decode(queries[: batch.singles], mixed[: batch.singles], cache, batch)
         if batch.singles < rows.shape[0]:
             self._prefill(queries, mixed, cache, batch)
         return self._output(mixed.flatten(1))
+
+    def _rotate_and_cache(self, qkv: Tensor, batch: Batch, cache: Tensor) -> Tensor:
+        tables = self._angles, *(norm and norm.value for norm in self._norms)
+        if self._write:
+            staged = qkv.new_empty(len(qkv), *self._staged_shape)
+            queries: Tensor = self._rotate(qkv, staged, batch.positions, self._in_order[: len(qkv)], *tables)
+            self._write(staged, cache, batch.slots)
+        else:
+            queries = self._rotate(qkv, cache, batch.positions, batch.slots, *tables)
+        return queries

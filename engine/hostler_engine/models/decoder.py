@@ -9,7 +9,8 @@ from torch import Tensor
 
 from hostler_api.models import Decoder
 from hostler_engine.models.attention import Attention, angle_table
-from hostler_engine.models.layers import AddNorm, Embedding, Experts, FeedForward, Linear
+from hostler_engine.models.experts import Experts
+from hostler_engine.models.layers import AddNorm, Embedding, FeedForward, Linear
 from hostler_engine.models.workshop import Workshop
 from hostler_kernels.rows import Batch
 

@@ -6,14 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hostler_api.models.decoder import Mixture
 from hostler_engine.models.workshop import Workshop
-from hostler_engine.weights.parameters import unsupported
 from hostler_kernels.activation import ACTIVATION, ActivationProblem
-from hostler_kernels.experts import EXPERTS, ExpertsProblem
 from hostler_kernels.linear import LINEAR, LinearProblem
 from hostler_kernels.norm import ADD_NORM, NormProblem
-from hostler_kernels.routing import ROUTING, RoutingProblem
 
 
 class _Product:
@@ -28,9 +24,17 @@ class _Product:
         biased = biases[0] in shop.parameters and not (self._parallel and self._parallel.rank)
         self._bias = shop.parameters.claim(*biases) if biased else None
         problem = LinearProblem(
-            shop.device, shop.dtype, self.outputs, inputs, biased, result_dtype, self._weight.format
+            shop.device,
+            shop.dtype,
+            self.outputs,
+            inputs,
+            biased,
+            result_dtype,
+            self._weight.format,
+            shop.topology,
         )
         self._multiply = shop.library.bind(LINEAR, problem, max_rows)
+        self._weight.layout = self._multiply.problem.format
 
     def __call__(self, rows: Tensor) -> Tensor:
         product: Tensor = self._multiply(rows, self._weight.packed, self._bias and self._bias.value)
@@ -86,24 +90,3 @@ class FeedForward:
 
     def __call__(self, rows: Tensor) -> Tensor:
         return self._down(self._activate(self._gate_up(rows)))
-
-
-class Experts:
-    def __init__(self, shop: Workshop, layer: int, mixture: Mixture) -> None:
-        self._router = Linear(shop, f"{layer}.router", precise=True)
-        self._gate_up = shop.parameters.claim(f"{layer}.gate", f"{layer}.up")
-        self._down = shop.parameters.claim(f"{layer}.down")
-        if self._down.format != self._gate_up.format:
-            raise unsupported(self._down.parts[0], "differs in format from its expert's other matrices")
-        self._parallel = shop.parallel
-        count, hidden, width = self._down.shape
-        routing = RoutingProblem(shop.device, shop.dtype, count, mixture.top_k, mixture.renormalize)
-        self._route = shop.library.bind(ROUTING, routing, shop.max_tokens)
-        problem = ExpertsProblem(
-            shop.device, shop.dtype, count, mixture.top_k, hidden, width, self._down.format
-        )
-        self._run = shop.library.bind(EXPERTS, problem, shop.max_tokens)
-
-    def __call__(self, rows: Tensor) -> Tensor:
-        chosen, shares = self._route(self._router(rows))
-        return self._parallel.sum(self._run(rows, chosen, shares, self._gate_up.packed, self._down.packed))

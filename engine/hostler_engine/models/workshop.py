@@ -1,14 +1,17 @@
 # SPDX-License-Identifier: Apache-2.0
 """What layers are built from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
+from hostler_api.kv_cache_settings import KVDType
 from hostler_engine.parallel import ParallelContext
 from hostler_engine.weights.parameters import Parameters
+from hostler_kernels.arena import Arena
 from hostler_kernels.device import Device
 from hostler_kernels.library import Library
+from hostler_kernels.routes import Topology
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,3 +25,11 @@ class Workshop:
     max_length: int
     max_tokens: int  # in one step
     max_chunks: int
+    decode_window: int
+    arena_rows: int
+    kv_dtype: KVDType = "auto"
+    arena: Arena = field(default_factory=Arena)
+
+    @property
+    def topology(self) -> Topology:
+        return Topology(tensor=self.parallel.ranks, max_sequences=self.max_chunks)

@@ -8,24 +8,25 @@ from pathlib import Path
 
 import torch
 
-from hostler_api.models import Decoder
 from hostler_api.reports import EngineReport
+from hostler_api.sizing import Sizing
 from hostler_engine import models, weights
 from hostler_engine.parallel import ParallelContext
-from hostler_engine.weights.parameters import Source
 from hostler_kernels.compilation import source_digest
 
 
-def cache_abi(
-    model: Decoder, source: Source, report: EngineReport, parallel: ParallelContext
-) -> dict[str, str]:
+def cache_abi(sizing: Sizing, report: EngineReport, parallel: ParallelContext) -> dict[str, str]:
+    model, kv_dtype = sizing.model, sizing.config.kv_cache.dtype
     # Sets are sorted, since their order differs between processes.
     description = json.dumps(dataclasses.asdict(model), default=sorted)
     return {
-        "weights": source.identity(),
+        "weights": str(report.weights),
         "model": hashlib.sha256(description.encode()).hexdigest(),  # rotary settings too
         "dtype": report.dtype,
-        "layout": str(model.cache_groups[0].block_shape(report.capacity.block_size, parallel.ranks)),
+        "kv_dtype": kv_dtype,
+        "layout": str(
+            model.cache_groups[0].block_shape(report.capacity.block_size, parallel.ranks, kv_dtype)
+        ),
         "rank": f"{parallel.rank} of {parallel.ranks}",
         "device": report.device,
         "torch": torch.__version__,

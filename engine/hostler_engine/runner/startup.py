@@ -16,23 +16,22 @@ from hostler_api.reasons import Reason
 from hostler_api.reports import EngineReport, MemoryBudget
 from hostler_api.sizing import Sizing, gib
 from hostler_engine.models.workshop import Workshop
-from hostler_engine.parallel import ParallelContext
 from hostler_engine.protocol.step import StepOutOfMemoryError
 from hostler_engine.runner.cache_abi import cache_abi
-from hostler_engine.runner.compile_cache import open_compile_cache
+from hostler_engine.runner.cache_folder import open_compile_cache
+from hostler_engine.runner.equipment import equip_workshop
 from hostler_engine.runner.graphs import graph_sizes
-from hostler_engine.runner.hardware import choose_device, choose_dtype, usable_cores
+from hostler_engine.runner.hardware import choose_device, usable_cores
 from hostler_engine.runner.memory import GPUMemory, HostMemory, Memory
 from hostler_engine.runner.phases import Phases
-from hostler_engine.runner.route_report import report_routes
+from hostler_engine.runner.route_report import report_fallbacks, report_lossy, report_routes
 from hostler_engine.runner.runner import Runner
 from hostler_engine.runner.warm_up import warm_up
 from hostler_engine.weights.checkpoint import Checkpoint
 from hostler_engine.weights.dummy import DummyWeights
-from hostler_engine.weights.parameters import Parameters, Source
+from hostler_engine.weights.shares import Source
 from hostler_kernels.compilation import CompilationWatch
 from hostler_kernels.device import Device, is_out_of_memory
-from hostler_kernels.library import ROUTE_NAMES, Library
 
 log = logging.getLogger(__name__)
 
@@ -44,13 +43,13 @@ def start_runner(config: EngineConfig, model_dir: Path, device: Device | None = 
     dummy = config.engine.load_format == "Dummy"
     source: Source = DummyWeights(model) if dummy else Checkpoint(model_dir, model)
     sizing = Sizing(config, source.model, on_gpu=device.place.type != "cpu")
-    shop = _workshop(sizing, source, device)
+    shop = equip_workshop(sizing, source, device)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(usable_cores())
     if sizing.on_gpu:
         log.info("Compiled kernels are kept in %s", open_compile_cache(device))
     try:
-        return _load_and_warm_up(shop, sizing, source)
+        return _load_and_warm_up(shop, sizing)
     except (RuntimeError, MemoryError, StepOutOfMemoryError) as error:
         if not is_out_of_memory(error) and not isinstance(error, StepOutOfMemoryError):
             raise
@@ -61,28 +60,7 @@ def start_runner(config: EngineConfig, model_dir: Path, device: Device | None = 
         ) from None
 
 
-def _workshop(sizing: Sizing, source: Source, device: Device) -> Workshop:
-    settings, parallel = sizing.config.engine, ParallelContext()
-    if unknown := [name for name in settings.kernels.disable if name not in ROUTE_NAMES]:
-        message = (
-            f"engine.kernels.disable names {unknown[0]!r}, which is no route. Use: {', '.join(ROUTE_NAMES)}."
-        )
-        raise HostlerError(Reason.INVALID_CONFIG, message)
-    dtype = choose_dtype(settings.dtype, sizing.model.stored_dtype, device)
-    return Workshop(
-        device=device,
-        dtype=dtype,
-        library=Library(settings.kernels.disable),
-        parameters=Parameters(source, device, dtype, parallel),
-        parallel=parallel,
-        block_size=sizing.block_size,
-        max_length=sizing.length,
-        max_tokens=sizing.tokens,
-        max_chunks=sizing.chunks,
-    )
-
-
-def _load_and_warm_up(shop: Workshop, sizing: Sizing, source: Source) -> Runner:
+def _load_and_warm_up(shop: Workshop, sizing: Sizing) -> Runner:
     memory: Memory = (
         GPUMemory(shop.device) if sizing.on_gpu else HostMemory(sizing.config.kv_cache.dram_bytes)
     )
@@ -103,20 +81,20 @@ def _load_and_warm_up(shop: Workshop, sizing: Sizing, source: Source) -> Runner:
 
     graphed = sizing.on_gpu and shop.library.captures(sizing.chunks)
     sizes = graph_sizes(sizing.chunks) if graphed else []
-    block_shape = sizing.model.cache_groups[0].block_shape(sizing.block_size)
+    cache_dtype = shop.dtype if shop.kv_dtype == "auto" else torch.uint8
     block_bytes = sizing.block_bytes(shop.dtype.itemsize)
 
     def warm_runner(blocks: int) -> Runner:
-        cache = torch.empty(blocks, *block_shape, dtype=shop.dtype, device=shop.device.place)
+        cache = torch.empty(blocks, *sizing.block_shape, dtype=cache_dtype, device=shop.device.place)
         cache[0] = 0
         runner = Runner(phases, cache, sizes, memory.peak)
         # Only the reference's attention needs more memory for a longer context.
         warm_up(runner, sizing, at_full_length=not graphed)
         return runner
 
-    loaded = memory.used()
+    loaded = memory.used() - shop.arena.bytes  # the screen has reserved it
     warm_runner(blocks=1)
-    workspace = memory.workspace(memory.peak() - loaded)
+    workspace = shop.arena.bytes + memory.workspace(memory.peak() - loaded - shop.arena.bytes)
     capacity = sizing.capacity(memory.total - loaded - workspace, block_bytes)
     memory.used()
     runner = warm_runner(capacity.blocks)
@@ -133,13 +111,16 @@ def _load_and_warm_up(shop: Workshop, sizing: Sizing, source: Source) -> Runner:
     runner.report = EngineReport(
         device=shop.device.name,
         dtype=str(shop.dtype).removeprefix("torch."),
-        weights=source.identity(),
+        weights=shop.parameters.shares.identity(),
         capacity=capacity,
         budget=budget,
         routes=routes,
+        fallbacks=report_fallbacks(shop.library),
+        lossy=report_lossy(shop.library, shop.parameters.shares, sizing.config.engine.kernels),
+        arena_bytes=shop.arena.bytes,
         graph_sizes=sizes,
     )
-    runner.cache_abi = cache_abi(sizing.model, source, runner.report, shop.parallel)
+    runner.cache_abi = cache_abi(sizing, runner.report, shop.parallel)
     runner.watch = CompilationWatch(shop.device)
     log.info("Memory budget: %s", ", ".join(f"{name.replace('_', ' ')} {gib(size)}" for name, size in budget))
     log.info(
@@ -147,5 +128,7 @@ def _load_and_warm_up(shop: Workshop, sizing: Sizing, source: Source) -> Runner:
         capacity.blocks * capacity.block_size,
         capacity.max_model_len,
     )
+    if shop.arena.bytes:
+        log.info("The experts' arena takes %s for %d rows", gib(shop.arena.bytes), shop.arena_rows)
     log.info("Decode graphs: %s", sizes or "none")
     return runner

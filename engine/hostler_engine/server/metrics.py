@@ -114,4 +114,7 @@ def _report_series(report: EngineReport | None) -> dict[Series, float]:
         (Metric.MEMORY_BUDGET,): report.budget.total,
         (Metric.CACHE_CONFIG, str(report.capacity.block_size), str(report.capacity.blocks)): 1,
         **{(Metric.ROUTE, route.operator, route.route, str(route.min_rows)): 1 for route in report.routes},
+        **{(Metric.FALLBACK, route, reason): 1 for route, reason in report.fallbacks.items()},
+        **{(Metric.LOSSY, route): 1 for route in report.lossy},
+        (Metric.ARENA,): report.arena_bytes,
     }

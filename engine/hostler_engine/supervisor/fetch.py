@@ -8,6 +8,7 @@ from pathlib import Path
 from hostler_api.engine_config import EngineConfig
 from hostler_api.errors import HostlerError
 from hostler_api.models import describe
+from hostler_api.models.rank_slices import read_rank_slices
 from hostler_api.reasons import Reason
 from hostler_engine.server.model_files import read_json
 from hostler_engine.supervisor.hub import HubModel
@@ -32,6 +33,8 @@ def fetch_model(config: EngineConfig, on_progress: Callable[[str], None]) -> Pat
     folder = _checked(hub.download([*_SMALL_FILES, _INDEX, "SHA256SUMS"]), source)
     index = read_json(folder / _INDEX)
     shards = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
+    slices = read_rank_slices(read_json(folder / "config.json"))
+    shards += [slices.tier_file] if slices and slices.tier_file else []
     cached = sum((folder / shard).stat().st_size for shard in shards if (folder / shard).exists())
     hub.download(shards, expected_bytes=index.get("metadata", {}).get("total_size", 0) - cached)
     if missing := [shard for shard in shards if not (folder / shard).exists()]:

@@ -11,9 +11,12 @@ from hostler_api.errors import HostlerError
 from hostler_api.models import Decoder
 from hostler_api.models.weight import Weight
 from hostler_api.reasons import Reason
+from hostler_engine.weights.exl3_layouts import SlicedExperts, find_matrix
 from hostler_engine.weights.files import TensorFiles, corrupt
-from hostler_engine.weights.published import PLAIN, UNUSED_LEAVES, BadValuesError, Layout, layout_of
-from hostler_kernels.formats import Format, Packed
+from hostler_engine.weights.layout import FLOATS, BadValuesError, Layout, Leaf, Matrix
+from hostler_engine.weights.scaled_layouts import PLAIN, UNUSED_LEAVES, layout_of
+from hostler_kernels.formats import EXL3, MixedEXL3, Packed, Published
+from hostler_kernels.formats.trellis import padded
 
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
@@ -22,75 +25,99 @@ class Checkpoint:
     """Opening it checks that no tensor is missing, extra or of the wrong shape, before any weight is read."""
 
     def __init__(self, folder: Path, model: Decoder) -> None:
-        self._files = TensorFiles(folder)
+        self.files = TensorFiles(folder)
         self._digest = xxhash.xxh3_128()
         self.model = replace(model, tied_head=False) if model.tied_head and self._has_own_head() else model
-        self._layouts: dict[str, Layout] = {}
-        self._names: dict[str, list[list[str]]] = {}  # each weight's tensors, for each expert
-        for weight in self.model.weights():
-            self._find(weight)
-        used = {name for weight in self._names.values() for names in weight for name in names} | {_HEAD}
-        for name in self._files.dtypes:
+        slices = model.quantization.slices if model.quantization else None
+        self._sliced = SlicedExperts(slices, folder, self.files) if slices else None
+        # For each weight and each of its experts, the slices. Most have one expert of one slice.
+        self._matrices = {weight.name: self._find(weight) for weight in self.model.weights()}
+        self._formats = {weight.name: self._format(weight) for weight in self.model.weights()}
+        matrices = [matrix for experts in self._matrices.values() for slices in experts for matrix in slices]
+        used = {name for matrix in matrices for name in matrix.names} | {_HEAD}
+        for matrix in matrices:
+            self._check(matrix)
+        for name in self.files.dtypes:
             if name not in used and name.rpartition(".")[2] not in UNUSED_LEAVES:
                 raise corrupt(f"config.json has no place for the tensor {name}, so it does not match")
 
-    def format_of(self, weight: Weight) -> Format:
-        return self._layouts[weight.name].format
+    def format_of(self, weight: Weight) -> Published:
+        return self._formats[weight.name]
 
     def read(self, weight: Weight, place: torch.device, dtype: torch.dtype) -> Packed:
-        matrices = [
-            self._read(self._layouts[weight.name], names, place) for names in self._names[weight.name]
-        ]
-        whole = (
-            tuple(map(torch.stack, zip(*matrices, strict=True))) if weight.stored.by_expert else matrices[0]
-        )
-        rows = weight.shape[weight.row_axis]
-        return self.format_of(weight).narrow(whole, weight.row_axis, weight.stored.first_row, rows)
+        format, rows = self.format_of(weight), weight.shape[weight.row_axis]
+        experts = [[self._read(matrix, place) for matrix in slices] for slices in self._matrices[weight.name]]
+        if isinstance(format, MixedEXL3):
+            return format.stack(experts)
+        if weight.stored.by_expert:
+            return tuple(map(torch.stack, zip(*(slices[0] for slices in experts), strict=True)))
+        return format.narrow(experts[0][0], weight.row_axis, weight.stored.first_row, rows)
 
     def identity(self) -> str:
         return self._digest.hexdigest()
 
     def _has_own_head(self) -> bool:
         """As in `transformers`, a head that differs from the embedding overrules the config."""
-        files = self._files
-        if layout_of("lm_head", files.dtypes) is not PLAIN:
+        files = self.files
+        if "lm_head.trellis" in files.dtypes or layout_of("lm_head", files.dtypes) is not PLAIN:
             return True
         return files.dtypes.keys() >= {_HEAD, _EMBEDDING} and not files.tensor(_HEAD).equal(
             files.tensor(_EMBEDDING)
         )
 
-    def _find(self, weight: Weight) -> None:
-        stored = weight.stored
-        count = weight.shape[0] if stored.by_expert else 1
-        modules = [stored.name.format(expert=expert).rpartition(".")[0] for expert in range(count)]
-        layout = (
-            layout_of(modules[0], self._files.dtypes) if weight.role in ("projection", "output") else PLAIN
+    def _find(self, weight: Weight) -> list[list[Matrix]]:
+        if self._sliced and weight.stored.slices:
+            return self._sliced.find(weight)
+        modules = [weight.stored.modules(expert)[0] for expert in range(weight.stored_count)]
+        shape, is_trellis = weight.stored.shape, f"{modules[0]}.trellis" in self.files.dtypes
+        if weight.role == "bias":
+            shapes = [shape, (padded(shape[0]),)] if is_trellis else [shape]
+            layout = Layout(PLAIN.format, (Leaf("bias", FLOATS, lambda _: shapes),), PLAIN.convert)
+        elif weight.role not in ("projection", "output"):
+            layout = PLAIN
+        elif is_trellis and len(shape) == 2:
+            return [[find_matrix(module, shape, self.files)] for module in modules]
+        else:
+            layout = layout_of(modules[0], self.files.dtypes)
+        return [[Matrix.at(module, layout, shape)] for module in modules]
+
+    def _format(self, weight: Weight) -> Published:
+        matrices = [slices[0] for slices in self._matrices[weight.name]]
+        first, rates = matrices[0].layout.format, []
+        if not (isinstance(first, EXL3) and weight.stored.by_expert):
+            return first
+        for layout, _, names in matrices:
+            if not isinstance(layout.format, EXL3) or layout.format.codebook != first.codebook:
+                message = f"The tensor {names[0]} differs in codebook from expert 0's. Use another model."
+                raise HostlerError(Reason.UNSUPPORTED_MODEL, message)
+            rates.append(layout.format.rate)
+        sliced = (
+            (weight.split, matrices[0].shape[weight.split]) if weight.stored.slices and weight.split else None
         )
-        leaves = ["bias"] if weight.role == "bias" else [leaf.name for leaf in layout.leaves]
-        self._layouts[weight.name] = layout
-        self._names[weight.name] = [[f"{module}.{leaf}" for leaf in leaves] for module in modules]
-        for names in self._names[weight.name]:
-            for name, leaf in zip(names, layout.leaves, strict=True):
-                self._check(name, leaf.dtypes, leaf.shapes(stored.shape))
+        return MixedEXL3.of(first.codebook, rates, sliced)
 
-    def _check(self, name: str, dtypes: tuple[str, ...], shapes: list[tuple[int, ...]]) -> None:
-        if name not in self._files.dtypes:
-            raise corrupt(f"The weight files lack the tensor {name}")
-        dtype, shape = self._files.dtypes[name], self._files.shapes[name]
-        if dtype not in dtypes:
-            message = f"The tensor {name} is stored as {dtype}. Use a checkpoint with {', '.join(dtypes)}."
-            raise HostlerError(Reason.UNSUPPORTED_MODEL, message)
-        if shape not in shapes:
-            raise corrupt(
-                f"The tensor {name} has the shape {list(shape)}, but config.json implies {list(shapes[0])}"
-            )
+    def _check(self, matrix: Matrix) -> None:
+        for name, leaf in zip(matrix.names, matrix.layout.leaves, strict=True):
+            if name not in self.files.dtypes:
+                raise corrupt(f"The weight files lack the tensor {name}")
+            dtype, shape, shapes = self.files.dtypes[name], self.files.shapes[name], leaf.shapes(matrix.shape)
+            if dtype not in leaf.dtypes:
+                message = (
+                    f"The tensor {name} is stored as {dtype}. Use a checkpoint with {', '.join(leaf.dtypes)}."
+                )
+                raise HostlerError(Reason.UNSUPPORTED_MODEL, message)
+            if shape not in shapes:
+                implied = list(shapes[0])
+                raise corrupt(
+                    f"The tensor {name} has the shape {list(shape)}, but config.json implies {implied}"
+                )
 
-    def _read(self, layout: Layout, names: list[str], place: torch.device) -> Packed:
-        tensors = [self._files.tensor(name) for name in names]
-        for name, tensor in zip(names, tensors, strict=True):
+    def _read(self, matrix: Matrix, place: torch.device) -> Packed:
+        tensors = [self.files.tensor(name) for name in matrix.names]
+        for name, tensor in zip(matrix.names, tensors, strict=True):
             self._digest.update(f"{name} {tensor.dtype}".encode())
             self._digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
         try:
-            return layout.convert(*(tensor.to(place) for tensor in tensors))
+            return matrix.layout.convert(*(tensor.to(place) for tensor in tensors))
         except BadValuesError as error:
-            raise corrupt(f"The tensor {names[error.place]} {error.fault}") from None
+            raise corrupt(f"The tensor {matrix.names[error.place]} {error.fault}") from None

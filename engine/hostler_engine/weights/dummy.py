@@ -7,11 +7,11 @@ import torch
 
 from hostler_api.models import Decoder
 from hostler_api.models.weight import Weight
+from hostler_engine.weights.usual_format import usual_format
 from hostler_kernels.draw import Draw
-from hostler_kernels.formats import FP8, MXFP4, NVFP4, Format, Packed, Plain
+from hostler_kernels.formats import Packed, Plain, Published
 
 _DEVIATION = 0.02
-_FORMATS = {None: Plain(torch.float32), "fp8": FP8(), "nvfp4": NVFP4(), "mxfp4": MXFP4()}
 
 
 class DummyWeights:
@@ -19,13 +19,14 @@ class DummyWeights:
         self.model = model
         self._deviations = {"embedding": 1.0, "output": _DEVIATION * (2 * model.layers) ** -0.5}
 
-    def format_of(self, weight: Weight) -> Format:
-        return _FORMATS[self.model.usual_format(weight)]
+    def format_of(self, weight: Weight) -> Published:
+        quantization = self.model.usual_quantization(weight)
+        return usual_format(quantization, weight) if quantization else Plain(torch.float32)
 
     def read(self, weight: Weight, place: torch.device, dtype: torch.dtype) -> Packed:
         if weight.role == "norm":
             return (torch.ones(weight.shape, device=place),)
-        format = self.format_of(weight) if self.model.usual_format(weight) else Plain(dtype)
+        format = self.format_of(weight) if self.model.usual_quantization(weight) else Plain(dtype)
         draw = Draw(place, dtype, seed=zlib.crc32(weight.name.encode()))
         return format.random(draw, weight.shape, self._deviations.get(weight.role, _DEVIATION))
 

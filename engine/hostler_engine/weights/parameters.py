@@ -2,36 +2,20 @@
 """Layers claim their weights first and get them later, so that sizes and routes are known before any read."""
 
 import logging
-import math
 import time
 from dataclasses import dataclass, field
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from hostler_api.errors import HostlerError
-from hostler_api.models import Decoder
 from hostler_api.models.weight import Weight
-from hostler_api.reasons import Reason
-from hostler_engine.parallel import ParallelContext
+from hostler_engine.weights.shares import Shares, unsupported
 from hostler_kernels.device import Device
-from hostler_kernels.formats import Format, Packed, Plain
+from hostler_kernels.formats import Format, Packed, Plain, Published
+from hostler_kernels.formats.layout import Prepacked
 
 log = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 5
-
-
-class Source(Protocol):
-    model: Decoder
-
-    def format_of(self, weight: Weight) -> Format: ...
-
-    def read(self, weight: Weight, place: torch.device, dtype: torch.dtype) -> Packed:
-        """The whole weight. Plain numbers may come in any type; `dtype` is the one they will get."""
-
-    def identity(self) -> str:
-        """Differs whenever anything read so far would."""
 
 
 @dataclass
@@ -40,7 +24,8 @@ class Parameter:
 
     parts: tuple[Weight, ...]
     shape: tuple[int, ...]
-    format: Format
+    format: Published
+    layout: Format  # the same, unless the routes that will read it ask for a prepack
     packed: Packed = field(init=False)
 
     @property
@@ -50,39 +35,47 @@ class Parameter:
 
     @property
     def bytes(self) -> int:
-        return sum(math.prod(each.shape(self.shape)) * each.dtype.itemsize for each in self.format.fields)
+        return self.layout.bytes(self.shape)
 
 
 class Parameters:
     """A GPU keeps quantized weights packed. A CPU would decode them at each step, so it expands them."""
 
-    def __init__(self, source: Source, device: Device, dtype: torch.dtype, parallel: ParallelContext) -> None:
-        self._source = source
-        self._weights = {weight.name: weight for weight in source.model.weights()}
+    def __init__(self, shares: Shares, device: Device, dtype: torch.dtype) -> None:
+        self.shares = shares
+        self._weights = {weight.name: weight for weight in shares.source.model.weights()}
         self._device = device
         self._dtype = dtype
-        self._parallel = parallel
+        self._ranks = shares.parallel.ranks
         self._claimed: dict[tuple[str, ...], Parameter] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._weights
 
+    def format_of(self, name: str) -> Published:
+        stored = self.shares.format_of(self._weights[name])
+        return stored if self._device.capability and not isinstance(stored, Plain) else Plain(self._dtype)
+
     def can_join(self, *names: str) -> bool:
-        formats = {self._format(self._weights[name]) for name in names}
-        rows = [self._local_rows(self._weights[name]) for name in names[:-1]]
-        return len(formats) == 1 and not any(count % format.cuts[0] for count in rows for format in formats)
+        format = self.format_of(names[-1])
+        return all(
+            format.joins
+            and self.format_of(name) == format
+            and self._local_rows(self._weights[name]) % format.cuts[0] == 0
+            for name in names[:-1]
+        )
 
     def claim(self, *names: str) -> Parameter:
-        parts = tuple(self._weights[name] for name in names)
+        parts, format = tuple(self._weights[name] for name in names), self.format_of(names[0])
         if not self.can_join(*names):
             raise unsupported(
                 parts[0], "differs in format from its partner, or ends inside a block of scales"
             )
         for part in parts:
-            self._check_cuts(part)
-        shape = list(parts[0].local_shape(self._parallel.ranks))
+            self.shares.check_cuts(part)
+        shape = list(parts[0].local_shape(self._ranks))
         shape[parts[0].row_axis] = sum(map(self._local_rows, parts))
-        return self._claimed.setdefault(names, Parameter(parts, tuple(shape), self._format(parts[0])))
+        return self._claimed.setdefault(names, Parameter(parts, tuple(shape), format, format))
 
     @property
     def bytes(self) -> int:
@@ -101,41 +94,19 @@ class Parameters:
 
     def _fill(self, parameter: Parameter) -> None:
         format, place, first = parameter.format, self._device.place, 0
-        parameter.packed = tuple(
-            torch.empty(each.shape(parameter.shape), dtype=each.dtype, device=place) for each in format.fields
+        packed = tuple(
+            torch.empty(shape, dtype=dtype, device=place) for shape, dtype in format.tensors(parameter.shape)
         )
         for part in parameter.parts:
-            stored, values = self._source.format_of(part), self._source.read(part, place, self._dtype)
-            if part.split is not None:
-                size = part.shape[part.split] // self._parallel.ranks
-                values = stored.narrow(values, part.split, size * self._parallel.rank, size)
-            values = (stored.decode(values),) if isinstance(format, Plain) else values
-            targets = format.narrow(parameter.packed, part.row_axis, first, self._local_rows(part))
+            values, rows = self.shares.read(part, place, self._dtype), self._local_rows(part)
+            values = (self.shares.format_of(part).decode(values),) if isinstance(format, Plain) else values
+            targets = format.narrow(packed, part.row_axis, first, rows) if format.joins else packed
             for target, value in zip(targets, values, strict=True):
                 target.copy_(value)
-            first += self._local_rows(part)
-
-    def _format(self, weight: Weight) -> Format:
-        stored = self._source.format_of(weight)
-        return stored if self._device.capability and not isinstance(stored, Plain) else Plain(self._dtype)
+            first += rows
+        parameter.packed = (
+            parameter.layout.prepack(packed) if isinstance(parameter.layout, Prepacked) else packed
+        )
 
     def _local_rows(self, weight: Weight) -> int:
-        return weight.local_shape(self._parallel.ranks)[weight.row_axis]
-
-    def _check_cuts(self, weight: Weight) -> None:
-        format, ranks = self._source.format_of(weight), self._parallel.ranks
-        if weight.shape[-1] % format.input_multiple:
-            raise unsupported(
-                weight, f"has {weight.shape[-1]} inputs, not a multiple of {format.input_multiple}"
-            )
-        if weight.stored.first_row % format.cuts[0]:
-            raise unsupported(weight, "holds two matrices that share a block of scales")
-        if weight.split and ranks > 1 and weight.shape[weight.split] % (ranks * format.cuts[weight.split]):
-            raise unsupported(weight, f"cannot be cut into {ranks} shards")
-
-
-def unsupported(weight: Weight, fault: str) -> HostlerError:
-    name = weight.stored.name.format(expert=0)
-    return HostlerError(
-        Reason.UNSUPPORTED_MODEL, f"The tensor {name} {fault}. Use another quantization of the model."
-    )
+        return weight.local_shape(self._ranks)[weight.row_axis]

@@ -24,6 +24,7 @@ def random_batch(
     for row, length in zip(batch.plan[:, ROW].tolist(), batch.lengths.tolist(), strict=True):
         if length % size:
             cache[int(batch.page_table[row, length // size]), :, :, length % size :] = torch.nan
+    cache = problem.format.paged(cache) if problem.format else cache
     # Scores spread over a few units, so that a key read from the wrong place shows.
     spread = 2 / (problem.scale * problem.head_dim**0.5)
     queries = draw.normal(sum(counts), problem.heads, problem.head_dim, scale=spread)

@@ -10,6 +10,7 @@ import math
 import triton.language as tl
 
 from hostler_kernels.attention.problem import AttentionProblem
+from hostler_kernels.formats.kv_codes import read_entries
 from hostler_kernels.jit import kernel, next_power_of_two
 
 # Finite, so that a row that sees no key of a tile yields no NaN.
@@ -24,6 +25,8 @@ def shape_constants(problem: AttentionProblem) -> dict[str, object]:
         "GROUP": problem.group,
         "DIM": problem.head_dim,
         "PAGE": problem.block_size,
+        "FORMAT": problem.format and problem.format.name,
+        "ENTRY": problem.format.entry_bytes(problem.head_dim) if problem.format else problem.head_dim,
         "BLOCK_DIM": next_power_of_two(problem.head_dim),
     }
 
@@ -46,6 +49,8 @@ def absorb_keys(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
+    FORMAT: tl.constexpr,
+    ENTRY: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -55,19 +60,25 @@ def absorb_keys(
     within = (steps % PAGE)[:, None] * DIM + dims
     for first in range(begin, end, BLOCK_KEYS):
         at = first + steps
-        if BLOCK_KEYS <= PAGE:
-            start = tl.load(pages + first // PAGE).to(tl.int64) * page_stride + first % PAGE * DIM
+        # Past the end lies another sequence's past, where a NaN would survive a weight of zero.
+        if FORMAT is not None:
+            slabs = head_cache + tl.load(pages + at // PAGE, at < end, 0).to(tl.int64) * page_stride
+            keys = read_entries(slabs, at % PAGE, at < end, FORMAT, DIM, PAGE, BLOCK_DIM).to(query.dtype)
+            slabs += KV_HEADS * PAGE * ENTRY
+            values = read_entries(slabs, at % PAGE, at < end, FORMAT, DIM, PAGE, BLOCK_DIM).to(query.dtype)
         else:
-            start = (tl.load(pages + at // PAGE, at < end, 0).to(tl.int64) * page_stride)[:, None]
-        entries = head_cache + start + within
-        if ALL_VISIBLE and DIM == BLOCK_DIM:
-            keys = tl.load(entries)
-            values = tl.load(entries + KV_HEADS * PAGE * DIM)
-        else:
-            # Past the end lies another sequence's past, where a NaN would survive a weight of zero.
-            written = (at < end)[:, None] & (dims < DIM)
-            keys = tl.load(entries, written, 0)
-            values = tl.load(entries + KV_HEADS * PAGE * DIM, written, 0)
+            if BLOCK_KEYS <= PAGE:
+                start = tl.load(pages + first // PAGE).to(tl.int64) * page_stride + first % PAGE * DIM
+            else:
+                start = (tl.load(pages + at // PAGE, at < end, 0).to(tl.int64) * page_stride)[:, None]
+            entries = head_cache + start + within
+            if ALL_VISIBLE and DIM == BLOCK_DIM:
+                keys = tl.load(entries)
+                values = tl.load(entries + KV_HEADS * PAGE * DIM)
+            else:
+                written = (at < end)[:, None] & (dims < DIM)
+                keys = tl.load(entries, written, 0)
+                values = tl.load(entries + KV_HEADS * PAGE * DIM, written, 0)
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
         if not ALL_VISIBLE:
             ages = positions[:, None] - at[None, :]

@@ -24,7 +24,7 @@ def choose_tile(problem: AttentionProblem, rows: int) -> Tile:
     """Triton spends half of the stages on the page lookup, so five of them keep two tiles in flight."""
     if problem.head_dim > 128 or problem.dtype.itemsize > 2:
         return Tile(64, 32, 4, 1)
-    if problem.device.shared_memory < 200 * 1024:
+    if problem.device.shared_memory < 200 * 1024 or problem.format:
         return Tile(64, 64, 4, 3)
     # Tall tiles read the keys less often, but need many tokens to fill the device.
     return Tile(256, 64, 16, 5) if rows > 4096 else Tile(64, 64, 4, 5)
@@ -48,6 +48,8 @@ def _prefill(
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
+    FORMAT: tl.constexpr,
+    ENTRY: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
@@ -83,18 +85,18 @@ def _prefill(
     mixed = tl.zeros([BLOCK_ROWS, BLOCK_DIM], tl.float32)
     top = tl.full([BLOCK_ROWS], NO_SCORE, tl.float32)
     total = tl.zeros([BLOCK_ROWS], tl.float32)
-    head_cache, pages = cache + kv_head * PAGE * DIM, page_table + row * table_stride
+    head_cache, pages = cache + kv_head * PAGE * ENTRY, page_table + row * table_stride
     if WINDOW is None:
         edge = (earliest + 1) // BLOCK_KEYS * BLOCK_KEYS
         mixed, top, total = absorb_keys(
             mixed, top, total, query, positions, head_cache, pages, page_stride, 0, edge,
-            True, SCALE, WINDOW, KV_HEADS, DIM, PAGE, BLOCK_DIM, BLOCK_KEYS,
+            True, SCALE, WINDOW, KV_HEADS, DIM, PAGE, FORMAT, ENTRY, BLOCK_DIM, BLOCK_KEYS,
         )  # fmt: skip
     else:
         edge = tl.maximum(earliest + 1 - WINDOW, 0) // BLOCK_KEYS * BLOCK_KEYS
     mixed, top, total = absorb_keys(
         mixed, top, total, query, positions, head_cache, pages, page_stride, edge, end,
-        False, SCALE, WINDOW, KV_HEADS, DIM, PAGE, BLOCK_DIM, BLOCK_KEYS,
+        False, SCALE, WINDOW, KV_HEADS, DIM, PAGE, FORMAT, ENTRY, BLOCK_DIM, BLOCK_KEYS,
     )  # fmt: skip
     tl.store(out + heads[:, None] * DIM + dims, mixed / tl.where(total == 0, 1, total)[:, None], live)
 

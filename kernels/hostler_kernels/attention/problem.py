@@ -3,6 +3,7 @@
 
 from dataclasses import dataclass
 
+from hostler_kernels.formats.kv import KVFormat
 from hostler_kernels.routes import Problem
 
 
@@ -15,6 +16,7 @@ class AttentionProblem(Problem):
     scale: float
     window: int | None
     max_chunks: int
+    format: KVFormat | None = None  # of a quantized cache
 
     @property
     def group(self) -> int:

@@ -28,7 +28,10 @@ def _attend(
             out[first] = 0
             continue
         pages = batch.page_table[row, : -(-length // problem.block_size)]
-        keys, values = cache.movedim(0, 2)[:, :, pages].flatten(2, 3)[:, None, :, :length].float()
+        entries = cache.movedim(0, 2)[:, :, pages]
+        if problem.format:
+            entries = problem.format.read(entries, problem.head_dim).to(problem.dtype)
+        keys, values = entries.flatten(2, 3)[:, None, :, :length].float()
         for start in range(first, first + count, _QUERIES_AT_ONCE):
             part = slice(start, min(start + _QUERIES_AT_ONCE, first + count))
             ages = batch.positions[part, None] - torch.arange(length, device=cache.device)

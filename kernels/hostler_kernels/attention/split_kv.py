@@ -57,6 +57,8 @@ def _attend_span(
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
+    FORMAT: tl.constexpr,
+    ENTRY: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     SPANS: tl.constexpr,
@@ -83,10 +85,10 @@ def _attend_span(
         tl.zeros([BLOCK_ROWS], tl.float32),
         tl.load(queries + heads[:, None] * DIM + dims, live, 0),
         tl.zeros([BLOCK_ROWS], tl.int32) + length - 1,
-        cache + kv_head * PAGE * DIM,
+        cache + kv_head * PAGE * ENTRY,
         page_table + row * table_stride,
         page_stride, begin, tl.minimum(begin + size, length),
-        False, SCALE, WINDOW, KV_HEADS, DIM, PAGE, BLOCK_DIM, BLOCK_KEYS,
+        False, SCALE, WINDOW, KV_HEADS, DIM, PAGE, FORMAT, ENTRY, BLOCK_DIM, BLOCK_KEYS,
     )  # fmt: skip
     results = heads * SPANS + span
     tl.store(partials + results[:, None] * DIM + dims, mixed / total[:, None], live)

@@ -5,7 +5,7 @@
 A pair is one token with one of its experts; its number is token x top_k + place.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,8 +14,10 @@ from torch.nn.functional import linear
 
 from hostler_kernels import activation
 from hostler_kernels.draw import Draw
-from hostler_kernels.formats import Format, Packed
-from hostler_kernels.routes import Operator, Problem, Route, needs_tensor_cores
+from hostler_kernels.formats import SCALED, Format, Packed, Plain
+from hostler_kernels.formats.qpn import QPN4
+from hostler_kernels.routes import ALONE, Operator, Problem, Route, Topology, needs_tensor_cores
+from hostler_kernels.volta import contracts as volta
 
 UNSORTED_ROWS = 16  # one tile holds every token
 
@@ -27,6 +29,11 @@ class ExpertsProblem(Problem):
     hidden: int
     width: int
     format: Format
+    topology: Topology = ALONE
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        return self.experts, self.top_k, self.hidden, self.width
 
 
 def reference(
@@ -43,21 +50,27 @@ def reference(
     return out.to(problem.dtype)
 
 
+def random_routing(rows: int, experts: int, top_k: int, draw: Draw) -> tuple[Tensor, Tensor]:
+    # Uneven popularity leaves some experts idle and gives others several tiles.
+    scores = draw.normal(rows, experts, dtype=torch.float32) + draw.normal(experts, dtype=torch.float32)
+    best = scores.topk(top_k)
+    return best.indices.int(), best.values.softmax(-1)
+
+
 def _example(problem: ExpertsProblem, rows: int, draw: Draw) -> tuple[Any, ...]:
     count, hidden, width = problem.experts, problem.hidden, problem.width
-    # Uneven popularity leaves some experts idle and gives others several tiles.
-    scores = draw.normal(rows, count, dtype=torch.float32) + draw.normal(count, dtype=torch.float32)
-    best = scores.topk(problem.top_k)
+    routing = random_routing(rows, count, problem.top_k, draw)
     return (
         draw.normal(rows, hidden),
-        best.indices.int(),
-        best.values.softmax(-1),
+        *routing,
         problem.format.random(draw, (count, 2 * width, hidden), hidden**-0.5),
         problem.format.random(draw, (count, hidden, width), width**-0.5),
     )
 
 
 def _contract(problem: ExpertsProblem) -> str | None:
+    if not isinstance(problem.format, (Plain, *SCALED)):
+        return "needs weights as they are published"
     if problem.hidden % 16 or problem.width % 16:
         return "needs sizes that are multiples of 16"
     if 2 * problem.width % problem.format.cuts[0] or problem.hidden % problem.format.cuts[0]:
@@ -65,12 +78,30 @@ def _contract(problem: ExpertsProblem) -> str | None:
     return needs_tensor_cores(problem)
 
 
-EXPERTS = Operator(
+def _qpn_can(problem: ExpertsProblem) -> str | None:
+    return volta.fp4_experts(problem, problem.format, problem.sizes)
+
+
+def _in_qpn_layout(problem: ExpertsProblem) -> ExpertsProblem:
+    return replace(problem, format=QPN4(problem.format))
+
+
+EXPERTS = Operator[ExpertsProblem](
     "experts",
     reference,
     (
         Route("experts.unsorted", f"{__name__}.unsorted:run_experts", _contract, max_rows=UNSORTED_ROWS),
         Route("experts.grouped", f"{__name__}.grouped:run_experts", _contract),
+        Route(
+            "experts.qpn-m1",
+            f"{__name__}.qpn:run_single_row",
+            lambda problem: (
+                _qpn_can(problem) or volta.single_row(problem.format, problem.sizes, problem.topology)
+            ),
+            max_rows=1,
+            prepack=_in_qpn_layout,
+        ),
+        Route("experts.qpn-grouped", f"{__name__}.qpn:run_grouped", _qpn_can, prepack=_in_qpn_layout),
     ),
     _example,
     reference_captures=False,

@@ -141,7 +141,12 @@ def run_passes(
             ceil_div(columns, tile.columns), (values, *decoder_arguments(weight), outputs), constants
         )
         values = outputs
-    out = rows.new_empty(count, problem.hidden)
+    return sum_pairs(problem, values, shares)
+
+
+def sum_pairs(problem: ExpertsProblem, values: Tensor, shares: Tensor) -> Tensor:
+    count = shares.shape[0]
+    out = values.new_empty(count, problem.hidden)
     launch(
         _sum_pairs,
         (count, ceil_div(problem.hidden, _SUM_BLOCK)),

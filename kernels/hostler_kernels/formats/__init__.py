@@ -1,7 +1,20 @@
 # SPDX-License-Identifier: Apache-2.0
 """How each weight format lies in memory, and what it decodes to."""
 
-from hostler_kernels.formats.layout import Format, Packed, Plain
-from hostler_kernels.formats.scaled import FP8, MXFP4, NVFP4
+from hostler_kernels.formats.exl3 import EXL3, MixedEXL3
+from hostler_kernels.formats.layout import Format, Packed, Plain, Published
+from hostler_kernels.formats.scaled import FP8, MXFP4, NVFP4, SCALED, RowFP8
 
-__all__ = ["FP8", "MXFP4", "NVFP4", "Format", "Packed", "Plain"]
+__all__ = [
+    "EXL3",
+    "FP8",
+    "MXFP4",
+    "NVFP4",
+    "SCALED",
+    "Format",
+    "MixedEXL3",
+    "Packed",
+    "Plain",
+    "Published",
+    "RowFP8",
+]

@@ -46,11 +46,11 @@ _PTX = tl.constexpr(tuple(_pair_to_bfloat16(bits, run) for bits in (8, 4) for ru
 
 def tile_depth(format: Format, inputs: int, wanted: int) -> int:
     """A tile divides the inputs, and in FP8 lies within one block of scales."""
-    return min(wanted, inputs & -inputs, 128 if format.name == "fp8" else wanted)
+    return min(wanted, inputs & -inputs, 128 if format.name.startswith("fp8") else wanted)
 
 
 @kernel()
-def _top_code(words: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+def top_code(words: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     """The value of each word's top E4M3 or E2M1 code."""
     magnitude = (words & 0x7F00) >> 1 if BITS == 8 else (words & 0x7000) >> 3
     bits = (words & 0x8000 | magnitude).to(tl.uint16)
@@ -67,7 +67,7 @@ def _decode_run(
         PTX: tl.constexpr = _PTX.value[RUN if BITS == 8 else 2 + RUN]
         weights = tl.inline_asm_elementwise(PTX, "=r,r,r", [words, raised], tl.bfloat16, True, 2)
     else:
-        weights = _top_code(words.to(tl.int32) << BITS * RUN, BITS) * scales
+        weights = top_code(words.to(tl.int32) << BITS * RUN, BITS) * scales
     return weights
 
 
@@ -83,21 +83,24 @@ def decode_tile(
     BLOCK_DEPTH: tl.constexpr,
 ) -> tl.tensor:
     """The weights of `rows` for BLOCK_DEPTH inputs from `first` on, but for `row_factors`."""
-    BITS: tl.constexpr = 8 if FORMAT == "fp8" else 4
+    BITS: tl.constexpr = 8 if FORMAT == "fp8" or FORMAT == "fp8-rows" else 4
     RUNS: tl.constexpr = 16 // BITS
     steps = tl.arange(0, BLOCK_DEPTH // RUNS)[None, :]
     words = tl.load(codes + rows[:, None] * (DEPTH // RUNS) + first // RUNS + steps)
     words = tl.reshape(words, [rows.shape[0], BLOCK_DEPTH // 32, 32 // RUNS])
-    if FORMAT == "fp8":
-        tl.static_assert(BLOCK_DEPTH <= 128)
-        scale = tl.load(scales + rows // 128 * ((DEPTH + 127) // 128) + first // 128)[:, None, None]
+    if BITS == 8:
+        if FORMAT == "fp8":
+            tl.static_assert(BLOCK_DEPTH <= 128)
+            scale = tl.load(scales + rows // 128 * ((DEPTH + 127) // 128) + first // 128)[:, None, None]
+        else:
+            scale = tl.load(scales + rows)[:, None, None]
         runs = tl.join(_decode_run(words, scale, 8, 0, PAIRED), _decode_run(words, scale, 8, 1, PAIRED))
         ordered = tl.permute(runs, [0, 1, 3, 2])
     else:
         groups = rows[:, None] * (DEPTH // 32) + first // 32 + tl.arange(0, BLOCK_DEPTH // 32)[None, :]
         if FORMAT == "nvfp4":
             both = tl.load(scales.to(tl.pointer_type(tl.uint16)) + groups).to(tl.int32)[:, :, None]
-            early, late = _top_code(both << 8, 8), _top_code(both, 8)
+            early, late = top_code(both << 8, 8), top_code(both, 8)
         else:
             early = (tl.load(scales + groups).to(tl.int32) << 23).to(tl.float32, bitcast=True)[:, :, None]
             late = early
@@ -112,7 +115,9 @@ def decode_tile(
 @kernel()
 def row_factors(factors: tl.tensor, rows: tl.tensor, FORMAT: tl.constexpr, PAIRED: tl.constexpr) -> tl.tensor:
     """What is left to multiply each decoded row by."""
-    result = tl.full(rows.shape, _HEADROOM if PAIRED and FORMAT != "fp8" else 1.0, tl.float32)
+    result = tl.full(
+        rows.shape, _HEADROOM if PAIRED and (FORMAT == "nvfp4" or FORMAT == "mxfp4") else 1.0, tl.float32
+    )
     if FORMAT == "nvfp4":
         result *= tl.load(factors + rows)
     return result

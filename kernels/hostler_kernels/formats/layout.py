@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """A format holds a matrix of [outputs, inputs] as a few tensors. Leading axes are experts."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from hostler_kernels.draw import Draw
 
-Packed = tuple[Tensor, ...]  # one for each of the format's fields
+Packed = tuple[Tensor, ...]  # in the order of the format's `tensors`
+TensorType = tuple[tuple[int, ...], torch.dtype]
 
 
 class Field(NamedTuple):
@@ -29,12 +31,9 @@ class Field(NamedTuple):
 
 class Format(ABC):
     name: ClassVar[str]
-    cuts: ClassVar[tuple[int, int]]  # a matrix divides, or joins another, at multiples of these
-    input_multiple: ClassVar[int] = 32
 
-    @property
     @abstractmethod
-    def fields(self) -> tuple[Field, ...]: ...
+    def tensors(self, shape: tuple[int, ...]) -> list[TensorType]: ...
 
     @abstractmethod
     def decode(self, packed: Packed) -> Tensor:
@@ -43,8 +42,50 @@ class Format(ABC):
     @abstractmethod
     def random(self, draw: Draw, shape: tuple[int, ...], deviation: float) -> Packed: ...
 
+    def bytes(self, shape: tuple[int, ...]) -> int:
+        return sum(math.prod(sizes) * dtype.itemsize for sizes, dtype in self.tensors(shape))
+
+
+class Published(Format):
+    """What a checkpoint's matrix loads as."""
+
+    input_multiple: ClassVar[int] = 32
+    joins: ClassVar[bool] = True  # matrices that share their inputs can be multiplied as one
+
+    @property
+    @abstractmethod
+    def cuts(self) -> tuple[int, int]:
+        """A matrix divides, or joins another, at multiples of these."""
+
+    @abstractmethod
     def narrow(self, packed: Packed, axis: int, start: int, length: int) -> Packed:
-        """A view of a range of outputs (axis -2) or of inputs (axis -1)."""
+        """A range of outputs (axis -2) or of inputs (axis -1). Where the format joins, it is a view."""
+
+
+@dataclass(frozen=True)
+class Prepacked(Format):
+    """A published format, rearranged at load for the routes that ask for it."""
+
+    source: Format
+
+    @abstractmethod
+    def prepack(self, packed: Packed) -> Packed: ...
+
+    def random(self, draw: Draw, shape: tuple[int, ...], deviation: float) -> Packed:
+        return self.prepack(self.source.random(draw, shape, deviation))
+
+
+class Blocked(Published):
+    """Each tensor has one entry for each block of weights."""
+
+    @property
+    @abstractmethod
+    def fields(self) -> tuple[Field, ...]: ...
+
+    def tensors(self, shape: tuple[int, ...]) -> list[TensorType]:
+        return [(field.shape(shape), field.dtype) for field in self.fields]
+
+    def narrow(self, packed: Packed, axis: int, start: int, length: int) -> Packed:
         steps = [field.rows if axis == -2 else field.columns for field in self.fields]
         return tuple(
             tensor if step is None else tensor.narrow(axis, start // step, -(-length // step))
@@ -53,7 +94,7 @@ class Format(ABC):
 
 
 @dataclass(frozen=True)
-class Plain(Format):
+class Plain(Blocked):
     dtype: torch.dtype
     name = "plain"
     cuts = (1, 1)

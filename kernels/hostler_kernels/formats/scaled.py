@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Small floats with a scale for each block: block-FP8, NVFP4 and MXFP4.
+"""Small floats with a scale for each block: FP8, NVFP4 and MXFP4.
 
 Codes are regrouped from the published order into 16-bit words, the size that tensor cores load. Each 32
 inputs are cut into as many runs as a word has codes, and word j holds code j of every run, the first on top.
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hostler_kernels.draw import Draw
-from hostler_kernels.formats.layout import Field, Format, Packed
+from hostler_kernels.formats.layout import Blocked, Field, Packed
 
 # Kernels fold a power of two into each scale, which must leave it finite in 16 bits.
 LARGEST_FP8_SCALE = 255.0
@@ -43,16 +43,26 @@ def regroup(published: Tensor, bits: int) -> Tensor:
     return torch.stack([low, high], dim=-1).flatten(-3).view(torch.int16)
 
 
-def _codes(words: Tensor, bits: int) -> Tensor:
+def codes_of(words: Tensor, bits: int) -> Tensor:
     groups = words.unflatten(-1, (-1, 2 * bits))
     runs = [groups >> shift for shift in range(16 - bits, -1, -bits)]
     return torch.stack(runs, dim=-2).flatten(-3) & ((1 << bits) - 1)
 
 
-def _decode_fp4(words: Tensor) -> Tensor:
-    codes = _codes(words, 4)
+def decode_e2m1(codes: Tensor) -> Tensor:
     # Placed thus in a float16, a code is its value over 2^14.
-    return ((codes & 8) << 12 | (codes & 7) << 9).view(torch.float16).float() * 2**14
+    return ((codes.short() & 8) << 12 | (codes.short() & 7) << 9).view(torch.float16).float() * 2**14
+
+
+def encode_e4m3(values: Tensor) -> Tensor:
+    return values.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+
+
+def encode_e2m1(values: Tensor) -> Tensor:
+    """A tie goes to the even code."""
+    sizes = values.abs()
+    steps = (sizes > 0.25, sizes >= 0.75, sizes > 1.25, sizes >= 1.75, sizes > 2.5, sizes >= 3.5, sizes > 5)
+    return (torch.stack(steps).sum(0) + 8 * values.signbit()).byte()
 
 
 def _random_words(draw: Draw, shape: tuple[int, ...]) -> Tensor:
@@ -64,17 +74,10 @@ def _spread(scales: Tensor, field: Field, shape: torch.Size) -> Tensor:
     return by_row.repeat_interleave(field.columns or 1, -1)[..., : shape[-1]]
 
 
-@dataclass(frozen=True)
-class FP8(Format):
-    """E4M3 codes, and a float32 scale for each 128 by 128. Blocks at the edges may be partial."""
-
-    name = "fp8"
-    cuts = (128, 128)
-    fields = (Field(torch.int16, 1, 2), Field(torch.float32, 128, 128))
-
+class _E4M3(Blocked):
     def decode(self, packed: Packed) -> Tensor:
         words, scales = packed
-        values = decode_e4m3(_codes(words, 8).byte())
+        values = decode_e4m3(codes_of(words, 8).byte())
         return values * _spread(scales, self.fields[1], values.shape)
 
     def random(self, draw: Draw, shape: tuple[int, ...], deviation: float) -> Packed:
@@ -84,7 +87,25 @@ class FP8(Format):
 
 
 @dataclass(frozen=True)
-class NVFP4(Format):
+class FP8(_E4M3):
+    """E4M3 codes, and a float32 scale for each 128 by 128. Blocks at the edges may be partial."""
+
+    name = "fp8"
+    cuts = (128, 128)
+    fields = (Field(torch.int16, 1, 2), Field(torch.float32, 128, 128))
+
+
+@dataclass(frozen=True)
+class RowFP8(_E4M3):
+    """E4M3 codes, and a float32 scale for each row."""
+
+    name = "fp8-rows"
+    cuts = (1, 32)
+    fields = (Field(torch.int16, 1, 2), Field(torch.float32, 1, None))
+
+
+@dataclass(frozen=True)
+class NVFP4(Blocked):
     """E2M1 codes, an E4M3 scale for each 16, and the tensor's float32 factor, repeated for each row.
 
     Rows can thus join although their tensors' factors differ.
@@ -96,7 +117,7 @@ class NVFP4(Format):
 
     def decode(self, packed: Packed) -> Tensor:
         codes, scales, factors = packed
-        values = _decode_fp4(codes)
+        values = decode_e2m1(codes_of(codes, 4))
         return values * _spread(decode_e4m3(scales) * factors, self.fields[1], values.shape)
 
     def random(self, draw: Draw, shape: tuple[int, ...], deviation: float) -> Packed:
@@ -109,7 +130,7 @@ class NVFP4(Format):
 
 
 @dataclass(frozen=True)
-class MXFP4(Format):
+class MXFP4(Blocked):
     """E2M1 codes, and a UE8M0 power of two for each 32."""
 
     name = "mxfp4"
@@ -118,10 +139,13 @@ class MXFP4(Format):
 
     def decode(self, packed: Packed) -> Tensor:
         codes, scales = packed
-        values = _decode_fp4(codes)
+        values = decode_e2m1(codes_of(codes, 4))
         return values * _spread(decode_ue8m0(scales), self.fields[1], values.shape)
 
     def random(self, draw: Draw, shape: tuple[int, ...], deviation: float) -> Packed:
         codes, scales = (field.shape(shape) for field in self.fields)
         exponent = 127 + math.floor(math.log2(deviation / _E2M1_RMS))
         return _random_words(draw, codes), draw.bytes(exponent, exponent + 2, *scales)
+
+
+SCALED = (FP8, RowFP8, NVFP4, MXFP4)

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The product of rows with a matrix that holds one output feature in each row."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,8 +9,19 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from hostler_kernels.draw import Draw
-from hostler_kernels.formats import Format, Packed, Plain
-from hostler_kernels.routes import Operator, Problem, Route, needs_gpu, needs_tensor_cores
+from hostler_kernels.formats import EXL3, SCALED, Format, Packed, Plain
+from hostler_kernels.formats.qpn import QPN8
+from hostler_kernels.routes import (
+    ALONE,
+    Operator,
+    Problem,
+    Route,
+    Topology,
+    needs_gpu,
+    needs_tensor_cores,
+    needs_trellis_kernels,
+)
+from hostler_kernels.volta import contracts as volta
 
 
 @dataclass(frozen=True)
@@ -20,6 +31,7 @@ class LinearProblem(Problem):
     biased: bool
     result_dtype: torch.dtype
     format: Format
+    topology: Topology = ALONE
 
 
 def reference(problem: LinearProblem, rows: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
@@ -38,7 +50,17 @@ def _cublas_can(problem: LinearProblem) -> str | None:
 
 
 def _decoders_can(problem: LinearProblem) -> str | None:
-    return "needs quantized weights" if isinstance(problem.format, Plain) else None
+    return None if isinstance(problem.format, SCALED) else "needs FP8 or FP4 weights as they are published"
+
+
+def _trellis_can(problem: LinearProblem) -> str | None:
+    return needs_trellis_kernels(problem) if isinstance(problem.format, EXL3) else "needs EXL3 weights"
+
+
+def _qpn8_can(problem: LinearProblem) -> str | None:
+    if problem.result_dtype != problem.dtype:
+        return "cannot keep a wider result"
+    return volta.qpn8(problem, problem.format, (problem.inputs, problem.outputs), problem.topology)
 
 
 LINEAR = Operator[LinearProblem](
@@ -50,6 +72,25 @@ LINEAR = Operator[LinearProblem](
             f"{__name__}.cublas:multiply",
             lambda problem: (
                 _cublas_can(problem) if isinstance(problem.format, Plain) else "needs plain weights"
+            ),
+        ),
+        Route("linear.exl3", f"{__name__}.exl3:multiply", _trellis_can, max_rows=256),
+        Route("linear.exl3-expanded", f"{__name__}.exl3:multiply_expanded", _trellis_can),
+        Route(
+            "linear.qpn8",
+            f"{__name__}.qpn8:multiply",
+            _qpn8_can,
+            max_rows=8,
+            lossy=True,
+            prepack=lambda problem: replace(problem, format=QPN8(problem.format)),
+        ),
+        Route(
+            "linear.qpn8-expanded",
+            f"{__name__}.qpn8:multiply_expanded",
+            lambda problem: (
+                volta.needs_volta(problem)
+                if isinstance(problem.format, QPN8)
+                else "needs the layout of linear.qpn8"
             ),
         ),
         Route(

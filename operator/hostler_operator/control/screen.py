@@ -61,6 +61,8 @@ def _revisions(snapshot: Snapshot) -> list[tuple[str, ...]]:
 
 
 def _vitals(vitals: Vitals) -> str:
+    notes = [f"{name} is on, and is lossy" for name in vitals.lossy_routes] + vitals.fallbacks
+    routes = "".join(f"\n- Route {note}" for note in notes)
     device, tiers = (
         "-" if percent is None else f"{percent}%"
         for percent in (vitals.prefix_hit_percent, vitals.external_hit_percent)
@@ -72,6 +74,7 @@ def _vitals(vitals: Vitals) -> str:
         f"- Peaks: {vitals.running} running, {vitals.waiting} waiting, "
         f"{vitals.kv_cache_usage_percent}% of the cache\n"
         f"- Preemptions {vitals.preemptions}, out of memory {vitals.ooms}, restarts {vitals.restarts}"
+        f"{routes}"
     )
 
 

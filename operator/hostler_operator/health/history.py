@@ -18,6 +18,7 @@ _WATCHED = {
         *(Metric.PROMPT_TOKENS, Metric.GENERATION_TOKENS, Metric.FINISHED, Metric.PREEMPTIONS),
         *(Metric.OOMS, Metric.RESTARTS, Metric.TIER_FAILURES, Metric.TIER_ENABLED),
         *(Metric.KV_CACHE_USAGE, Metric.RUNNING, Metric.WAITING),
+        *(Metric.ARENA, Metric.LOSSY, Metric.FALLBACK),
     )
 }
 _WATCHED_LINE = re.compile(rf"\n((?:{'|'.join(_WATCHED)})[{{ ].*)")
@@ -25,7 +26,7 @@ _MOST_CHARACTERS = 2**15  # Parsing more would hold up every other deployment.
 _LARGEST_VALUE = 2**48  # Sums of such values still fit the status.
 
 Series = tuple[Metric, str]
-"""A metric and the value of its own label, if it has one."""
+"""A metric and the values of its own labels."""
 
 
 def parse_metrics(text: str) -> dict[Series, float]:
@@ -38,7 +39,7 @@ def parse_metrics(text: str) -> dict[Series, float]:
         for sample in family.samples:
             metric = _WATCHED[sample.name]
             if 0 <= sample.value < _LARGEST_VALUE:
-                values[metric, "".join(sample.labels.get(label, "") for label in metric.labels)] = (
+                values[metric, " ".join(sample.labels.get(label, "") for label in metric.labels)] = (
                     sample.value
                 )
     if not values:

@@ -12,14 +12,15 @@ from hostler_operator.resources.comparison import digest
 
 MOST_STEPS = 6
 _CHUNK, _SEQUENCES, _DRAM = "engine.maxBatchTokens", "engine.maxSequences", "kvCache.dram.size"
+_ARENA = "engine.kernels.prefillArenaRows"
 _LADDERS: dict[str, tuple[str, ...]] = {
-    Reason.DEVICE_OUT_OF_MEMORY: (_CHUNK, _SEQUENCES),
-    Reason.INSUFFICIENT_MEMORY: (_CHUNK, _SEQUENCES),
+    Reason.DEVICE_OUT_OF_MEMORY: (_CHUNK, _ARENA, _SEQUENCES),
+    Reason.INSUFFICIENT_MEMORY: (_CHUNK, _ARENA, _SEQUENCES),
     Reason.PREEMPTION_STORM: (_SEQUENCES,),
     Reason.HOST_OUT_OF_MEMORY: (_DRAM,),
 }
-_LEAST = {_CHUNK: 128, _SEQUENCES: 1, _DRAM: 256 * 2**20}
-_STEPS_PER_FIELD = 3
+_LEAST = {_CHUNK: 128, _ARENA: 128, _SEQUENCES: 1, _DRAM: 256 * 2**20}
+_STEPS = {_CHUNK: 3, _ARENA: 1, _DRAM: 3}  # before the ladder goes on to its next field
 
 
 def next_remedy(
@@ -39,9 +40,11 @@ def next_remedy(
             ladder += _LADDERS[Reason.DEVICE_OUT_OF_MEMORY]  # On a CPU the host is the device.
         for field in ladder:
             value = values[field]
+            if field == _ARENA:
+                value = min(value, values[_CHUNK]) if _has_arena(spec, vitals) else 0
             if reason == Reason.PREEMPTION_STORM and vitals and vitals.running > 1:
                 value = min(value, vitals.running)  # A limit that is never reached would change nothing.
-            may_repeat = field == ladder[-1] or sum(item.field == field for item in taken) < _STEPS_PER_FIELD
+            may_repeat = field == ladder[-1] or sum(item.field == field for item in taken) < _STEPS[field]
             if may_repeat and value // 2 >= _LEAST[field]:
                 basis = _basis(spec, field)
                 return Remedy(
@@ -50,10 +53,16 @@ def next_remedy(
     return None
 
 
+def _has_arena(spec: DeploymentSpec, vitals: Vitals | None) -> bool:
+    """Only EXL3 experts have one. An engine that never started cannot say, so the spec may."""
+    return bool(vitals and vitals.arena_bytes) or "prefill_arena_rows" in spec.engine.kernels.model_fields_set
+
+
 def current_values(spec: DeploymentSpec) -> dict[str, int]:
     sequences, chunk = (64, 8192) if spec.resources.has_gpu else (8, 256)  # The engine's defaults.
     return {
         _CHUNK: spec.engine.max_batch_tokens or chunk,
+        _ARENA: spec.engine.kernels.prefill_arena_rows,
         _SEQUENCES: spec.engine.max_sequences or sequences,
         _DRAM: spec.kv_cache.dram_bytes,
     }

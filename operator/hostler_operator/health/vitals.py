@@ -14,6 +14,7 @@ _STORM_PREEMPTIONS = 5
 _STORM_SHARE = 0.1
 _EVENT_COUNTS = {"preemptions", "ooms", "restarts"}
 _NOISE = 5
+_MOST_LABELS, _LONGEST_LABEL = 8, 200
 
 
 def summarize(histories: Collection[History]) -> Vitals | None:
@@ -33,6 +34,10 @@ def summarize(histories: Collection[History]) -> Vitals | None:
     def peak(metric: Metric, scale: int = 1) -> int:
         return round(scale * max(history.peak(metric) for history in measured))
 
+    def labels(metric: Metric) -> list[str]:
+        found = {label[:_LONGEST_LABEL] for each in measured for own, label in each.latest if own is metric}
+        return sorted(found)[:_MOST_LABELS]
+
     return Vitals(
         prefix_hit_percent=percent(Metric.PREFIX_HITS, Metric.PREFIX_QUERIES),
         external_hit_percent=percent(Metric.EXTERNAL_HITS, Metric.EXTERNAL_QUERIES),
@@ -44,6 +49,9 @@ def summarize(histories: Collection[History]) -> Vitals | None:
         waiting=peak(Metric.WAITING),
         prompt_tokens_per_second=per_second(Metric.PROMPT_TOKENS),
         generation_tokens_per_second=per_second(Metric.GENERATION_TOKENS),
+        arena_bytes=peak(Metric.ARENA),
+        lossy_routes=labels(Metric.LOSSY),
+        fallbacks=labels(Metric.FALLBACK),
     )
 
 
@@ -53,7 +61,7 @@ def differs_markedly(old: Vitals | None, new: Vitals | None) -> bool:
         return old != new
     for field in Vitals.model_fields:
         before, now = getattr(old, field), getattr(new, field)
-        if before is None or now is None:
+        if not (isinstance(before, int) and isinstance(now, int)):
             changed = before != now
         else:
             changed = abs(now - before) > max(0 if field in _EVENT_COUNTS else _NOISE, min(before, now) / 4)

@@ -7,9 +7,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from hostler_engine.quantize.prose import PROSE
 from tests.support.driving import INTERPRETED_H100, logits_at_chunk_ends, runner_for
 from tests.support.models import TINY_FAMILIES, granite, smollm2, tiny_model
-from tests.support.prose import PROSE
 
 # Prefills, chunks after a prefix and decodes fall in the same steps, and cross pages and windows.
 COUNTS = [[37, 1, 1, 20, 1], [5, 18, 1, 1, 1, 1], [1, 1, 46, 1]]

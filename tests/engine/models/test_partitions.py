@@ -8,18 +8,21 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from hostler_api.errors import HostlerError
 from hostler_api.models import describe
 from hostler_engine.models.decoder import DecoderModel
 from hostler_engine.models.workshop import Workshop
 from hostler_engine.parallel import ParallelContext
 from hostler_engine.weights.checkpoint import Checkpoint
 from hostler_engine.weights.parameters import Parameters
+from hostler_engine.weights.shares import Shares
 from hostler_kernels.device import CPU
 from hostler_kernels.draw import Draw
 from hostler_kernels.library import Library
 from hostler_kernels.step.examples import random_step
 from hostler_kernels.step.problem import StepProblem
 from hostler_kernels.step.reference import gather
+from tests.support import exl3
 from tests.support.models import tiny_model
 
 
@@ -29,8 +32,9 @@ def logits(folder, ranges, parallel):
     batch = gather(problem, *random_step(problem, [1, 20], [0, 0], Draw(CPU.place, torch.float32, 0)))
     stream = None
     for layers in ranges:
-        parameters = Parameters(Checkpoint(folder, description), CPU, torch.float32, parallel)
+        parameters = Parameters(Shares(Checkpoint(folder, description), parallel), CPU, torch.float32)
         sizes = {"block_size": 16, "max_length": 32, "max_tokens": 32, "max_chunks": 2}
+        sizes |= {"decode_window": 2, "arena_rows": 32}
         shop = Workshop(
             device=CPU,
             dtype=torch.float32,
@@ -47,9 +51,7 @@ def logits(folder, ranges, parallel):
     return model.logits(model.features(stream))
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "granitemoe"])
-def test_two_ranks_of_two_stages_match_the_whole(family, tmp_path):
-    folder = tiny_model(family, tmp_path)
+def check_two_ranks_of_two_stages(folder):
     shares, barrier = [None, None], threading.Barrier(2, timeout=60)
 
     def run_rank(rank):
@@ -66,3 +68,25 @@ def test_two_ranks_of_two_stages_match_the_whole(family, tmp_path):
     with ThreadPoolExecutor(2) as pool:
         for result in pool.map(run_rank, range(2)):
             torch.testing.assert_close(result, whole)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "granitemoe"])
+def test_two_ranks_of_two_stages_match_the_whole(family, tmp_path):
+    check_two_ranks_of_two_stages(tiny_model(family, tmp_path))
+
+
+def test_exl3_is_cut_between_its_rotations(tmp_path):
+    folder = tiny_model(
+        "qwen3_moe", tmp_path / "model", head_dim=128, intermediate_size=256, moe_intermediate_size=256
+    )
+    check_two_ranks_of_two_stages(exl3.standard(folder, tmp_path / "twin"))
+
+
+def test_ranks_take_whole_slices_or_refuse(tmp_path):
+    folder = exl3.rank_sliced(tiny_model("qwen3_moe", tmp_path / "four"), tmp_path / "twin")
+    check_two_ranks_of_two_stages(folder)
+    folder = exl3.rank_sliced(tiny_model("qwen3_moe", tmp_path / "three"), tmp_path / "other", slices=3)
+    with pytest.raises(
+        HostlerError, match=r"experts\.0\.gate_proj\.rank0 is one of 3 slices, which cannot be cut into 2"
+    ):
+        logits(folder, [range(2)], ParallelContext(0, 2))

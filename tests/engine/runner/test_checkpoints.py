@@ -7,23 +7,13 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
 
-from hostler_api.errors import HostlerError
-from tests.support.driving import kernel_device, logits_at_chunk_ends, runner_for
+from tests.support.driving import kernel_device, runner_for
 from tests.support.models import tiny_model
-from tests.support.quantized import LAYOUTS, quantize
+from tests.support.quantized import LAYOUTS, SLOW_TO_INTERPRET, check_logits, quantize, refusal
 
 WEIGHTS, UP = "model.safetensors", "model.layers.1.mlp.up_proj"
-TOKENS = list(range(3, 40))
 EXPERTS = {"hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 3}
-
-
-def check_logits(runner, twin):
-    with torch.no_grad():
-        expected = AutoModelForCausalLM.from_pretrained(twin)(torch.tensor([TOKENS])).logits[0]
-    for position, logits in logits_at_chunk_ends(runner, [TOKENS], [[32, 4, 1]])[0].items():
-        assert (logits.cpu() - expected[position]).abs().max() < 1e-4 * expected[position].abs().max()
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -37,19 +27,13 @@ def test_a_cpu_matches_transformers_on_the_same_values(layout, family, sizes, tm
 @pytest.mark.parametrize(("layout", "keep"), [("fp8", ()), ("nvfp4", ()), ("mxfp4", ("k_proj",))])
 def test_packed_weights_match_too_and_stay_packed(layout, keep, tmp_path):
     folder = quantize(tiny_model("qwen3_moe", tmp_path / "model", **EXPERTS), layout, tmp_path / "twin", keep)
-    off = {"disable": ["attention.split-kv", "attention.prefill", "sampling.gumbel"]}  # slow to interpret
+    off = {"disable": SLOW_TO_INTERPRET}
     runner = runner_for(folder, on=kernel_device(), dtype="float32", max_batch_tokens=32, kernels=off)
     check_logits(runner, tmp_path / "twin")
     assert {"linear.split-k", "experts.unsorted", "experts.grouped"} <= {
         r.route for r in runner.report.routes
     }
     assert runner.report.budget.weights < 1.03 * (folder / WEIGHTS).stat().st_size
-
-
-def refusal(folder):
-    with pytest.raises(HostlerError) as caught:
-        runner_for(folder)
-    return caught.value.message
 
 
 def with_byte(value):

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
 from hostler_engine.runner import hardware, memory
-from hostler_engine.runner.compile_cache import open_compile_cache
+from hostler_engine.runner.cache_folder import open_compile_cache
 from tests.support.driving import INTERPRETED_H100, generate, runner_for
 from tests.support.models import tiny_model
 
@@ -112,11 +112,13 @@ def test_the_default_length_is_what_fits(folder):
     assert report.budget.kv_cache == 3 * 64 * (2 * 2 * 2 * 16 * 4)
 
 
-def test_the_abi_follows_weights_rotary_type_and_layout(folder):
+def test_the_abi_follows_weights_rotary_type_and_layout(folder, cache_folder):
     abis = [runner_for(folder).cache_abi]
     assert runner_for(folder, max_sequences=2).cache_abi == abis[0]
     abis.append(runner_for(folder, dtype="bfloat16").cache_abi)
     abis.append(runner_for(folder, kv_cache={"block_size": 32}).cache_abi)
+    abis += [runner_for(folder, kv_cache={"dtype": dtype}).cache_abi for dtype in ("fp8", "nvfp4")]
+    abis.append(runner_for(folder, kernels={"enable": ["online.qpn8"]}).cache_abi)
     abis.append(runner_for(folder, load_format="Dummy").cache_abi)
     change_tensor(folder, lambda tensor: tensor + 1e-3)
     abis.append(runner_for(folder).cache_abi)
@@ -145,7 +147,7 @@ def test_threads_follow_the_cgroup_quota(tmp_path, monkeypatch, files, cores):
 
 
 def test_the_compile_cache_moves_with_the_toolchain_and_survives_an_unwritable_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr("hostler_engine.runner.compile_cache.keep_compiled_in", lambda _: None)
+    monkeypatch.setattr("hostler_engine.runner.cache_folder.keep_compiled_in", lambda _: None)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setenv("HOSTLER_CACHE_DIR", str(tmp_path))
     first = open_compile_cache(INTERPRETED_H100)

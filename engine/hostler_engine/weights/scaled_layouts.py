@@ -1,14 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The ways in which checkpoints store one matrix, and how each becomes one of our formats."""
+"""Plain, FP8 and FP4 matrices as they are published."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from hostler_kernels.formats import FP8, MXFP4, NVFP4, Format, Packed, Plain
+from hostler_engine.weights.layout import FLOATS, SCALAR, BadValuesError, Layout, Leaf
+from hostler_kernels.formats import FP8, MXFP4, NVFP4, Packed, Plain, RowFP8
 from hostler_kernels.formats.layout import Field
 from hostler_kernels.formats.scaled import (
     LARGEST_FP4_SCALE,
@@ -18,34 +17,13 @@ from hostler_kernels.formats.scaled import (
     regroup,
 )
 
-FLOATS = ("BF16", "F16", "F32")
 # Scales for activations and the KV cache, which weight-only kernels do not use, and a rotary buffer.
 UNUSED_LEAVES = ("input_scale", "input_global_scale", "k_scale", "v_scale", "inv_freq")
 
 
-class BadValuesError(Exception):
-    """The tensor at this place among a layout's leaves holds what its format forbids."""
-
-    def __init__(self, place: int, fault: str) -> None:
-        self.place, self.fault = place, fault
-
-
-class Leaf(NamedTuple):
-    """The tensor `<module>.<name>`. An entry stands for `block` weights, or with no block, for all."""
-
-    name: str
-    dtypes: tuple[str, ...]
-    block: tuple[int, int] | None
-
-    def shapes(self, matrix: tuple[int, ...]) -> list[tuple[int, ...]]:
-        return [Field(torch.uint8, *self.block).shape(matrix)] if self.block else [(), (1,)]
-
-
-@dataclass(frozen=True)
-class Layout:
-    format: Format
-    leaves: tuple[Leaf, ...]
-    convert: Callable[..., Packed]  # takes the leaves
+def _leaf(name: str, dtypes: tuple[str, ...], block: tuple[int, int] | None) -> Leaf:
+    """An entry stands for `block` weights, or with no block, for all."""
+    return Leaf(name, dtypes, lambda matrix: [Field(torch.uint8, *block).shape(matrix)] if block else SCALAR)
 
 
 def _bounded(scales: Tensor, place: int, limit: float) -> Tensor:
@@ -76,20 +54,26 @@ def _mxfp4(codes: Tensor, scales: Tensor) -> Packed:
 
 
 _E4M3, _UE8M0 = ("F8_E4M3",), ("U8", "F8_E8M0")
-_FP8_CODES, _GROUP_SCALES = Leaf("weight", _E4M3, (1, 1)), Leaf("weight_scale", _E4M3, (1, 16))
-_FP4_CODES, _PACKED_CODES = (Leaf(name, ("U8", "I8"), (1, 2)) for name in ("weight", "weight_packed"))
-PLAIN = Layout(Plain(torch.float32), (Leaf("weight", FLOATS, (1, 1)),), lambda weight: (weight,))
+_FP8_CODES, _GROUP_SCALES = _leaf("weight", _E4M3, (1, 1)), _leaf("weight_scale", _E4M3, (1, 16))
+_FP4_CODES, _PACKED_CODES = (_leaf(name, ("U8", "I8"), (1, 2)) for name in ("weight", "weight_packed"))
+PLAIN = Layout(Plain(torch.float32), (_leaf("weight", FLOATS, (1, 1)),), lambda weight: (weight,))
+ROW_SCALED = Layout(
+    RowFP8(),
+    (_FP8_CODES, Leaf("weight_scale", FLOATS, lambda matrix: [(*matrix[:-1], 1), *SCALAR])),
+    lambda codes, scales: _fp8(codes, scales.expand(*codes.shape[:-1], 1)),
+)
 _QUANTIZED = (
-    Layout(FP8(), (_FP8_CODES, Leaf("weight_scale_inv", FLOATS + _UE8M0, (128, 128))), _fp8),
-    Layout(FP8(), (_FP8_CODES, Leaf("scale", FLOATS + _UE8M0, (128, 128))), _fp8),
-    Layout(NVFP4(), (_FP4_CODES, _GROUP_SCALES, Leaf("weight_scale_2", FLOATS, None)), _nvfp4),
+    Layout(FP8(), (_FP8_CODES, _leaf("weight_scale_inv", FLOATS + _UE8M0, (128, 128))), _fp8),
+    Layout(FP8(), (_FP8_CODES, _leaf("scale", FLOATS + _UE8M0, (128, 128))), _fp8),
+    ROW_SCALED,
+    Layout(NVFP4(), (_FP4_CODES, _GROUP_SCALES, _leaf("weight_scale_2", FLOATS, None)), _nvfp4),
     Layout(
         NVFP4(),
-        (_PACKED_CODES, _GROUP_SCALES, Leaf("weight_global_scale", FLOATS, None)),
+        (_PACKED_CODES, _GROUP_SCALES, _leaf("weight_global_scale", FLOATS, None)),
         lambda codes, scales, divisor: _nvfp4(codes, scales, 1 / divisor.float()),
     ),
-    Layout(MXFP4(), (_PACKED_CODES, Leaf("weight_scale", _UE8M0, (1, 32))), _mxfp4),
-    Layout(MXFP4(), (_FP4_CODES, Leaf("scale", _UE8M0, (1, 32))), _mxfp4),
+    Layout(MXFP4(), (_PACKED_CODES, _leaf("weight_scale", _UE8M0, (1, 32))), _mxfp4),
+    Layout(MXFP4(), (_FP4_CODES, _leaf("scale", _UE8M0, (1, 32))), _mxfp4),
 )
 
 

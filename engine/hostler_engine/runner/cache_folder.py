@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Where compiled kernels outlive the process."""
+"""Where compiled kernels and quantized weights outlive the process."""
 
 import logging
 import os
@@ -12,9 +12,12 @@ from hostler_kernels.device import Device
 log = logging.getLogger(__name__)
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("HOSTLER_CACHE_DIR") or Path.home() / ".cache/hostler")
+
+
 def open_compile_cache(device: Device) -> Path:
-    root = Path(os.environ.get("HOSTLER_CACHE_DIR") or Path.home() / ".cache/hostler")
-    folder = root / "kernels" / cache_namespace(device)
+    folder = cache_folder() / "kernels" / cache_namespace(device)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

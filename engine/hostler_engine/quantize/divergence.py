@@ -1,0 +1,51 @@
+# SPDX-License-Identifier: Apache-2.0
+"""How far one checkpoint's predictions lie from another's, over a text, both through our own engine."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from hostler_api.engine_config import EngineConfig
+from hostler_engine.models.decoder import LOGIT_ROWS
+from hostler_engine.protocol.sampling import Sampling
+from hostler_engine.protocol.step import Chunk, PageGrant, RowStart
+from hostler_engine.runner.queued_step import QueuedStep
+from hostler_engine.runner.row_table import grant_pages, start_row
+from hostler_engine.runner.startup import start_runner
+from hostler_engine.runner.transfer import upload
+from hostler_kernels.device import Device
+
+_BLOCK = 16
+
+
+def predictions(folder: Path, tokens: Sequence[int], device: Device) -> Tensor:
+    """The log-probabilities after each token, on the host."""
+    blocks = len(tokens) // _BLOCK + 1
+    length = max(len(tokens) + 1, _BLOCK)
+    config = {
+        "version": 1,
+        "model": {"source": f"file://{folder}", "names": ["model"]},
+        "engine": {"max_model_len": length, "max_batch_tokens": length, "max_sequences": 1},
+        "kv_cache": {"block_size": _BLOCK, "blocks": blocks},
+    }
+    phases = start_runner(EngineConfig.model_validate(config), folder, device).phases
+    start = RowStart(0, tokens, len(tokens), 0, Sampling())
+    start_row(phases.rows, start)
+    grant_pages(phases.rows, PageGrant(0, 0, 0, list(range(blocks))))
+    step = QueuedStep([Chunk(0, 0, len(tokens), False)], {0: start})
+    upload(phases.plan[:1], step.table())
+    features = phases.forward(1, step.shape)
+    return torch.cat([phases.model.logits(part).log_softmax(-1).cpu() for part in features.split(LOGIT_ROWS)])
+
+
+def divergence(exact: Tensor, quantized: Tensor) -> dict[str, float]:
+    each = (exact.exp() * (exact - quantized)).sum(-1)
+    return {
+        "tokens": len(each),
+        "meanKL": float(each.mean()),
+        "medianKL": float(each.median()),
+        "largestKL": float(each.max()),
+        "sameTopToken": float((exact.argmax(-1) == quantized.argmax(-1)).float().mean()),
+    }

@@ -1,0 +1,69 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Quantizes plain matrices into their published tensors, through the cache."""
+
+import zlib
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from hostler_api.errors import HostlerError
+from hostler_api.reasons import Reason
+from hostler_engine.parallel import ParallelContext
+from hostler_engine.weights import exl3_layouts
+from hostler_engine.weights.encoding_cache import EncodingCache, Key, checksum
+from hostler_engine.weights.files import corrupt
+from hostler_engine.weights.layout import BadValuesError
+from hostler_engine.weights.scaled_layouts import ROW_SCALED
+from hostler_kernels import encoding, formats
+from hostler_kernels.compilation import source_digest
+from hostler_kernels.device import Device
+from hostler_kernels.formats import EXL3, Packed, Published
+
+
+class Encoder:
+    """`format` is EXL3 at a whole K, or FP8 by rows."""
+
+    def __init__(self, device: Device, cache: EncodingCache, parallel: ParallelContext) -> None:
+        self.cache = cache
+        self._device, self._parallel = device, parallel
+        sources = source_digest(*(Path(package.__file__ or "").parent for package in (encoding, formats)))
+        self.identity = f"{encoding.search_name(device)} {sources} {torch.__version__}"
+
+    def published(self, module: str, matrix: Tensor, format: Published) -> dict[str, Tensor]:
+        """By the leaves' names, on the host."""
+        key = Key(
+            model_identity=checksum({"weight": matrix}),
+            encoder_identity=self.identity,
+            prefix=module,
+            bits=format.rate // 2 if isinstance(format, EXL3) else 8,
+            codebook=format.codebook if isinstance(format, EXL3) else "e4m3",
+            seed=zlib.crc32(module.encode()) & 0x7FFFFFFF,
+            input_size=matrix.shape[1],
+            output_size=matrix.shape[0],
+            tp_rank=self._parallel.rank,
+            tp_world_size=self._parallel.ranks,
+        )
+        return self.cache.get(key, lambda: self._encode(key, matrix.to(self._device.place), format))
+
+    def packed(self, module: str, matrix: Tensor, format: Published) -> Packed:
+        layout = exl3_layouts.layout_for(format, matrix.shape) if isinstance(format, EXL3) else ROW_SCALED
+        tensors = self.published(module, matrix, format)
+        try:
+            return layout.convert(*(tensors[leaf.name].to(self._device.place) for leaf in layout.leaves))
+        except BadValuesError as error:
+            message = f"Quantized, {module} {error.fault}. Turn online quantization off."
+            raise HostlerError(Reason.UNSUPPORTED_MODEL, message) from None
+
+    def _encode(self, key: Key, matrix: Tensor, format: Published) -> dict[str, Tensor]:
+        if not matrix.isfinite().all():
+            raise corrupt(f"The tensor {key.prefix}.weight holds a number that is not finite")
+        if not isinstance(format, EXL3):
+            return dict(zip(("weight", "weight_scale"), encoding.encode_fp8_rows(matrix), strict=True))
+        try:
+            return exl3_layouts.to_published(
+                format, encoding.encode_exl3(matrix, format, key.seed, self._device)
+            )
+        except encoding.EncoderError as error:
+            message = f"Cannot quantize {key.prefix}: {error}. Use another device or format."
+            raise HostlerError(Reason.UNSUPPORTED_MODEL, message) from None

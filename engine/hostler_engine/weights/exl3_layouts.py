@@ -1,0 +1,139 @@
+# SPDX-License-Identifier: Apache-2.0
+"""EXL3 matrices as they are published: alone, or as an expert's slices."""
+
+import json
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from hostler_api.errors import HostlerError
+from hostler_api.models.rank_slices import RankSlices
+from hostler_api.models.weight import Weight
+from hostler_api.reasons import Reason
+from hostler_engine.weights.files import TensorFiles, corrupt
+from hostler_engine.weights.layout import SCALAR, BadValuesError, Layout, Leaf, Matrix, Shape
+from hostler_kernels.formats import EXL3, Packed
+from hostler_kernels.formats.trellis import MULTIPLIERS, Codebook, is_rate, padded
+
+_MARKED: tuple[Codebook, ...] = ("mcg", "mul1")
+
+
+def find_matrix(module: str, shape: Shape, files: TensorFiles) -> Matrix:
+    """The tensors say which codebook and rate it has."""
+    name = f"{module}.trellis"
+    if name not in files.shapes:
+        raise corrupt(f"The weight files lack the tensor {name}")
+    markers = [marker for marker in _MARKED if f"{module}.{marker}" in files.shapes]
+    if len(markers) > 1:
+        raise corrupt(f"The tensor {name} is marked with two codebooks")
+    codebook: Codebook = markers[0] if markers else "3inst"
+    units = (0, *files.shapes[name])[-1]
+    if units % 8 or not is_rate(units // 8, codebook):
+        message = (
+            f"The tensor {name} has {units / 16:g} bits for a weight, which {codebook} lacks. Use 1 to 8."
+        )
+        raise HostlerError(Reason.UNSUPPORTED_MODEL, message)
+    layout = layout_for(EXL3(codebook, units // 8), shape, signs_only=f"{module}.su" in files.shapes)
+    return Matrix.at(module, layout, shape)
+
+
+def layout_for(format: EXL3, shape: Shape, *, signs_only: bool = False) -> Layout:
+    """Older checkpoints keep a bit for each scale's sign."""
+    outputs, inputs = shape
+
+    def scales(name: str, size: int) -> Leaf:
+        if signs_only:
+            return Leaf(name, ("I16",), lambda _: [(padded(size) // 16,)])
+        return Leaf(f"{name}h", ("F16",), lambda _: [(padded(size),), (size,)])
+
+    def convert(trellis: Tensor, *others: Tensor) -> Packed:
+        if others[2:] and int(others[2]) % 2**32 != MULTIPLIERS[format.codebook]:
+            raise BadValuesError(3, "names an unknown codebook")
+        sides = [_from_signs(each) if signs_only else each for each in others[:2]]
+        for place, side in enumerate(sides, 1):
+            if not side.isfinite().all():
+                raise BadValuesError(place, "has a scale that is not a number")
+        return trellis, sides[0][:inputs], sides[1][:outputs]
+
+    leaves = [Leaf("trellis", ("I16",), lambda _: [format.tensors(shape)[0][0]])]
+    leaves += scales("su", inputs), scales("sv", outputs)
+    if format.codebook in _MARKED:
+        leaves.append(Leaf(format.codebook, ("I32", "U32"), lambda _: SCALAR))
+    return Layout(format, tuple(leaves), convert)
+
+
+def to_published(format: EXL3, packed: Packed) -> dict[str, Tensor]:
+    trellis, *sides = packed
+    suh, svh = (torch.nn.functional.pad(side, (0, padded(len(side)) - len(side))) for side in sides)
+    tensors = {"trellis": trellis, "suh": suh, "svh": svh}
+    if format.codebook in _MARKED:
+        tensors[format.codebook] = torch.tensor(MULTIPLIERS[format.codebook]).int()
+    return tensors
+
+
+def _from_signs(words: Tensor) -> Tensor:
+    return (1 - 2 * (words[:, None] >> torch.arange(16, device=words.device) & 1)).flatten().half()
+
+
+class SlicedExperts:
+    """Holds each expert's slices to the tier map."""
+
+    def __init__(self, settings: RankSlices, folder: Path, files: TensorFiles) -> None:
+        self._settings, self._files = settings, files
+        self._tiers: object = None
+        if settings.tier_file:
+            try:
+                self._tiers = json.loads((folder / settings.tier_file).read_bytes())
+            except (OSError, ValueError, RecursionError):
+                raise corrupt(f"The tier map {settings.tier_file} is missing or is not JSON") from None
+
+    def find(self, weight: Weight) -> list[list[Matrix]]:
+        assert weight.split is not None
+        stored = weight.stored
+        if stored.shape[weight.split] % stored.slices:
+            raise corrupt(
+                f"The tensor {stored.modules()[0]}.trellis cannot be one of {stored.slices} equal slices"
+            )
+        return [
+            [self._slice(module, weight, bits) for module in stored.modules(expert)]
+            for expert, bits in enumerate(self._bits(weight))
+        ]
+
+    def _slice(self, module: str, weight: Weight, bits: int) -> Matrix:
+        matrix = find_matrix(module, weight.local_shape(weight.stored.slices)[1:], self._files)
+        if matrix.layout.format != EXL3(self._settings.codebook, 2 * bits):
+            source = self._settings.tier_file or "config.json"
+            raise corrupt(
+                f"The tensor {matrix.names[0]} is not {self._settings.codebook} at K{bits}, as {source} says"
+            )
+        if self._settings.rotation_layout == "shared_h_v1":
+            side = 1 if weight.split == -2 else 2  # the one that faces the hidden state
+            stem, _, *rest = matrix.names[side].rsplit(".", 4)
+            matrix.names[side] = ".".join([stem, "shared_h", *rest])
+        return matrix
+
+    def _bits(self, weight: Weight) -> list[int]:
+        settings, count, layer = self._settings, weight.shape[0], weight.name.partition(".")[0]
+        if settings.experts_per_layer != count:
+            raise corrupt(
+                f"config.json has {count} experts in a layer, but slices for {settings.experts_per_layer}"
+            )
+        if settings.bits != "mixed":
+            return [settings.bits] * count
+        entry = self._tiers.get(layer) if isinstance(self._tiers, dict) else None
+        entry = entry if isinstance(entry, dict) else {}
+        bits = entry.get(str(settings.bits_per_expert).partition(":")[2])
+        tail = entry.get("tail_tr3")
+        if bits is None and isinstance(tail, list) and all(expert in tail for expert in range(count)):
+            return [3] * count
+        if (
+            not isinstance(bits, list)
+            or len(bits) != count
+            or any(each not in settings.k_values for each in bits)
+        ):
+            raise corrupt(
+                f"{settings.tier_file} must give each of layer {layer}'s {count} experts a K from "
+                f"{list(settings.k_values)}, so {weight.stored.modules()[0]}.trellis cannot be checked"
+            )
+        return [int(each) for each in bits]

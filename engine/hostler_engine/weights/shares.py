@@ -1,0 +1,104 @@
+# SPDX-License-Identifier: Apache-2.0
+"""This rank's share of each weight, quantized where that was asked for."""
+
+from typing import Protocol
+
+import torch
+
+from hostler_api.errors import HostlerError
+from hostler_api.models import Decoder
+from hostler_api.models.online import ONLINE_EXL3, ONLINE_QPN8, OnlineQuantization
+from hostler_api.models.weight import Weight
+from hostler_api.reasons import Reason
+from hostler_engine.parallel import ParallelContext
+from hostler_engine.weights.encoder import Encoder
+from hostler_engine.weights.usual_format import usual_format
+from hostler_kernels.formats import EXL3, MixedEXL3, Packed, Plain, Published, RowFP8
+
+
+class Source(Protocol):
+    model: Decoder
+
+    def format_of(self, weight: Weight) -> Published: ...
+
+    def read(self, weight: Weight, place: torch.device, dtype: torch.dtype) -> Packed:
+        """The whole weight. Plain numbers may come in any type; `dtype` is the one they will get."""
+
+    def identity(self) -> str:
+        """Differs whenever anything read so far would."""
+
+
+class Shares:
+    def __init__(self, source: Source, parallel: ParallelContext) -> None:
+        self.source = source
+        self.parallel = parallel
+        self.lossy: set[str] = set()  # the routes that have changed a weight
+
+    def format_of(self, weight: Weight) -> Published:
+        return self.source.format_of(weight)
+
+    def read(self, weight: Weight, place: torch.device, dtype: torch.dtype) -> Packed:
+        whole, (rank, ranks) = (
+            self.source.read(weight, place, dtype),
+            (self.parallel.rank, self.parallel.ranks),
+        )
+        if weight.split is None or ranks == 1:
+            return whole
+        size = weight.shape[weight.split] // ranks
+        return self.source.format_of(weight).narrow(whole, weight.split, size * rank, size)
+
+    def identity(self) -> str:
+        return self.source.identity()
+
+    def check_cuts(self, weight: Weight) -> None:
+        format, ranks = self.source.format_of(weight), self.parallel.ranks
+        if weight.shape[-1] % format.input_multiple:
+            raise unsupported(
+                weight, f"has {weight.shape[-1]} inputs, not a multiple of {format.input_multiple}"
+            )
+        if weight.stored.first_row % format.cuts[0]:
+            raise unsupported(weight, "holds two matrices that share a block of scales")
+        if weight.split and ranks > 1 and weight.shape[weight.split] % (ranks * format.cuts[weight.split]):
+            stored = f"is one of {weight.stored.slices} slices, which " if weight.stored.slices else ""
+            raise unsupported(weight, f"{stored}cannot be cut into {ranks} shards")
+
+
+class QuantizedShares(Shares):
+    """Each rank encodes its own share, so any cut will do."""
+
+    def __init__(
+        self, source: Source, parallel: ParallelContext, online: OnlineQuantization, encoder: Encoder
+    ) -> None:
+        super().__init__(source, parallel)
+        self.encoder = encoder
+        self._online = online
+
+    def format_of(self, weight: Weight) -> Published:
+        stored, target = self.source.format_of(weight), self._online.target(weight, self.parallel.ranks)
+        return usual_format(target, weight) if target and isinstance(stored, Plain) else stored
+
+    def read(self, weight: Weight, place: torch.device, dtype: torch.dtype) -> Packed:
+        share, format = super().read(weight, place, dtype), self.format_of(weight)
+        if format == self.source.format_of(weight):
+            return share
+        self.lossy.add(ONLINE_QPN8 if isinstance(format, RowFP8) else ONLINE_EXL3)
+        if not isinstance(format, MixedEXL3):
+            return self.encoder.packed(weight.stored.modules()[0], share[0], format)
+        own = EXL3(format.codebook, *format.rates)
+        return format.stack(
+            [
+                [self.encoder.packed(weight.expert_module(at), matrix, own)]
+                for at, matrix in enumerate(share[0])
+            ]
+        )
+
+    def identity(self) -> str:
+        names = ", ".join(sorted(self.lossy))
+        return f"{super().identity()}, then {names} ({self._online.bits} bits; {self.encoder.identity})"
+
+
+def unsupported(weight: Weight, fault: str) -> HostlerError:
+    name = weight.stored.modules()[0]
+    return HostlerError(
+        Reason.UNSUPPORTED_MODEL, f"The tensor {name} {fault}. Use another quantization of the model."
+    )

@@ -1,0 +1,39 @@
+# SPDX-License-Identifier: Apache-2.0
+"""One specialization of a CUDA kernel."""
+
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Self
+
+import torch
+
+SOURCES = Path(__file__).parent.parent
+_TYPES = {torch.float16: "Half", torch.bfloat16: "BFloat", torch.float32: "float"}
+
+Constant = int | str | torch.dtype  # a string names a C++ type
+
+
+@dataclass(frozen=True)
+class Program:
+    source: str  # under SOURCES; it defines one kernel, named as the file is
+    threads: int
+    constants: tuple[tuple[str, Constant], ...]
+    shared_bytes: int = 0  # beyond what the source declares
+
+    @classmethod
+    def of(cls, source: str, threads: int, shared_bytes: int = 0, **constants: Constant) -> Self:
+        return cls(source, threads, tuple(constants.items()), shared_bytes)
+
+    @property
+    def name(self) -> str:
+        return PurePosixPath(self.source).stem
+
+    @property
+    def text(self) -> str:
+        lines = ["#include <cuda/ptx.cuh>", f"constexpr int THREADS = {self.threads};"]
+        for name, value in self.constants:
+            if isinstance(value, int):
+                lines.append(f"constexpr int {name} = {int(value)};")
+            else:
+                lines.append(f"using {name} = {value if isinstance(value, str) else _TYPES[value]};")
+        return "\n".join([*lines, f"#include <{self.source}>", ""])

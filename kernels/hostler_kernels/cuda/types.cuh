@@ -1,0 +1,22 @@
+// SPDX-License-Identifier: Apache-2.0
+// The types that programs are specialized by. Sixteen-bit floats are their bits, so no toolkit header is needed.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using i64 = long long;
+
+struct Half { u16 bits; };
+struct BFloat { u16 bits; };
+struct alignas(16) Chunk { u32 words[4]; };
+
+struct ThreeInst;
+struct Mcg;
+struct Mul1;
+
+template <class A, class B> constexpr bool is_same = false;
+template <class A> constexpr bool is_same<A, A> = true;
+
+#define INLINE __device__ __forceinline__
+#define KERNEL extern "C" __global__ __launch_bounds__(THREADS) void

@@ -1,0 +1,24 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The exact search for each tile's states, on a GPU."""
+
+import torch
+from torch import Tensor
+
+from hostler_kernels import cuda
+from hostler_kernels.device import Device
+from hostler_kernels.formats.trellis import Codebook
+from hostler_kernels.trellis import CODEBOOK_TYPES
+
+
+def search(tiles: Tensor, bits: int, codebook: Codebook, device: Device) -> Tensor:
+    """From [tiles, 256] in float32 to their states."""
+    nodes = 2 ** (16 - bits)
+    threads = min(512, nodes // 2)
+    blocks = min(len(tiles), 1024 // threads * device.processors)
+    trails = tiles.new_empty(blocks, 256, nodes, dtype=torch.uint8)
+    states = torch.empty_like(tiles, dtype=torch.int32)
+    program = cuda.Program.of(
+        "encoding/viterbi.cu", threads, 4 * nodes, Codebook=CODEBOOK_TYPES[codebook], BITS=bits
+    )
+    cuda.launch(program, (blocks,), device, tiles.contiguous(), trails, states, len(tiles))
+    return states

@@ -1,0 +1,54 @@
+// SPDX-License-Identifier: Apache-2.0
+// Decodes EXL3 tiles; trellis.py has the format. A rate is twice the bits for a weight.
+#pragma once
+
+// The values of two states, as a pair of float16.
+template <class Codebook> INLINE u32 code_values(u32 first, u32 second) {
+  if constexpr (is_same<Codebook, Mul1>) {
+    // The float16 with the bits 0x6400 + n is 1024 + n.
+    const u32 low = __dp4a(first * 0x83DCD12Du, 0x01010101u, 0x6400u);
+    const u32 high = __dp4a(second * 0x83DCD12Du, 0x01010101u, 0x6400u);
+    return fma_halves(__byte_perm(low, high, 0x5410), 0x1EEE1EEE, 0xC931C931);
+  } else {
+    constexpr u32 FACTOR = is_same<Codebook, Mcg> ? 0xCBAC1FEDu : 89226354u;
+    constexpr u32 OFFSET = is_same<Codebook, Mcg> ? 0 : 64248484u;
+    const u32 a = mask_and_flip(first * FACTOR + OFFSET, 0x8FFF8FFF, 0x3B603B60);
+    const u32 b = mask_and_flip(second * FACTOR + OFFSET, 0x8FFF8FFF, 0x3B603B60);
+    return add_halves(__byte_perm(a, b, 0x5410), __byte_perm(a, b, 0x7632));
+  }
+}
+
+// Lane l decodes positions 8l to 8l + 7 of a tile, whose states lie in one window of the ring.
+template <class Codebook, int RATE> struct TileReader {
+  static constexpr int TILE_WORDS = 4 * RATE, LANE_BITS = 4 * RATE;
+  static constexpr int WINDOW_BITS = 16 + LANE_BITS - RATE / 2;
+  static constexpr int WIDEST_SHIFT = LANE_BITS % 32 ? 32 - (LANE_BITS & -LANE_BITS) : 0;
+  static constexpr int WORDS = (WINDOW_BITS + WIDEST_SHIFT + 31) / 32;
+  int places[WORDS], shift;
+
+  INLINE explicit TileReader(int lane) {
+    const int end = LANE_BITS * (lane + 1);
+    shift = WIDEST_SHIFT ? -end & 31 : 0;
+#pragma unroll
+    for (int back = 0; back < WORDS; ++back) places[back] = ((end - 1) / 32 - back + TILE_WORDS) % TILE_WORDS;
+  }
+
+  // Gives the A fragment of mma.m16n8k16, with the tile's outputs as its rows.
+  INLINE void decode(const u32* tile, u32 (&fragment)[4]) const {
+    u32 window[WORDS + 1] = {}, states[8];
+#pragma unroll
+    for (int back = 0; back < WORDS; ++back) window[back] = tile[places[back]];
+#pragma unroll
+    for (int back = 0; back < WORDS; ++back) window[back] = __funnelshift_r(window[back], window[back + 1], shift);
+#pragma unroll
+    for (int position = 0; position < 8; ++position) {
+      const int later = LANE_BITS - (position + 1) * RATE / 2, word = later / 32, bit = later % 32;
+      states[position] =
+          (bit <= 16 ? window[word] >> bit : __funnelshift_r(window[word], window[word + 1], bit)) & 0xFFFF;
+    }
+    fragment[0] = code_values<Codebook>(states[0], states[1]);
+    fragment[2] = code_values<Codebook>(states[2], states[3]);
+    fragment[1] = code_values<Codebook>(states[4], states[5]);
+    fragment[3] = code_values<Codebook>(states[6], states[7]);
+  }
+};

@@ -1,0 +1,124 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The passes that every EXL3 route is made of: rotate the inputs, multiply, and rotate the outputs.
+
+A linear layer is the case of one expert that every row chooses. Each source's header gives its shapes.
+"""
+
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from hostler_kernels import cuda
+from hostler_kernels.blocks import Blocks
+from hostler_kernels.device import Device
+from hostler_kernels.formats.trellis import Codebook
+
+CODEBOOK_TYPES: dict[Codebook, str] = {"3inst": "ThreeInst", "mcg": "Mcg", "mul1": "Mul1"}
+_THREADS, _STEP = 128, 64
+
+
+def choose_spans(device: Device, blocks: int, columns: int, depth: int) -> int:
+    """Cuts the depth until about four blocks run on each processor, but leaves a span two steps."""
+    wanted, steps = 4 * device.processors // (blocks * columns // 128), depth // _STEP
+    return max(count for count in range(1, max(1, min(16, wanted, steps // 2)) + 1) if steps % count == 0)
+
+
+def rotate_inputs(
+    device: Device, tokens: Tensor, chosen: Tensor | None, scales: Sequence[Tensor], out: Tensor
+) -> None:
+    parts, slices, pairs, size = out.shape
+    program = cuda.Program.of(
+        "trellis/rotate_inputs.cu",
+        _THREADS,
+        Input=tokens.dtype,
+        SIZE=tokens.shape[1],
+        TOP_K=pairs // tokens.shape[0],
+        PARTS=parts,
+        SLICES=slices,
+    )
+    cuda.launch(
+        program, (_warp_blocks(pairs, size),), device, tokens, chosen, scales[0], scales[-1], out, pairs
+    )
+
+
+def multiply(
+    device: Device,
+    inputs: Tensor,
+    matrices: Sequence[tuple[Tensor, Tensor | None]],
+    codebook: Codebook,
+    rates: Collection[int],
+    blocks: Blocks,
+    sums: Tensor,
+) -> None:
+    """`matrices` has each part's words and table. Only matrices of `rates` are multiplied."""
+    parts, slices, spans, rows, columns = sums.shape
+    program = cuda.Program.of(
+        "trellis/trellis_product.cu",
+        _THREADS,
+        Codebook=CODEBOOK_TYPES[codebook],
+        RATES=sum(1 << rate for rate in rates),
+        WIDEST_RATE=max(rates),
+        DEPTH=inputs.shape[-1],
+        COLUMNS=columns,
+        SLICES=slices,
+        SPANS=spans,
+        **blocks.constants,
+    )
+    grid = (columns // 128, blocks.total, parts * slices * spans)
+    cuda.launch(program, grid, device, inputs, *matrices[0], *matrices[-1], blocks.listing, sums, rows)
+
+
+def rotate_inner(device: Device, sums: Tensor, chosen: Tensor, scales: Sequence[Tensor], out: Tensor) -> None:
+    _, slices, spans, pairs, size = sums.shape
+    program = cuda.Program.of(
+        "trellis/rotate_inner.cu", _THREADS, SIZE=scales[0].shape[-1], SLICES=slices, SPANS=spans
+    )
+    cuda.launch(program, (_warp_blocks(pairs, size), slices), device, sums, chosen, *scales, out, pairs)
+
+
+def rotate_outputs(
+    device: Device,
+    sums: Tensor,
+    scales: Tensor,
+    out: Tensor,
+    *,
+    chosen: Tensor | None = None,
+    shares: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> None:
+    (_, slices, spans, pairs, size), tokens = sums.shape, out.shape[0]
+    program = cuda.Program.of(
+        "trellis/rotate_outputs.cu",
+        _THREADS,
+        Input=torch.float32 if bias is None else bias.dtype,
+        Output=out.dtype,
+        SIZE=out.shape[1],
+        TOP_K=pairs // tokens,
+        SLICES=slices,
+        SPANS=spans,
+    )
+    cuda.launch(
+        program, (_warp_blocks(tokens, size),), device, sums, chosen, shares, scales, bias, out, tokens
+    )
+
+
+def expand(device: Device, trellis: Tensor, codebook: Codebook) -> Tensor:
+    """The inner matrix, transposed."""
+    strips, tiles, units = trellis.shape
+    out = trellis.new_empty(16 * tiles, 16 * strips, dtype=torch.float16)
+    program = cuda.Program.of(
+        "trellis/expand_trellis.cu",
+        256,
+        Codebook=CODEBOOK_TYPES[codebook],
+        RATE=units // 8,
+        DEPTH=16 * strips,
+        COLUMNS=16 * tiles,
+    )
+    cuda.launch(program, (tiles, strips // 8), device, trellis, out)
+    return out
+
+
+def _warp_blocks(rows: int, size: int) -> int:
+    """A warp takes 128 values."""
+    return -(-rows * size // (4 * _THREADS))

@@ -1,0 +1,150 @@
+# SPDX-License-Identifier: Apache-2.0
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+from typer.testing import CliRunner
+
+from hostler_engine.cli import app
+from hostler_engine.quantize import output
+from hostler_engine.quantize.allocation import Unit, choose_bits
+from hostler_engine.quantize.divergence import divergence, predictions
+from hostler_kernels import encoding
+from hostler_kernels.device import CPU
+from tests.support.driving import logits_at_chunk_ends, runner_for
+from tests.support.models import tiny_model
+from tests.support.quantized import TOKENS
+
+pytestmark = pytest.mark.usefixtures("cache_folder")
+
+
+@pytest.fixture(autouse=True)
+def _logs_stay_with_pytest(monkeypatch):
+    monkeypatch.setattr("hostler_engine.cli.configure_logging", lambda: None)
+    monkeypatch.setenv("HOSTLER_LOG_LEVEL", "INFO")
+
+
+def quantize(*arguments):
+    result = CliRunner().invoke(app, ["quantize", *map(str, arguments)], catch_exceptions=False)
+    return result.exit_code, " ".join(result.output.replace("│", " ").split())
+
+
+def logits(folder, **settings):
+    return logits_at_chunk_ends(runner_for(folder, **settings), [TOKENS], [[len(TOKENS)]])[0][len(TOKENS) - 1]
+
+
+def test_a_fraction_goes_to_the_smallest_then_to_each_layers_largest_experts():
+    experts = [
+        Unit(f"{layer}.{at}", str(layer), 100, 10 * layer + at) for layer in range(2) for at in range(4)
+    ]
+    units = [Unit("k", "k", 20, 0), Unit("down", "down", 180, 99), *experts]
+    assert {name for name, bits in choose_bits(units, 3.25).items() if bits == 4} == {"k", "0.3", "1.3"}
+    assert set(choose_bits(units, 4).values()) == {4}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "format", "options", "online"),
+    [
+        ("llama", "qpn8", [], {}),
+        ("llama", "exl3", ["--bits", 2], {"online_bits": 2}),
+        ("granitemoe", "exl3", ["--bits", 2], {"online_bits": 2}),
+    ],
+)
+def test_the_checkpoint_is_what_online_quantization_makes(
+    family, format, options, online, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(output, "SHARD_BYTES", 30_000)
+    folder = tiny_model(
+        family, tmp_path / "model", num_hidden_layers=1, num_local_experts=3, intermediate_size=128
+    )
+    status, text = quantize(folder, "--out", tmp_path / "out", "--format", format, *options)
+    assert (status, "there is no KL report" in text) == (0, True), text  # it has no tokenizer
+    assert len(list((tmp_path / "out").glob("*.safetensors"))) > 1
+    assert torch.equal(
+        logits(tmp_path / "out"), logits(folder, kernels={"enable": [f"online.{format}"]} | online)
+    )
+
+
+@pytest.mark.slow
+def test_an_interrupted_run_resumes_and_meets_its_fraction(tmp_path, monkeypatch):
+    sizes = {"num_hidden_layers": 1, "mlp_only_layers": [], "num_experts": 4, "head_dim": 16}
+    folder, out = tiny_model("qwen3_moe", tmp_path / "model", **sizes), tmp_path / "out"
+    calls, encode = [], encoding.encode_exl3
+
+    def interrupted_once(*arguments):
+        calls.append(1)
+        if len(calls) == 6:
+            raise KeyboardInterrupt
+        return encode(*arguments)
+
+    monkeypatch.setattr(encoding, "encode_exl3", interrupted_once)
+    command = (folder, "--out", out, "--bits", 2.5, "--no-report")
+    assert (quantize(*command)[0], (out / "config.json").exists()) == (130, False)
+    status, text = quantize(*command)
+    assert (status, len(calls), "5 of its matrices from the run before" in text) == (0, 17, True), text
+    assert not (out / ".progress").exists()
+    tensors = load_file(out / "model-00001.safetensors")
+    widths = [
+        {
+            tensors[f"model.layers.0.mlp.experts.{at}.{part}_proj.trellis"].shape[-1]
+            for part in ("gate", "up", "down")
+        }
+        for at in range(4)
+    ]
+    assert sorted(map(tuple, widths)) == [(32,), (32,), (32,), (48,)]
+    assert 2.4 < json.loads((out / "config.json").read_text())["quantization_config"]["bits"] <= 2.5
+    assert logits(out).isfinite().all()
+
+
+def test_the_divergence_is_that_between_transformers_models(tmp_path):
+    folders = [tiny_model("llama", tmp_path / str(size), initializer_range=size) for size in (0.1, 0.11)]
+    with torch.no_grad():
+        exact, other = (
+            torch.distributions.Categorical(
+                logits=AutoModelForCausalLM.from_pretrained(each)(torch.tensor([TOKENS])).logits
+            )
+            for each in folders
+        )
+    figures = divergence(*(predictions(each, TOKENS, CPU) for each in folders))
+    assert figures["meanKL"] == pytest.approx(
+        float(torch.distributions.kl_divergence(exact, other).mean()), rel=1e-3
+    )
+
+
+@pytest.mark.slow
+def test_a_real_model_gets_its_report(tmp_path):
+    from tests.support.models import smollm2
+
+    status, text = quantize(smollm2(), "--out", tmp_path / "out", "--format", "qpn8")
+    figures = json.loads((tmp_path / "out/quantization_report.json").read_text())["divergence"]
+    assert (status, figures["tokens"], "KL from the original over 1000 tokens" in text) == (0, 1000, True)
+    assert 1e-3 < figures["meanKL"] < 0.03
+    assert {"tokenizer.json", "generation_config.json"} <= {
+        path.name for path in (tmp_path / "out").iterdir()
+    }
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["--bits", 1.5], "must be from 2 to 8"),
+        (["--bits", "nan"], "must be from 2 to 8"),
+        (["--format", "qpn8", "--bits", 4], "qpn8 has 8"),
+        ([], "There is no folder"),
+    ],
+)
+def test_bad_arguments(options, words, tmp_path):
+    status, text = quantize(tmp_path / "absent", "--out", tmp_path / "out", *options)
+    assert (status > 0, words in text, (tmp_path / "out").exists()) == (True, True, False), text
+
+
+def test_nothing_is_overwritten_or_quantized_twice(tmp_path):
+    folder, out = tiny_model("llama", tmp_path / "model"), tmp_path / "out"
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    assert "is not an empty folder" in quantize(folder, "--out", folder, "--format", "qpn8")[1]
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+    assert quantize(folder, "--out", out, "--format", "qpn8", "--no-report")[0] == 0
+    assert "already quantized" in quantize(out, "--out", tmp_path / "again")[1]

@@ -1,0 +1,124 @@
+# SPDX-License-Identifier: Apache-2.0
+"""EXL3's known answers, on the references and on every route, and what the expert executor promises."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.nn.functional import silu
+
+from hostler_kernels import trellis as passes
+from hostler_kernels.arena import Arena
+from hostler_kernels.formats import EXL3, MixedEXL3
+from hostler_kernels.formats.trellis import code_values, inner_matrix, pack_states, ring_states, to_tiles
+from hostler_kernels.kernel import Kernel
+from hostler_kernels.linear import LINEAR, LinearProblem
+from hostler_kernels.mixed_experts import MIXED_EXPERTS, MixedExpertsProblem
+from hostler_kernels.screen import example
+from tests.kernels import exl3_answers as answers
+from tests.kernels.cases import mixed, problem_of
+from tests.kernels.vectors import activations, digest, entry, signed_scales, trellis
+from tests.support.driving import kernel_device, on_either_device
+
+
+def known_matrix(bits, place="cpu"):
+    scales = (signed_scales(2, 256) / 65536).half(), (signed_scales(3, 384) / 1024).half()
+    return tuple(each.to(place) for each in (trellis(bits), *scales))
+
+
+def check_product(product, key, tolerance):
+    norm, *rows = answers.PRODUCTS[key]
+    product = product.cpu().float()
+    torch.testing.assert_close(
+        product[:, answers.SAMPLED_COLUMNS], torch.tensor(rows), rtol=0, atol=tolerance
+    )
+    assert float(product.norm()) == pytest.approx(norm, abs=tolerance)
+
+
+def test_codebooks():
+    assert {
+        name: digest(code_values(name, torch.device("cpu"))) for name in answers.CODEBOOKS
+    } == answers.CODEBOOKS
+
+
+def test_the_order_within_a_tile():
+    assert digest(to_tiles(torch.arange(256).view(16, 16)).byte()) == answers.PERMUTATION
+
+
+def test_states():
+    assert {bits: digest(ring_states(trellis(bits)).short()) for bits in answers.STATES} == answers.STATES
+    assert all(
+        torch.equal(pack_states(ring_states(trellis(bits)), bits), trellis(bits)) for bits in range(2, 9)
+    )
+
+
+def test_inner_matrices():
+    assert {
+        key: digest(inner_matrix(trellis(key[0]), key[1])) for key in answers.MATRICES
+    } == answers.MATRICES
+
+
+@pytest.mark.parametrize("key", answers.PRODUCTS, ids=str)
+def test_the_references_products(key):
+    format, matrix, rows = EXL3(key[1], 2 * key[0]), known_matrix(key[0]), activations(5, 2, 256)
+    problem = LinearProblem(kernel_device(), torch.float32, 384, 256, True, torch.float32, format)
+    check_product(LINEAR.reference(problem, rows, matrix, activations(4, 384) / 8), key, 1e-5)
+    check_product(format.multiply(rows, matrix) + activations(4, 384) / 8, key, 1e-5)
+
+
+@pytest.mark.slow
+@on_either_device
+@pytest.mark.parametrize("key", answers.MATRICES, ids=str)
+def test_the_kernels_decode_every_rate_and_codebook_bit_for_bit(key, device):
+    words = trellis(key[0]).to(device.place)
+    assert digest(passes.expand(device, words, key[1]).T) == answers.MATRICES[key]
+
+
+@on_either_device
+@pytest.mark.parametrize("key", answers.PRODUCTS, ids=str)
+@pytest.mark.parametrize("name", ["linear.exl3", "linear.exl3-expanded"])
+def test_the_linear_routes_products(name, key, device):
+    problem = LinearProblem(device, torch.float16, 384, 256, True, torch.float16, EXL3(key[1], 2 * key[0]))
+    rows, bias = (each.to(device.place).half() for each in (activations(5, 2, 256), activations(4, 384) / 8))
+    check_product(entry(name)(problem, rows, known_matrix(key[0], device.place), bias), key, 4e-3)
+
+
+@on_either_device
+@pytest.mark.parametrize("name", ["experts.exl3-grid", "experts.exl3-serial"])
+def test_the_expert_routes_on_the_known_matrices(name, device):
+    """Expert 0 is K3 and expert 1 is K4. Down is the same trellis, turned on its side."""
+    upward = [known_matrix(bits, device.place) for bits in (3, 4)]
+    downward = [(words.view(24, 16, -1), outputs / 64, inputs * 64) for words, inputs, outputs in upward]
+    rows = activations(5, 2, 256).to(device.place)
+    chosen, shares = rows.new_tensor([[0, 1], [1, 0]], dtype=torch.int32), rows.new_tensor([[0.75, 0.25]] * 2)
+    expected = torch.zeros_like(rows)
+    for expert, format in enumerate((EXL3("mcg", 6), EXL3("mcg", 8))):
+        inner = rows @ format.decode(upward[expert]).T
+        expected += (silu(inner) * inner) @ format.decode(downward[expert]).T * shares[chosen == expert, None]
+    problem = problem_of(
+        MixedExpertsProblem, mixed(2, 2, 256, 384, "mcg", [6, 8], 8, 16), device, torch.float16
+    )
+    gate, down = (MixedEXL3.stack([[each] for each in matrices]) for matrices in (upward, downward))
+    result = entry(name)(problem, rows.half(), chosen, shares, gate, gate, down)
+    assert (result - expected).norm() < 2e-3 * expected.norm()
+
+
+@on_either_device
+def test_a_batch_sliced_through_the_arena_has_the_same_bits(device):
+    sizes = mixed(5, 2, 200, 96, "mcg", [6, 8, 6, 6, 8], 32, 70)
+    whole = problem_of(MixedExpertsProblem, sizes, device, torch.float16)
+    sliced = replace(whole, arena_rows=16, arena=Arena())
+    arguments, serial = example(MIXED_EXPERTS, whole, 70), entry("experts.exl3-serial")
+    assert torch.equal(serial(whole, *arguments), serial(sliced, *arguments))
+    assert 0 < sliced.arena.bytes < whole.arena.bytes / 4
+
+
+def test_the_decode_window_divides_the_plans():
+    sizes = mixed(4, 2, 128, 128, "mcg", [6, 6, 6, 8], 48, 1024)
+    kernel = Kernel(
+        MIXED_EXPERTS, problem_of(MixedExpertsProblem, sizes, kernel_device(), torch.float16), 2048, ()
+    )
+    assert [(span.min_rows, span.max_rows, span.plan) for span in kernel.spans()] == [
+        (1, 48, "one grid over K3, K4, in blocks of 8 rows"),
+        (49, 2048, "K3 then K4, in blocks of 64 rows, through an arena of 1024 rows"),
+    ]

@@ -1,0 +1,52 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The KV formats, against the records of latent attention that are made of them."""
+
+import pytest
+import torch
+
+from hostler_api.models.decoder import CacheGroup
+from hostler_kernels.formats.kv import KV_FORMATS, FP8Entries, NVFP4Entries
+from tests.kernels.vectors import digest, stream
+
+RECORD_368 = bytes.fromhex(
+    "6d736ffb7f171952a5698b5eb67e9ee93ff6733ddc50ed477be87d82aefe541e65ab6490766cde57fe6de550caece654"
+    "dac1bf69675ef265625f7ae66d76f7d6d76713ebff5ebf781ea0f1d4ea55faf7e2b693cdc45f2115ed57cff0617a7fad"
+    "d77ece1f4ea76ff950bd6237fe7e62544efd166b26af66d5f7d7613a65d8bd5bb75f4bf667b9fdad4e6f573fe6c6ecc6"
+    "af8ac6f491e2ad66adde6456e754ec758eadcf7ddf952be553f07ee5da66df7dcdfb4379ebfa66d97ed6588c02d74de7"
+    "849fc6fe253ee7b6ad12e4bee5a70f5a9dcc446feffaef7fd572eee37ef3c7664c427654eaef678527fbea6677170bf5"
+    "c2e664fc7445bae3d9eeddd54b1f6fa5766e645e55756c66564d6e665e564e6e5b554e45665e554e5d7d756e665d7e76"
+    "9324113c1986c13a0000000000000000f7fef37d746b787d68fde8f8e8c679f77ce87775fdfd77797d7878767cfcfdf5"
+    "fcf7f9fee176f975fcf8fcf57cfaf5ef72f172fdf373ee7bfa7ed970f1f2fa73"
+)
+_PLACES = torch.arange(512)
+LATENT = (
+    ((stream(7, 512) >> 8) - 128)
+    / 64
+    / 2 ** (_PLACES // 16 % 5)
+    * torch.tensor([1, 0.5, 0.25, 2])[_PLACES // 128]
+)
+ROPE = ((stream(8, 64) >> 8) - 128) / 32
+
+
+def test_the_656_byte_record():
+    codes, scales = FP8Entries().encode(LATENT.view(4, 128))
+    record = torch.cat([codes.flatten(), scales.flatten(), ROPE.bfloat16().view(torch.uint8)])
+    assert digest(record) == "c6360085944d4a01ffb4ee3a1b0553df"
+
+
+def test_the_368_byte_record():
+    record = torch.tensor(list(RECORD_368), dtype=torch.uint8)
+    planes = record[:256], record[256:288], record[292:296]
+    latent, rope = NVFP4Entries().decode(planes), FP8Entries().decode((record[304:], record[288:292]))
+    first = [-0.9921875, 1.322917, 0.4960938, 1.984375, -1.984375, 1.322917, -0.4960938, -1.984375]
+    assert [*latent[:8].tolist(), float(latent.norm())] == pytest.approx([*first, 16.23012], rel=1e-6)
+    first = [-2.126116, -3.96875, -1.559152, 3.685268]
+    assert [*rope[:4].tolist(), float(rope.norm())] == pytest.approx([*first, 19.93158], rel=1e-6)
+    assert all(map(torch.equal, NVFP4Entries().encode(LATENT), planes))
+
+
+@pytest.mark.parametrize("name", KV_FORMATS)
+def test_the_plan_counts_the_bytes_that_the_format_takes(name):
+    slabs = KV_FORMATS[name].paged(torch.zeros(1, 2, 3, 16, 80))
+    assert slabs.shape == CacheGroup(1, 3, 80).block_shape(16, dtype=name)
+    assert not KV_FORMATS[name].read(slabs, 80).any()
