@@ -13,7 +13,7 @@ class CountingApi:
     lists, meanwhile = 0, None
 
     async def find(self, kind, namespace, **query):
-        self.lists += 1
+        self.lists, self.least_version = self.lists + 1, query.get("resourceVersion")
         if self.meanwhile:
             self.meanwhile()
         return [{"metadata": {"name": "pod", "resourceVersion": str(self.lists)}}]
@@ -37,3 +37,13 @@ def test_a_list_that_a_change_overtook_is_not_kept():
     listings, api = Listings(), CountingApi()
     api.meanwhile = lambda: listings.drop("Pod")
     assert [version(listings, api), version(listings, api)] == [1, 2]
+
+
+def test_a_list_is_never_older_than_a_known_change_and_is_the_latest_after_an_unknown_one():
+    listings, api, asked = Listings(is_new=True), CountingApi(), []
+    for changes in ([], [9, 7], [None, 12], [2]):
+        for version in changes:
+            listings.drop("Pod", version)
+        asyncio.run(listings.of("Pod", api, OWNER))
+        asked.append(api.least_version)
+    assert asked == ["0", "9", None, "3"]

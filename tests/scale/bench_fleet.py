@@ -49,7 +49,9 @@ class Fleet:
     def await_statuses(self, count, holds):
         """A watch costs the API server less than repeated lists would."""
         done = set()
-        with self.api.stream("GET", FLEET, params={"watch": "true"}, timeout=300) as events:
+        with self.api.stream(
+            "GET", FLEET, params={"watch": "true", "resourceVersion": 0}, timeout=300
+        ) as events:
             for line in events.iter_lines():
                 item = json.loads(line)["object"]
                 if holds(item.get("status", {})):

@@ -67,7 +67,8 @@ async def main(url, authorization):
         raise_for_status=True,
     )
     async with session as api, asyncio.TaskGroup() as tasks:
-        async for line in (await api.get("/apis/apps/v1/statefulsets?watch=true")).content:
+        watch = await api.get("/apis/apps/v1/statefulsets?watch=true&resourceVersion=0")
+        async for line in watch.content:
             event = json.loads(line)
             if event["type"] == "ADDED":
                 tasks.create_task(make_pod(api, event["object"]))

@@ -31,6 +31,8 @@ _KINDS = CHILD_KINDS | {
     "Lease": ("coordination.k8s.io/v1", "leases"),
     deployment.KIND: (deployment.API_VERSION, deployment.PLURAL),
 }
+OnWrite = Callable[[str, int | None], None]
+"""Takes the kind, and the version that was written if that is known."""
 _MANAGER = "hostler"
 _TIMEOUT_SECONDS = 30
 
@@ -42,12 +44,12 @@ class ApiError(Exception):
 
 
 class Api:
-    def __init__(self, client: ApiClient, on_write: Callable[[str], None] = lambda kind: None) -> None:
+    def __init__(self, client: ApiClient, on_write: OnWrite = lambda kind, version: None) -> None:
         self._client = client
         self._on_write = on_write
 
-    def reporting_writes(self, on_write: Callable[[str], None]) -> "Api":
-        """`on_write` gets the kind after each attempt, since one that fails may still have had effect."""
+    def reporting_writes(self, on_write: OnWrite) -> "Api":
+        """`on_write` is told after each attempt, since one that fails may still have had effect."""
         return Api(self._client, on_write)
 
     async def get(self, kind: str, namespace: str, name: str) -> Manifest | None:
@@ -92,10 +94,14 @@ class Api:
     async def _write(
         self, item: Manifest, method: str, path: str, body: Any, media: str = "json", **query: str
     ) -> Manifest:
+        version = None
         try:
-            return await self._request(method, path, body, media, **query)
+            written = await self._request(method, path, body, media, **query)
+            if method != "DELETE":
+                version = int(written["metadata"]["resourceVersion"])
+            return written
         finally:
-            self._on_write(item["kind"])
+            self._on_write(item["kind"], version)
 
     async def _request(
         self, method: str, path: str, body: Any = None, media: str = "json", **query: str

@@ -6,7 +6,7 @@ from functools import partial
 
 from hostler_api.errors import HostlerError
 from hostler_api.spec.rollout import QualificationSpec
-from hostler_api.status import Vitals
+from hostler_api.status import DeploymentStatus
 from hostler_operator.cluster.canary import Canary
 from hostler_operator.cluster.errands import Errand, Errands, Interruption
 from hostler_operator.cluster.examiner import Examiner
@@ -25,12 +25,12 @@ from hostler_operator.turns import Aside
 
 class Attendant:
     def __init__(
-        self, uid: str, scraper: Scraper, vitals: Vitals | None, wake: Callable[[], None], aside: Aside
+        self, uid: str, scraper: Scraper, status: DeploymentStatus, wake: Callable[[], None], aside: Aside
     ) -> None:
         self.uid = uid
         self.aside = aside
-        self.listings = Listings()
-        self.watch = Watch(scraper, vitals, wake)
+        self.listings = Listings(is_new=status.observed_generation is None)
+        self.watch = Watch(scraper, status.vitals, wake)
         self._errands = Errands(wake)
         self._measuring: set[Hashable] = set()
 

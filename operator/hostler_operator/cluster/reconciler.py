@@ -41,12 +41,12 @@ class Reconciler:
         )
         self._scraper = Scraper(self._pods, concurrency.scrapes)
 
-    def notice(self, owner: Key, kind: str, name: str, version: int) -> None:
+    def notice(self, owner: Key, kind: str, name: str, version: int, is_deleted: bool) -> None:
         """Takes a watch's word that a child has changed."""
         if attendant := self._attendants.get(owner):
-            if attendant.listings.has_seen(kind, name, version):
+            if not is_deleted and attendant.listings.has_seen(kind, name, version):
                 return
-            attendant.listings.drop(kind)
+            attendant.listings.drop(kind, version)
         self.queue.wake(*owner)
 
     async def __aenter__(self) -> Self:
@@ -81,7 +81,7 @@ class Reconciler:
         if (namespace, name) not in self._attendants:
             wake = partial(self.queue.wake, namespace, name)
             aside = partial(self._passes.aside, (namespace, name))
-            self._attendants[namespace, name] = Attendant(uid, self._scraper, previous.vitals, wake, aside)
+            self._attendants[namespace, name] = Attendant(uid, self._scraper, previous, wake, aside)
         attendant = self._attendants[namespace, name]
         api = self._api.reporting_writes(attendant.listings.drop)
         writer = Writer(api, Owner(name, namespace, uid), previous, self._exporter)

@@ -5,7 +5,6 @@ Only `on.event` handlers are used: the others would add finalizers and annotatio
 """
 
 import asyncio
-import sys
 from typing import Any
 
 import kopf
@@ -48,8 +47,10 @@ def _handlers(reconciler: Reconciler) -> kopf.OperatorRegistry:
 
     async def on_child(resource: kopf.Resource, meta: kopf.Meta, event: kopf.RawEvent, **_: Any) -> None:
         if owner := meta.labels.get(DEPLOYMENT_LABEL):
-            version = sys.maxsize if event["type"] == "DELETED" else int(meta["resourceVersion"])
-            reconciler.notice((meta["namespace"], owner), str(resource.kind), meta["name"], version)
+            version, is_deleted = int(meta["resourceVersion"]), event["type"] == "DELETED"
+            reconciler.notice(
+                (meta["namespace"], owner), str(resource.kind), meta["name"], version, is_deleted
+            )
 
     registry = kopf.OperatorRegistry()
     kopf.on.login(registry=registry)(kopf.login_via_client)
