@@ -56,7 +56,7 @@ def test_every_field_reaches_its_setting(parse):
             "maxSequences": 3,
             "maxBatchTokens": 99,
         },
-        kvCache={"blocks": 77, "dram": {"size": "1Gi"}},
+        kvCache={"dtype": "fp8", "blocks": 77, "dram": {"size": "1Gi"}},
         server={"reasoningEffort": "none"},
     )
     parsed = parse(arguments(wanted, commit="a" * 40))
@@ -70,6 +70,7 @@ def test_every_field_reaches_its_setting(parse):
         "max_model_len": 512,
         "max_num_seqs": 3,
         "max_num_batched_tokens": 99,
+        "kv_cache_dtype": "fp8",
         "block_size": 64,
         "num_gpu_blocks_override": 77,
         "default_chat_template_kwargs": {"enable_thinking": False, "thinking": False},
