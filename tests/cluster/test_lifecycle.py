@@ -23,7 +23,9 @@ CHILD_KINDS = "statefulsets,pods,services,configmaps,controllerrevisions,pdb,pvc
 
 @pytest.fixture(scope="module")
 def model(namespace):
-    deployed = namespace.deploy("smollm2", model={"cache": {"size": "1Gi", "reclaimPolicy": "Delete"}})
+    # With a claim to lend, a replica that is replaced keeps its slot and so its name.
+    cache, tiers = {"size": "1Gi", "reclaimPolicy": "Delete"}, {"nvme": {"size": "64Mi"}}
+    deployed = namespace.deploy("smollm2", model={"cache": cache}, kvCache=tiers)
     deployed.wait_until_settled()
     return deployed
 
