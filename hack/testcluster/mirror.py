@@ -8,8 +8,8 @@ import argparse
 import json
 import os
 import re
-import shutil
 import ssl
+import time
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -26,6 +26,7 @@ _ROUTES = {
 # Every cached model is also served under this owner, as a gated model that needs this token.
 GATED_OWNER = "gated"
 GATED_TOKEN = "hf_test"
+_GATED_SECONDS_PER_MIB = 0.05  # Slow enough for a test to see a download under way.
 
 
 def default_cache() -> Path:
@@ -81,7 +82,10 @@ class Mirror(BaseHTTPRequestHandler):
                 self.send_content(content)
 
     def send_content(self, content: BinaryIO) -> None:
-        shutil.copyfileobj(content, self.wfile, length=2**20)
+        while piece := content.read(2**20):
+            self.wfile.write(piece)
+            if self.path.startswith(f"/{GATED_OWNER}/"):
+                time.sleep(_GATED_SECONDS_PER_MIB)
 
     def _send_json(self, document: object) -> None:
         body = json.dumps(document).encode()

@@ -25,6 +25,10 @@ def downloads():
     )
 
 
+def is_under_way(download):
+    return 0 < download["doneBytes"] < download["totalBytes"]
+
+
 @pytest.fixture(scope="module")
 def model(namespace):
     namespace.set_secret("hub", token=mirror.GATED_TOKEN)
@@ -36,7 +40,8 @@ def test_no_replica_starts_until_the_model_is_cached(model):
     assert not model.children("statefulsets")
     before = downloads()
     model.change(model=TOKEN)
-    model.wait_for("Progressing", "Downloading")
+    eventually(lambda: is_under_way(model.wait_for("Progressing", "Downloading", seconds=0)["download"]), 60)
+    assert not model.children("statefulsets")
     status = model.wait_until_settled()
     assert (status["modelCommit"], status.get("download")) == (smollm2().name, None)
     assert "Paris" in model.ask()
@@ -71,6 +76,13 @@ def test_it_outlives_the_deployment_and_the_next_one_downloads_nothing(model, na
     eventually(lambda: again.events("ModelCached") and guest.events("ModelCached"))
     assert (downloads(), again.children("pvc")[0]["metadata"]["uid"]) == (before, claim["metadata"]["uid"])
     guest.delete()
+
+
+def test_a_deleted_claim_is_made_and_filled_again(model):
+    before = downloads()
+    model.namespace.kubectl("delete", "pvc", "cached-models")
+    eventually(lambda: len(model.events("ModelCached")) == 2)
+    assert downloads() == before + 1
 
 
 def test_the_claim_serves_as_a_source_and_goes_with_the_deployment_on_request(model, namespace):

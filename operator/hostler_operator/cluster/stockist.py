@@ -7,6 +7,7 @@ from http import HTTPStatus
 
 from hostler_api.deployment import DeploymentSpec
 from hostler_api.durations import seconds
+from hostler_api.errors import HostlerError
 from hostler_api.quantity import to_bytes
 from hostler_api.reasons import Reason
 from hostler_api.spec.model import ModelCache
@@ -47,7 +48,10 @@ class Stockist:
 
     async def stock(self, revision: Revision | None) -> Stock:
         """Any other revision's download ends. What it has fetched stays for the next."""
-        stock = await self._stock(revision, revision.cache) if revision and revision.cache else Stock()
+        try:
+            stock = await self._stock(revision, revision.cache) if revision and revision.cache else Stock()
+        except (HostlerError, ApiError) as error:  # What serves is still looked after.
+            stock = Stock(DownloadProgress(), _as_fault(error))
         for name, job in self._children["Job"].items():
             if not (revision and stock.progress and name == job_name(revision.name)):
                 await self._api.delete(job)
@@ -136,6 +140,17 @@ class Stockist:
                     last = await self._api.read_log(pod, container=DOWNLOAD_CONTAINER, tailLines="1")
                 return progress_in(last)
         return None
+
+
+def _as_fault(error: HostlerError | ApiError) -> Fault:
+    message = " ".join(str(error).split())[:900]
+    if isinstance(error, HostlerError):
+        return Fault(error.reason, message)
+    if error.status == HTTPStatus.UNPROCESSABLE_ENTITY:
+        return Fault(Reason.INVALID_CONFIG, message, final=True)
+    if error.status == HTTPStatus.FORBIDDEN:  # A quota or a policy.
+        return Fault(Reason.RECONCILE_FAILED, message)
+    raise error
 
 
 def _image_of(job: Manifest) -> str:
