@@ -22,7 +22,7 @@ class KernelSettings(RuledSchema):
     online_bits: int | None = Field(default=None, ge=2, le=8)
     """Bits for a weight under online.exl3. Default: 6."""
     decode_window: int | None = Field(default=None, ge=1, le=1024)
-    """Most rows that EXL3 experts take in one grid; more take a plan for each K. Default: maxSequences."""
+    """Most rows that EXL3 experts take in one grid. Default: maxSequences x (1 + speculation.depth)."""
     prefill_arena_rows: int = Field(default=2048, ge=16, le=2**16)
     """Rows that EXL3 experts keep scratch memory for; a larger batch goes in slices. Default: 2048."""
 
@@ -34,6 +34,15 @@ class KernelSettings(RuledSchema):
             lambda kernels: kernels.online_bits is None or "online.exl3" in kernels.enable,
         ),
     )
+
+
+class Speculation(Schema):
+    """Drafts several tokens and verifies them in one step. The output is the same as without."""
+
+    method: Literal["MTP", "NGram"]
+    """MTP runs the checkpoint's own draft layer. NGram repeats what followed the same tokens before."""
+    depth: int = Field(default=3, ge=1, le=5)
+    """Tokens in a draft. Default: 3."""
 
 
 class EngineSettings(Schema):
@@ -49,5 +58,7 @@ class EngineSettings(Schema):
     """Most sequences that run at once. Default: 64 on a GPU and 8 on a CPU."""
     max_batch_tokens: int | None = Field(default=None, ge=16, le=2**16)
     """Most tokens in one step; longer prompts go in chunks. Default: 8192 on a GPU and 256 on a CPU."""
+    speculation: Speculation | None = None
+    """Drafts several tokens and verifies them in one step. Default: off."""
     kernels: KernelSettings = KernelSettings()
     """Which kernel routes may serve, and their sizes."""

@@ -7,7 +7,7 @@ those two are estimates here.
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from hostler_api.engine_config import EngineConfig
@@ -15,7 +15,7 @@ from hostler_api.errors import HostlerError
 from hostler_api.models import Decoder
 from hostler_api.models.online import OnlineQuantization
 from hostler_api.reports import Capacity, MemoryBudget
-from hostler_api.sizing import GPU_SHARE, HOST_WORKSPACE, Sizing, gpu_workspace
+from hostler_api.sizing import GPU_SHARE, HOST_WORKSPACE, Sizing, gpu_workspace, scored_at_once
 
 _GPU_RUNTIME = 1300 * 2**20  # 1.1 to 1.3 GiB on an H100: the driver's context, libraries and kernels
 _CPU_RUNTIME = 512 * 2**20
@@ -70,7 +70,9 @@ class ModelFacts:
             module, _, leaf = name.rpartition(".")
             modules[module] = modules.get(module, 0) + (tensor.size if leaf != "bias" else 0)
         packed = {}
-        for weight in model.weights():
+        for weight in replace(model, drafts=model.has_draft_layer).weights():
+            if weight.held_as != "stored" or weight.role not in ("projection", "output"):
+                continue
             stored, count = weight.stored, weight.stored_count
             first = tensors.get(stored.name.format(expert=0))
             size = sum(modules.get(name, 0) for expert in range(count) for name in stored.modules(expert))
@@ -86,7 +88,10 @@ class ModelFacts:
         return ModelFacts(self.model, packed | dict(self.packed))
 
     def weights_bytes(self, itemsize: int) -> int:
-        return sum(self.packed.get(weight.name, weight.size * itemsize) for weight in self.model.weights())
+        return sum(
+            self.packed.get(weight.name, weight.size * (4 if weight.held_as == "float32" else itemsize))
+            for weight in self.model.weights()
+        )
 
 
 def predict(config: EngineConfig, facts: ModelFacts, hardware: Hardware, *, at_best: bool = False) -> Fit:
@@ -94,6 +99,7 @@ def predict(config: EngineConfig, facts: ModelFacts, hardware: Hardware, *, at_b
 
     Raises `HostlerError` for settings that no amount of memory would mend.
     """
+    facts = replace(facts, model=facts.model.speculating(config.engine.speculation))
     sizing = Sizing(config, facts.model, hardware.is_gpu)
     dtype = config.engine.dtype
     itemsize = 4 if dtype == "float32" or (dtype == "auto" and not hardware.is_gpu) else 2
@@ -125,18 +131,26 @@ def _row_state_bytes(sizing: Sizing) -> int:
     vocabulary = sizing.model.vocab_size
     pages, mask = -(-sizing.length // sizing.block_size), -(-vocabulary // 32)
     row_words = sizing.length + pages + 2 * vocabulary + mask + 16  # tokens, marks and bias, settings
-    chunk_words = vocabulary + 5  # logits, and the plan
-    return 4 * (sizing.sequences * row_words + sizing.chunks * chunk_words)
+    chunks, depth = sizing.chunks, sizing.draft_depth
+    logits = vocabulary * (1 + depth) * (chunks + -chunks % 4 if depth else chunks)
+    return 4 * (sizing.sequences * row_words + logits + 5 * chunks)
 
 
 def _step_bytes(sizing: Sizing, itemsize: int) -> int:
     """One layer's activations over the largest batch, and the sampler's copies of the logits."""
     model, mixture = sizing.model, sizing.model.mixture
-    attention = 2 * (model.heads + model.kv_heads) * model.head_dim
+    attention = model.attention_values()
     dense = 3 * model.width if mixture is None or len(mixture.layers) < model.layers else 0
     experts = mixture.top_k * (mixture.width + model.hidden_size) if mixture else 0
     activations = sizing.tokens * (3 * model.hidden_size + attention + max(dense, experts)) * itemsize
-    return int(_STEP_SLACK * max(activations, 3 * 4 * sizing.chunks * model.vocab_size))
+    if model.indexer:
+        entries = max(1, sizing.length // model.indexer.ratio)
+        activations += 4 * (
+            min(sizing.tokens, scored_at_once(entries)) * entries + 2 * sizing.tokens * model.indexer.top_k
+        )
+    return int(
+        _STEP_SLACK * max(activations, (3 + sizing.draft_depth) * 4 * sizing.chunks * model.vocab_size)
+    )
 
 
 def _arena_bytes(sizing: Sizing, facts: ModelFacts, online: OnlineQuantization) -> int:

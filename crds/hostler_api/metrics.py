@@ -56,6 +56,14 @@ class Metric(Described):
     EXTERNAL_HITS = "vllm:external_prefix_cache_hits_total", "Tokens restored from the tiers."
     PROMPT_TOKENS = "vllm:prompt_tokens_total", "Prompt tokens, cached ones included."
     GENERATION_TOKENS = "vllm:generation_tokens_total", "Tokens generated."
+    DRAFTS = "vllm:spec_decode_num_drafts_total", "Drafts verified."
+    DRAFT_TOKENS = "vllm:spec_decode_num_draft_tokens_total", "Tokens in those drafts."
+    ACCEPTED = "vllm:spec_decode_num_accepted_tokens_total", "Draft tokens that were right."
+    ACCEPTED_BY_POSITION = (
+        "vllm:spec_decode_num_accepted_tokens_per_pos_total",
+        "The same, by their place in the draft, from 0.",
+        "position",
+    )
     PROMPT_LENGTH = "vllm:request_prompt_tokens", "Prompt tokens of a sequence."
     GENERATION_LENGTH = "vllm:request_generation_tokens", "Tokens that a sequence generated."
     TIME_TO_FIRST_TOKEN = "vllm:time_to_first_token_seconds", "From arrival to the first token."

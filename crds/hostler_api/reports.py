@@ -56,6 +56,9 @@ class Capacity(Report):
     max_sequences: int
     max_batch_tokens: int
     vocab_size: int
+    draft_depth: int = 0
+    draft_layer: bool = False
+    """The drafts come from a layer with a cache of its own."""
 
 
 class EngineReport(Report):

@@ -1,12 +1,12 @@
 # SPDX-License-Identifier: Apache-2.0
 """The engine's sizes: what was asked for, the defaults, and what fits. `hostler plan` uses the same."""
 
-import math
 from dataclasses import dataclass
 
 from hostler_api.engine_config import EngineConfig
 from hostler_api.errors import HostlerError
 from hostler_api.models import Decoder
+from hostler_api.models.region import Region, total_bytes
 from hostler_api.reasons import Reason
 from hostler_api.reports import Capacity
 
@@ -22,6 +22,11 @@ def gpu_workspace(step_bytes: int) -> int:
     return step_bytes * 5 // 4 + DRIVER_GROWTH  # steps of mixed sizes fragment the allocator
 
 
+def scored_at_once(entries: int) -> int:
+    """The tokens whose index scores are held together, in about 256 MiB."""
+    return max(16, 2**26 // entries // 16 * 16)
+
+
 def gib(size: int) -> str:
     return f"{size / 2**30:.2f} GiB"
 
@@ -35,10 +40,11 @@ class Sizing:
     on_gpu: bool
 
     def __post_init__(self) -> None:
-        if self.config.kv_cache.dtype != "auto" and self.model.head_dim % 16:
+        odd = [size for size in self.model.quantized_sizes if size % 16]
+        if self.config.kv_cache.dtype != "auto" and odd:
             message = (
                 f"kvCache.dtype {self.config.kv_cache.dtype} needs a head size that is a multiple of 16, "
-                f"but the model's is {self.model.head_dim}. Use auto."
+                f"but the model's is {odd[0]}. Use auto."
             )
             raise HostlerError(Reason.INVALID_CONFIG, message)
         length, blocks = self.config.engine.max_model_len, self.config.kv_cache.blocks
@@ -76,19 +82,24 @@ class Sizing:
         return self.config.kv_cache.blocks or -(-(self.config.engine.max_model_len or 1) // self.block_size)
 
     @property
+    def draft_depth(self) -> int:
+        speculation = self.config.engine.speculation
+        return speculation.depth if speculation else 0
+
+    @property
     def decode_window(self) -> int:
-        return self.config.engine.kernels.decode_window or self.chunks
+        return self.config.engine.kernels.decode_window or self.chunks * (1 + self.draft_depth)
 
     @property
     def arena_rows(self) -> int:
         return min(self.config.engine.kernels.prefill_arena_rows, self.tokens)
 
     @property
-    def block_shape(self) -> tuple[int, ...]:
-        return self.model.cache_groups[0].block_shape(self.block_size, dtype=self.config.kv_cache.dtype)
+    def page_regions(self) -> list[Region]:
+        return list(self.model.page_regions(self.block_size, self.config.kv_cache.dtype))
 
     def block_bytes(self, itemsize: int) -> int:
-        return math.prod(self.block_shape) * (itemsize if self.config.kv_cache.dtype == "auto" else 1)
+        return total_bytes(self.page_regions, itemsize)
 
     def capacity(self, room: int, block_bytes: int) -> Capacity:
         """Sizes the cache from the bytes that are left for it."""
@@ -113,4 +124,6 @@ class Sizing:
             max_sequences=self.sequences,
             max_batch_tokens=self.tokens,
             vocab_size=self.model.vocab_size,
+            draft_depth=self.draft_depth,
+            draft_layer=self.model.drafts,
         )

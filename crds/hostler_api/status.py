@@ -81,6 +81,10 @@ class Vitals(Report):
     """The mean, over all replicas together."""
     generation_tokens_per_second: int = 0
     """The mean, over all replicas together."""
+    acceptance_length: float | None = None
+    """Under speculation, the mean tokens that a step yields for a sequence."""
+    acceptance_percents: list[int] = Field(default=[])
+    """For each place in a draft, the share of drafts that were right up to it."""
     arena_bytes: int = 0
     """The scratch memory of one replica's EXL3 experts."""
     lossy_routes: list[str] = Field(default=[])

@@ -18,7 +18,13 @@ def deployment_view() -> Dashboard:
     view.with_variable(
         choice("deployment", f'{replicas}{{namespace="$namespace"}}', "hostler_dev_deployment")
     )
-    rows = {"Now": _now(), "Traffic": _traffic(), "Latency": _latency(), "Caches": _caches()}
+    rows = {
+        "Now": _now(),
+        "Traffic": _traffic(),
+        "Latency": _latency(),
+        "Caches": _caches(),
+        "Speculation": _speculation(),
+    }
     return with_rows(view, rows | {"Memory and restarts": _health(), "Rollouts": _rollouts()})
 
 
@@ -67,6 +73,25 @@ def _latency() -> Panels:
             title, "s", metric.meaning, {f"p{rank}": _Q.quantile(rank / 100, metric) for rank in (50, 95, 99)}
         )
         for metric, title in titles.items()
+    ]
+
+
+def _speculation() -> Panels:
+    drafts = f"clamp_min({_Q.rate(Metric.DRAFTS)}, 1e-9)"
+    by_position = (
+        f"{_Q.rate(Metric.ACCEPTED_BY_POSITION, 'position')} / ignoring (position) group_left () {drafts}"
+    )
+    length = {"tokens": f"1 + {_Q.rate(Metric.ACCEPTED)} / {drafts}"}
+    return [
+        graph(
+            "Acceptance length", "none", "Tokens that a step yields for a sequence; 1 with no drafts.", length
+        ),
+        graph(
+            "Acceptance by position",
+            "percentunit",
+            "Drafts that were right up to each.",
+            {"{{position}}": by_position},
+        ),
     ]
 
 

@@ -38,3 +38,11 @@ def ceil_div(count: int, size: int) -> int:
 
 def next_power_of_two(count: int) -> int:
     return 1 << (count - 1).bit_length()
+
+
+@kernel()
+def softplus(values: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(values))
+    # log(1 + x), by its series where the sum would lose x.
+    series = small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4)))
+    return tl.maximum(values, 0) + tl.where(small < 0.03, series, tl.log(1 + small))

@@ -10,10 +10,14 @@ from hostler_kernels.attention import DECODE_ATTENTION, PREFILL_ATTENTION
 from hostler_kernels.cache_write import CACHE_WRITE
 from hostler_kernels.compilation import compile_in_parallel
 from hostler_kernels.experts import EXPERTS
+from hostler_kernels.indexer import INDEX_CHOICE, INDEX_SCORES
 from hostler_kernels.kernel import Kernel
+from hostler_kernels.latent import LATENT_ATTENTION, RECORD_WRITE
 from hostler_kernels.linear import LINEAR
+from hostler_kernels.lookup import LOOKUP
 from hostler_kernels.mixed_experts import MIXED_EXPERTS
 from hostler_kernels.norm import ADD_NORM
+from hostler_kernels.norm_rotate import NORM_ROTATE
 from hostler_kernels.rotary import ROTARY
 from hostler_kernels.routes import Operator, P, Route
 from hostler_kernels.routing import ROUTING
@@ -29,12 +33,18 @@ OPERATORS: tuple[Operator[Any], ...] = (
     CACHE_WRITE,
     PREFILL_ATTENTION,
     DECODE_ATTENTION,
+    NORM_ROTATE,
+    RECORD_WRITE,
+    INDEX_SCORES,
+    INDEX_CHOICE,
+    LATENT_ATTENTION,
     ACTIVATION,
     ROUTING,
     EXPERTS,
     MIXED_EXPERTS,
     SAMPLING,
     COMMIT,
+    LOOKUP,
 )
 ROUTE_NAMES = tuple(route.name for operator in OPERATORS for route in operator.routes)
 LOSSY_ROUTE_NAMES = tuple(route.name for operator in OPERATORS for route in operator.routes if route.lossy)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 # A plan is int32 [chunks, PLAN_WIDTH]. FIRST is the chunk's place among the step's tokens.
 # A chunk whose row is -1 pads a graph's batch, and writes no state.
+# YIELDS is the most tokens that it may yield: none for a prompt's early chunks, and one more for each draft.
 ROW, FIRST, COUNT, YIELDS, MASKED = range(5)
 PLAN_WIDTH = 5
 
@@ -21,6 +22,7 @@ IN_PROMPT, STOPS, GENERATED = 1, 2, 4
 
 # Sampled in place of a token where a logit is NaN or +inf. The row goes on with token 0, until it is stopped.
 NO_TOKEN = -1
+NOT_YIELDED = -2  # in the rounds after a row's first wrong draft
 
 
 def mask_words(vocab_size: int) -> int:

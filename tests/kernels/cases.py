@@ -15,9 +15,14 @@ from hostler_kernels.formats import EXL3, FP8, MXFP4, NVFP4, MixedEXL3, Plain, R
 from hostler_kernels.formats.kv import FP8Entries, NVFP4Entries
 from hostler_kernels.formats.layout import Prepacked
 from hostler_kernels.formats.qpn import QPN4, QPN8
+from hostler_kernels.formats.records import Record
+from hostler_kernels.indexer import INDEX_CHOICE, INDEX_SCORES, ChoiceProblem, ScoringProblem
+from hostler_kernels.latent import LATENT_ATTENTION, RECORD_WRITE, LatentProblem, RecordProblem
 from hostler_kernels.linear import LINEAR, LinearProblem
+from hostler_kernels.lookup import LOOKUP, LookupProblem
 from hostler_kernels.mixed_experts import MIXED_EXPERTS, MixedExpertsProblem
 from hostler_kernels.norm import ADD_NORM, NormProblem
+from hostler_kernels.norm_rotate import NORM_ROTATE, Norm, NormRotateProblem, Turn
 from hostler_kernels.rotary import ROTARY, RotaryProblem
 from hostler_kernels.routes import Topology
 from hostler_kernels.routing import ROUTING, RoutingProblem
@@ -50,8 +55,8 @@ SMALL = [
     (LINEAR, LinearProblem, (150, 322, True, None, EXL3("mcg", 6)), (1, 19)),
     (LINEAR, LinearProblem, (130, 64, False, torch.float32, EXL3("mul1", 7)), (70,)),
     (LINEAR, LinearProblem, (4096, 512, True, None, QPN8(FP8()), TWO_STAGES_OF_FOUR), (3,)),
-    (CACHE_WRITE, CacheWriteProblem, (3, 48, 16, FP8Entries()), (1, 19)),
-    (CACHE_WRITE, CacheWriteProblem, (5, 80, 32, NVFP4Entries()), (1, 19)),
+    (CACHE_WRITE, CacheWriteProblem, ((2, 3), 48, 16, FP8Entries()), (1, 19)),
+    (CACHE_WRITE, CacheWriteProblem, ((2, 5), 80, 32, NVFP4Entries()), (1, 19)),
     (PREFILL_ATTENTION, AttentionProblem, (6, 2, 48, 16, 0.2, None, 4, FP8Entries()), (37,)),
     (PREFILL_ATTENTION, AttentionProblem, (4, 2, 32, 128, 0.2, 70, 4, NVFP4Entries()), (37,)),
     (DECODE_ATTENTION, AttentionProblem, (4, 2, 32, 128, 0.2, 70, 8, FP8Entries()), (3,)),
@@ -68,6 +73,31 @@ SMALL = [
     (PREFILL_ATTENTION, AttentionProblem, (1, 1, 16, 64, 0.3, None, 3), (300,)),
     (DECODE_ATTENTION, AttentionProblem, (6, 2, 32, 16, 0.2, None, 8), (1, 5)),
     (DECODE_ATTENTION, AttentionProblem, (7, 1, 48, 128, 0.1, 70, 8), (3,)),
+    (CACHE_WRITE, CacheWriteProblem, ((1,), 24, 4, None), (19,)),
+    (NORM_ROTATE, NormRotateProblem, (3, 40, Norm(40, 1e-6, centered=True), Turn(0, 8, True)), (1, 5)),
+    (NORM_ROTATE, NormRotateProblem, (1, 24, Norm(16, 1e-6), Turn(16, 8, True, backward=True)), (3,)),
+    (
+        NORM_ROTATE,
+        NormRotateProblem,
+        (5, 600, Norm(600, 1e-6, offset=1, by_head=True), Turn(4, 12, False)),
+        (2,),
+    ),
+    (NORM_ROTATE, NormRotateProblem, (2, 20, Norm(20, 1e-6, weighted=False), None), (2,)),
+    *(
+        (RECORD_WRITE, RecordProblem, (Record(48, 8, format), 16), (1, 13))
+        for format in (None, "fp8", "nvfp4")
+    ),
+    *(
+        (LATENT_ATTENTION, LatentProblem, (Record(48, 8, format), 16, 5, chosen, 0.2), (3,))
+        for format, chosen in ((None, 150), ("fp8", 40), ("nvfp4", 70))
+    ),
+    (INDEX_SCORES, ScoringProblem, (5, 24, 16, None), (1, 4)),
+    (INDEX_SCORES, ScoringProblem, (20, 32, 4, FP8Entries()), (3,)),
+    (INDEX_CHOICE, ChoiceProblem, (37, 16), (1, 7)),
+    (LOOKUP, LookupProblem, (5,), (1, 13)),
+    (ROUTING, RoutingProblem, (20, 3, True, "sigmoid", 2.5), (9,)),
+    (ROUTING, RoutingProblem, (20, 3, False, "sqrtsoftplus"), (5,)),
+    (ROUTING, RoutingProblem, (20, 3, True, "sqrtsoftplus", 1.5, True), (5,)),
     (ROUTING, RoutingProblem, (6, 3, False), (1, 9)),
     (ROUTING, RoutingProblem, (32, 8, True), (6,)),
     (EXPERTS, ExpertsProblem, (6, 3, 96, 48, None), (1, 3, 13, 70, 300)),
@@ -88,8 +118,8 @@ REAL = [
     (LINEAR, LinearProblem, (49155, 1024, False, torch.float32, EXL3("mul1", 16)), (49,)),
     (LINEAR, LinearProblem, (1536, 4096, False, None, QPN8(FP8()), TWO_STAGES_OF_FOUR), (1, 7, 49)),
     (LINEAR, LinearProblem, (336, 10240, False, None, QPN8(RowFP8()), Topology(tensor=4)), (1, 49)),
-    (CACHE_WRITE, CacheWriteProblem, (8, 128, 64, FP8Entries()), (3001,)),
-    (CACHE_WRITE, CacheWriteProblem, (8, 128, 64, NVFP4Entries()), (3001,)),
+    (CACHE_WRITE, CacheWriteProblem, ((2, 8), 128, 64, FP8Entries()), (3001,)),
+    (CACHE_WRITE, CacheWriteProblem, ((2, 8), 128, 64, NVFP4Entries()), (3001,)),
     (PREFILL_ATTENTION, AttentionProblem, (32, 8, 128, 64, 0.088, None, 64, FP8Entries()), (4501,)),
     (PREFILL_ATTENTION, AttentionProblem, (8, 2, 256, 16, 0.06, 500, 64, NVFP4Entries()), (777,)),
     (DECODE_ATTENTION, AttentionProblem, (8, 2, 256, 16, 0.06, 500, 64, FP8Entries()), (7,)),
@@ -109,6 +139,16 @@ REAL = [
     (DECODE_ATTENTION, AttentionProblem, (32, 8, 128, 64, 0.088, None, 64), (1, 7, 49)),
     (DECODE_ATTENTION, AttentionProblem, (32, 4, 128, 16, 0.088, 1000, 64), (1, 49)),
     (DECODE_ATTENTION, AttentionProblem, (8, 2, 256, 256, 0.06, None, 64), (3,)),
+    (NORM_ROTATE, NormRotateProblem, (1, 576, Norm(512, 1e-6), Turn(512, 64, True)), (3001,)),
+    *((RECORD_WRITE, RecordProblem, (Record(512, 64, format), 64), (3001,)) for format in ("fp8", "nvfp4")),
+    *(
+        (LATENT_ATTENTION, LatentProblem, (Record(512, 64, format), 64, 16, 2048, 0.0625), (rows,))
+        for format, rows in ((None, 777), ("fp8", 1), ("nvfp4", 25))
+    ),
+    (INDEX_SCORES, ScoringProblem, (32, 128, 64, FP8Entries()), (97,)),
+    (INDEX_CHOICE, ChoiceProblem, (2048, 64), (97,)),
+    (LOOKUP, LookupProblem, (3,), (49,)),
+    (ROUTING, RoutingProblem, (256, 8, True, "sigmoid", 2.5), (3001,)),
     (ROUTING, RoutingProblem, (128, 8, True), (1, 3001)),
     (EXPERTS, ExpertsProblem, (128, 8, 2048, 768, None), (1, 3, 13, 49, 385, 3001)),
     (EXPERTS, ExpertsProblem, (16, 2, 2048, 768, FP8()), (7, 1501)),

@@ -18,6 +18,8 @@ NEED_SM_80 = {
     "experts.unsorted",
     "experts.grouped",
     "linear.split-k",
+    "attention.latent",
+    "indexer.scores",
     "linear.exl3",
     "linear.exl3-expanded",
     "experts.exl3-grid",

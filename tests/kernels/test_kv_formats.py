@@ -1,11 +1,12 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The KV formats, against the records of latent attention that are made of them."""
+"""The KV formats, and the records of latent attention that are made of them."""
 
 import pytest
 import torch
 
-from hostler_api.models.decoder import CacheGroup
-from hostler_kernels.formats.kv import KV_FORMATS, FP8Entries, NVFP4Entries
+from hostler_api.models import region
+from hostler_kernels.formats.kv import KV_FORMATS
+from hostler_kernels.formats.records import Record
 from tests.kernels.vectors import digest, stream
 
 RECORD_368 = bytes.fromhex(
@@ -29,24 +30,28 @@ ROPE = ((stream(8, 64) >> 8) - 128) / 32
 
 
 def test_the_656_byte_record():
-    codes, scales = FP8Entries().encode(LATENT.view(4, 128))
-    record = torch.cat([codes.flatten(), scales.flatten(), ROPE.bfloat16().view(torch.uint8)])
-    assert digest(record) == "c6360085944d4a01ffb4ee3a1b0553df"
+    assert (
+        digest(Record(512, 64, "fp8").encode(torch.cat([LATENT, ROPE]))) == "c6360085944d4a01ffb4ee3a1b0553df"
+    )
 
 
 def test_the_368_byte_record():
-    record = torch.tensor(list(RECORD_368), dtype=torch.uint8)
-    planes = record[:256], record[256:288], record[292:296]
-    latent, rope = NVFP4Entries().decode(planes), FP8Entries().decode((record[304:], record[288:292]))
+    format, record = Record(512, 64, "nvfp4"), torch.tensor(list(RECORD_368), dtype=torch.uint8)
+    latent, rope = format.decode(record).split([512, 64])
     first = [-0.9921875, 1.322917, 0.4960938, 1.984375, -1.984375, 1.322917, -0.4960938, -1.984375]
     assert [*latent[:8].tolist(), float(latent.norm())] == pytest.approx([*first, 16.23012], rel=1e-6)
     first = [-2.126116, -3.96875, -1.559152, 3.685268]
     assert [*rope[:4].tolist(), float(rope.norm())] == pytest.approx([*first, 19.93158], rel=1e-6)
-    assert all(map(torch.equal, NVFP4Entries().encode(LATENT), planes))
+    written = format.encode(torch.cat([LATENT, ROPE]))
+    assert torch.equal(written[:288], record[:288]) and torch.equal(written[292:304], record[292:304])
+    # The tail's scale is a quotient here and a product there, so it may differ in its last bit.
+    torch.testing.assert_close(format.decode(written)[512:], rope, rtol=2e-7, atol=0)
 
 
 @pytest.mark.parametrize("name", KV_FORMATS)
 def test_the_plan_counts_the_bytes_that_the_format_takes(name):
     slabs = KV_FORMATS[name].paged(torch.zeros(1, 2, 3, 16, 80))
-    assert slabs.shape == CacheGroup(1, 3, 80).block_shape(16, dtype=name)
+    assert slabs.shape == region.slabs("", (1, 2, 3, 16), 80, name).shape
     assert not KV_FORMATS[name].read(slabs, 80).any()
+    for body, tail in ((512, 64), (448, 64), (16, 8), (48, 2)):
+        assert region.records("", 1, body, tail, name).shape == (1, Record(body, tail, name).width)

@@ -49,6 +49,17 @@ def test_lossy_routes_and_fallbacks_reach_the_status():
     assert differs_markedly(vitals, vitals.model_copy(update={"fallbacks": []}))
 
 
+def test_steps_that_accept_3_0_2_and_1_have_a_length_of_two_and_a_half():
+    counts = {
+        f'vllm:spec_decode_num_accepted_tokens_per_pos_total{{position="{place}"}}': count
+        for place, count in enumerate((3, 2, 1))
+    }
+    vitals = summarize([history_of({}, counts | {"vllm:spec_decode_num_drafts_total": 4})])
+    assert vitals == Vitals(acceptance_length=2.5, acceptance_percents=[75, 50, 25])
+    assert not differs_markedly(vitals, Vitals(acceptance_length=2.6, acceptance_percents=[80, 55, 25]))
+    assert differs_markedly(vitals, Vitals(acceptance_length=1.5, acceptance_percents=[50, 0, 0]))
+
+
 def test_replicas_add_up_and_old_news_is_forgotten():
     queries, hits = "vllm:prefix_cache_queries_total", "vllm:prefix_cache_hits_total"
     one = history_of(

@@ -18,7 +18,7 @@ from hostler_engine.protocol.step import (
 VOCABULARY = 7
 
 
-def capacity(blocks=16, block_size=4, max_sequences=4, max_batch_tokens=16, vocab_size=VOCABULARY):
+def capacity(blocks=16, block_size=4, max_sequences=4, max_batch_tokens=16, vocab_size=VOCABULARY, depth=0):
     return Capacity(
         blocks=blocks,
         block_size=block_size,
@@ -26,6 +26,8 @@ def capacity(blocks=16, block_size=4, max_sequences=4, max_batch_tokens=16, voca
         max_sequences=max_sequences,
         max_batch_tokens=max_batch_tokens,
         vocab_size=vocab_size,
+        draft_depth=depth,
+        draft_layer=depth > 1,
     )
 
 
@@ -53,6 +55,7 @@ class _Row:
     tokens: list[int]
     computed: int
     pages: list[int] = field(default_factory=list)
+    drafts: list[int] | None = None
 
 
 class FakeExecutor:
@@ -110,18 +113,36 @@ class FakeExecutor:
     def pages_in_flight(self):
         return {page for _, rows, _ in self._queue for _, pages in rows for page in pages}
 
-    def _run(self, chunk, row, pages, mask):
-        size, end, sampling = self._sizes.block_size, chunk.position + chunk.count, row.start.sampling
-        assert chunk.position == row.computed and end <= len(row.tokens)
-        assert chunk.samples == (end == len(row.tokens))
-        expected = entries(row.tokens[:end], sampling.seed)
-        for position in range(chunk.position, end):
+    def _run(self, chunk, row, pages, masks):
+        size, sampling, first = self._sizes.block_size, row.start.sampling, row.computed
+        end, drafts = first + chunk.count - chunk.drafts, row.drafts[: chunk.drafts] if chunk.drafts else []
+        assert (
+            chunk.position >= first if self._sizes.draft_depth else chunk.position == first
+        ) and end <= len(row.tokens)
+        assert chunk.samples == (end == len(row.tokens)) and first + chunk.count <= self._sizes.max_model_len
+        expected = entries(row.tokens[:end] + drafts, sampling.seed)
+        for position in range(first, len(expected)):
             self.blocks[pages[position // size]][position % size] = expected[position]
-        assert [self.blocks[pages[at // size]][at % size] for at in range(end)] == expected
-        row.computed = end
-        scored = range(chunk.position + 1, min(end + 1, row.start.prompt_length))
+        assert [self.blocks[pages[at // size]][at % size] for at in range(len(expected))] == expected
+        scored = range(first + 1, min(end + 1, row.start.prompt_length))
         scores = [score(row.tokens[at], expected[at - 1]) for at in scored if sampling.prompt_logprobs == 0]
-        tokens = [choose(expected[-1], mask)] if chunk.samples else []
+        tokens, logprobs, width = [], [], 4 if chunk.drafts else len(masks or b"")
+        for round, entry in enumerate(expected[end - 1 :] if chunk.samples else ()):
+            mask = (masks or b"")[round * width :][:width]
+            tokens.append(choose(entry, mask if mask.strip(b"\xff") else None))
+            logprobs.append(score(tokens[-1], entry))
+            if tokens != drafts[: round + 1]:
+                break
+        broken = self.overflows(row.tokens[:end])
         row.tokens += tokens
-        logprobs = [score(token, expected[-1]) for token in tokens]
-        return RowOutput(chunk.row, tokens, logprobs, scores, broken=self.overflows(row.tokens[:end]))
+        row.computed = end + max(0, len(tokens) - 1)
+        row.drafts = self._draft(row.tokens, sampling.seed) if tokens else None
+        return RowOutput(chunk.row, tokens, logprobs, scores, broken, row.drafts or ())
+
+    def _draft(self, tokens, tenant):
+        """Each is right two times in three."""
+        drafts = []
+        for _ in range(self._sizes.draft_depth):
+            entry = entries(tokens + drafts, tenant)[-1]
+            drafts.append(choose(entry + (entry % 3 == 0)))
+        return drafts

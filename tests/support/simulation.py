@@ -69,7 +69,10 @@ class Alternating:
         self._last = token
 
     def mask(self):
-        return bytes([0b1111111 ^ 1 << self._last, 0, 0, 0])
+        return self.masks_after([self._last])[0]
+
+    def masks_after(self, drafts):
+        return [bytes([0b1111111 ^ 1 << token, 0, 0, 0]) for token in drafts]
 
 
 def request(number, prompt, max_tokens=4, *, priority=0, tenant=0, **sampling):

@@ -99,6 +99,9 @@ spec:
             - fieldPath: .vllm.lmcacheArgs
               message: needs kvCache.dram or kvCache.nvme, without which LMCache does not run
               rule: size(self.?vllm.lmcacheArgs.orValue([])) == 0 || self.?kvCache.dram.hasValue() || self.?kvCache.nvme.hasValue()
+            - fieldPath: .engine.speculation
+              message: cannot be honoured by runtime VLLM; leave it out, and use vllm.args for vLLM's own
+              rule: '!(self.?runtime.orValue('''') == ''VLLM'') || !self.?engine.speculation.hasValue()'
             - fieldPath: .engine.kernels
               message: cannot be honoured by runtime VLLM; leave it out, and use vllm.args for vLLM's own
               rule: '!(self.?runtime.orValue('''') == ''VLLM'') || !self.?engine.kernels.hasValue()'
@@ -424,6 +427,24 @@ spec:
                     type: integer
                     description: 'Most tokens in one step; longer prompts go in chunks. Default: 8192 on a GPU and 256 on
                       a CPU.'
+                  speculation:
+                    description: 'Drafts several tokens and verifies them in one step. Default: off.'
+                    required:
+                    - method
+                    type: object
+                    properties:
+                      method:
+                        description: MTP runs the checkpoint's own draft layer. NGram repeats what followed the same tokens
+                          before.
+                        enum:
+                        - MTP
+                        - NGram
+                        type: string
+                      depth:
+                        description: 'Tokens in a draft. Default: 3.'
+                        maximum: 5
+                        minimum: 1
+                        type: integer
                   kernels:
                     description: Which kernel routes may serve, and their sizes.
                     type: object
@@ -455,8 +476,7 @@ spec:
                         maximum: 1024
                         minimum: 1
                         type: integer
-                        description: 'Most rows that EXL3 experts take in one grid; more take a plan for each K. Default:
-                          maxSequences.'
+                        description: 'Most rows that EXL3 experts take in one grid. Default: maxSequences x (1 + speculation.depth).'
                       prefillArenaRows:
                         description: 'Rows that EXL3 experts keep scratch memory for; a larger batch goes in slices. Default:
                           2048.'
@@ -2006,6 +2026,14 @@ spec:
                   generationTokensPerSecond:
                     description: The mean, over all replicas together.
                     type: integer
+                  acceptanceLength:
+                    type: number
+                    description: Under speculation, the mean tokens that a step yields for a sequence.
+                  acceptancePercents:
+                    description: For each place in a draft, the share of drafts that were right up to it.
+                    items:
+                      type: integer
+                    type: array
                   arenaBytes:
                     description: The scratch memory of one replica's EXL3 experts.
                     type: integer

@@ -7,6 +7,8 @@ from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt,
 
 from hostler_api.models.rotary import RopeConfig
 
+_LONGEST = 2**24  # float32 tells no more positions apart
+
 
 class DecoderConfig(BaseModel):
     model_type: str
@@ -44,6 +46,22 @@ class DecoderConfig(BaseModel):
     residual_multiplier: float = 1.0
     attention_multiplier: PositiveFloat = 1.0
     logits_scaling: PositiveFloat = 1.0
+
+    @property
+    def basics(self) -> dict[str, Any]:
+        """The fields of a description that every family reads alike."""
+        return {
+            "family": self.model_type,
+            "stored_dtype": self.dtype,
+            "vocab_size": self.vocab_size,
+            "max_positions": min(_LONGEST, max(self.max_position_embeddings, self.rope_parameters.reach)),
+            "layers": self.num_hidden_layers,
+            "hidden_size": self.hidden_size,
+            "heads": self.num_attention_heads,
+            "width": self.intermediate_size,
+            "norm_epsilon": self.rms_norm_eps,
+            "tied_head": self.tie_word_embeddings,
+        }
 
     @model_validator(mode="before")
     @classmethod

@@ -2,12 +2,17 @@
 """The description of a decoder with grouped-query attention and gated feed-forward layers or experts."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
+from hostler_api.engine_settings import Speculation
+from hostler_api.errors import HostlerError
 from hostler_api.kv_cache_settings import KVDType
 from hostler_api.models.quantization import Quantization
+from hostler_api.models.region import Region, slabs
 from hostler_api.models.rotary import Rotary
-from hostler_api.models.weight import Role, Stored, Weight
+from hostler_api.models.weight import Role, Stored, Weight, whole
+from hostler_api.reasons import Reason
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,22 +22,25 @@ class Mixture:
     width: int
     renormalize: bool  # the chosen experts' shares add up to 1
     layers: frozenset[int]
-    stacked: bool  # the checkpoint has Granite's two tensors a layer, rather than three an expert
+    stacked: bool = False  # the checkpoint has Granite's two tensors a layer, rather than three an expert
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
+    scale: float = 1.0  # of the shares
+    shared_width: int = 0  # of an expert that every token runs
 
 
 @dataclass(frozen=True)
-class CacheGroup:
-    """Layers that share a page table. An entry holds one token's keys and values; ranks split the heads."""
+class Indexer:
+    """It chooses the cache entries that a token attends to."""
 
-    layers: int
-    kv_heads: int
+    heads: int
     head_dim: int
+    top_k: int
+    ratio: int = 1  # tokens in an entry
 
-    def block_shape(self, block_size: int, ranks: int = 1, dtype: KVDType = "auto") -> tuple[int, ...]:
-        """In numbers, or where `dtype` names a format, in bytes."""
-        size = self.head_dim
-        entry = {"auto": size, "fp8": size + 4, "nvfp4": size // 2 + size // 16 + 4}[dtype]
-        return (self.layers, 2, self.kv_heads // ranks, block_size, entry)
+    @staticmethod
+    def dtype(of_cache: KVDType) -> KVDType:
+        """Four bits would be too coarse to rank by."""
+        return "auto" if of_cache == "auto" else "fp8"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,14 +63,42 @@ class Decoder:
     biased: frozenset[str] = frozenset()  # projections, such as "q"
     qk_norm: bool = False
     mixture: Mixture | None = None
+    indexer: Indexer | None = None
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     quantization: Quantization | None = None
+    has_draft_layer: bool = False
+    drafts: bool = False  # that layer runs, as the one after the last
 
     @property
-    def cache_groups(self) -> tuple[CacheGroup, ...]:
-        return (CacheGroup(self.layers, self.kv_heads, self.head_dim),)
+    def all_layers(self) -> range:
+        return range(self.layers + self.drafts)
+
+    @property
+    def quantized_sizes(self) -> tuple[int, ...]:
+        """Of the vectors that a quantized cache would hold."""
+        return (self.head_dim,)
+
+    @property
+    def skipped_prefixes(self) -> tuple[str, ...]:
+        """Of tensors that a checkpoint may have, and that are not loaded."""
+        return ()
+
+    def speculating(self, speculation: Speculation | None) -> Self:
+        drafts = speculation is not None and speculation.method == "MTP"
+        if drafts and not self.has_draft_layer:
+            message = "engine.speculation.method is MTP, but the model has no draft layer. Use NGram."
+            raise HostlerError(Reason.INVALID_CONFIG, message)
+        return replace(self, drafts=drafts)
+
+    def page_regions(self, block_size: int, dtype: KVDType, ranks: int = 1) -> Iterator[Region]:
+        for layer in self.all_layers:
+            yield slabs(f"{layer}.kv", (2, self.kv_heads // ranks, block_size), self.head_dim, dtype)
+
+    def attention_values(self) -> int:
+        """About how many numbers attention holds at once for a token."""
+        return 2 * (self.heads + self.kv_heads) * self.head_dim
 
     def mixture_at(self, layer: int) -> Mixture | None:
         return self.mixture if self.mixture and layer in self.mixture.layers else None
@@ -75,17 +111,17 @@ class Decoder:
 
     def weights(self) -> Iterator[Weight]:
         table = (self.vocab_size, self.hidden_size)
-        yield _whole("embedding", "model.embed_tokens.weight", table, "embedding")
-        for layer in range(self.layers):
+        yield whole("embedding", "model.embed_tokens.weight", table, "embedding")
+        for layer in self.all_layers:
+            yield _norm(layer, "attention_norm", "input_layernorm", self.hidden_size)
             yield from self._attention(layer)
             yield from self._feed_forward(layer)
-        yield _whole("final_norm", "model.norm.weight", (self.hidden_size,), "norm")
+        yield whole("final_norm", "model.norm.weight", (self.hidden_size,), "norm")
         if not self.tied_head:
-            yield _whole("head", "lm_head.weight", table, "projection")
+            yield whole("head", "lm_head.weight", table, "projection")
 
     def _attention(self, layer: int) -> Iterator[Weight]:
         hidden, queries, keys = self.hidden_size, self.heads * self.head_dim, self.kv_heads * self.head_dim
-        yield _norm(layer, "attention_norm", "input_layernorm", hidden)
         for part, rows in (("q", queries), ("k", keys), ("v", keys)):
             yield from self._projection(layer, "self_attn", part, (rows, hidden), "projection")
         yield from self._projection(layer, "self_attn", "o", (hidden, queries), "output")
@@ -106,18 +142,27 @@ class Decoder:
         self, layer: int, module: str, part: str, shape: tuple[int, int], role: Role
     ) -> Iterator[Weight]:
         stem = f"model.layers.{layer}.{module}.{part}_proj"
-        yield _whole(f"{layer}.{part}", f"{stem}.weight", shape, role, -1 if role == "output" else -2)
+        yield whole(f"{layer}.{part}", f"{stem}.weight", shape, role, -1 if role == "output" else -2)
         if part in self.biased:
             split = None if role == "output" else -1
-            yield _whole(f"{layer}.{part}.bias", f"{stem}.bias", shape[:1], "bias", split)
-
-
-def _whole(name: str, stored: str, shape: tuple[int, ...], role: Role, split: int | None = None) -> Weight:
-    return Weight(name, shape, role, Stored(stored, shape), split)
+            yield whole(f"{layer}.{part}.bias", f"{stem}.bias", shape[:1], "bias", split)
 
 
 def _norm(layer: int, name: str, module: str, size: int) -> Weight:
-    return _whole(f"{layer}.{name}", f"model.layers.{layer}.{module}.weight", (size,), "norm")
+    return whole(f"{layer}.{name}", f"model.layers.{layer}.{module}.weight", (size,), "norm")
+
+
+def gated_layer(
+    prefix: str,
+    pattern: str,
+    width: int,
+    hidden: int,
+    modules: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj"),
+) -> Iterator[Weight]:
+    gate, up, down = map(pattern.format, modules)
+    yield whole(f"{prefix}gate", gate, (width, hidden), "projection", -2)
+    yield whole(f"{prefix}up", up, (width, hidden), "projection", -2)
+    yield whole(f"{prefix}down", down, (hidden, width), "output", -1)
 
 
 def _experts(
@@ -140,7 +185,14 @@ def _experts(
             Stored(f"{stem}.experts.{{expert}}.{part}_proj.weight", shape, slices=slices)
             for part, shape in (("gate", (width, hidden)), ("up", (width, hidden)), ("down", (hidden, width)))
         )
-    yield _whole(f"{layer}.router", router, (count, hidden), "projection")
+    yield whole(f"{layer}.router", router, (count, hidden), "projection")
+    if mixture.scoring != "softmax":
+        bias = whole(f"{layer}.expert_bias", f"{stem}.gate.e_score_correction_bias", (count,), "vector")
+        yield replace(bias, held_as="float32")
+    if mixture.shared_width:
+        yield from gated_layer(
+            f"{layer}.shared_", f"{stem}.shared_experts.{{}}.weight", mixture.shared_width, hidden
+        )
     yield Weight(f"{layer}.gate", (count, width, hidden), "projection", gate, -2)
     yield Weight(f"{layer}.up", (count, width, hidden), "projection", up, -2)
     yield Weight(f"{layer}.down", (count, hidden, width), "output", down, -1)

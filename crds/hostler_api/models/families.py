@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from hostler_api.errors import HostlerError
 from hostler_api.models.config import DecoderConfig
 from hostler_api.models.decoder import Decoder, Mixture
+from hostler_api.models.glm import describe_glm
 from hostler_api.models.quantization import declared_quantization
 from hostler_api.reasons import Reason
 
@@ -20,7 +21,6 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen3": {"sliding_window": 4096, "num_key_value_heads": 32, "head_dim": 128},
     "qwen3_moe": {"sliding_window": 4096, "num_key_value_heads": 4},
 }
-_LONGEST = 2**24  # float32 tells no more positions apart
 
 
 def describe(config: Mapping[str, Any]) -> Decoder:
@@ -37,8 +37,7 @@ def describe(config: Mapping[str, Any]) -> Decoder:
             f"The architecture {classes[0]!r} does not generate text. Use a causal language model."
         )
     try:
-        checked = DecoderConfig.model_validate(_DEFAULTS.get(family, {}) | dict(config))
-        return replace(_FAMILIES[family](checked), quantization=quantization)
+        return replace(_FAMILIES[family](_DEFAULTS.get(family, {}) | dict(config)), quantization=quantization)
     except ValidationError as error:
         fault = error.errors()[0]
         raise _bad_config(": ".join(filter(None, [".".join(map(str, fault["loc"])), fault["msg"]]))) from None
@@ -60,19 +59,10 @@ def _llama(config: DecoderConfig) -> Decoder:
         )
     biased = ["q", "k", "v", "o"] * config.attention_bias + ["gate", "up", "down"] * config.mlp_bias
     return Decoder(
-        family=config.model_type,
-        stored_dtype=config.dtype,
-        vocab_size=config.vocab_size,
-        max_positions=min(_LONGEST, max(config.max_position_embeddings, config.rope_parameters.reach)),
-        layers=config.num_hidden_layers,
-        hidden_size=config.hidden_size,
-        heads=config.num_attention_heads,
+        **config.basics,
         kv_heads=config.num_key_value_heads or config.num_attention_heads,
         head_dim=head_dim,
-        width=config.intermediate_size,
-        norm_epsilon=config.rms_norm_eps,
         rotary=config.rope_parameters.rotary(head_dim),
-        tied_head=config.tie_word_embeddings,
         attention_scale=head_dim**-0.5,
         windows=(None,) * config.num_hidden_layers,
         biased=frozenset(biased),
@@ -134,11 +124,16 @@ def _granite_moe(config: DecoderConfig) -> Decoder:
     )
 
 
-_FAMILIES: dict[str, Callable[[DecoderConfig], Decoder]] = {
-    "llama": _llama,
-    "mistral": _mistral,
-    "qwen2": _qwen2,
-    "qwen3": _qwen3,
-    "qwen3_moe": _qwen3_moe,
-    "granitemoe": _granite_moe,
+def _checked(describe: Callable[[DecoderConfig], Decoder]) -> Callable[[Mapping[str, Any]], Decoder]:
+    return lambda config: describe(DecoderConfig.model_validate(config))
+
+
+_FAMILIES: dict[str, Callable[[Mapping[str, Any]], Decoder]] = {
+    "llama": _checked(_llama),
+    "mistral": _checked(_mistral),
+    "qwen2": _checked(_qwen2),
+    "qwen3": _checked(_qwen3),
+    "qwen3_moe": _checked(_qwen3_moe),
+    "granitemoe": _checked(_granite_moe),
+    "glm_moe_dsa": describe_glm,
 }

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 # An output projection writes to the residual stream.
-Role = Literal["embedding", "norm", "bias", "projection", "output"]
+Role = Literal["embedding", "norm", "bias", "projection", "output", "vector"]
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,10 @@ class Weight:
     role: Role
     stored: Stored
     split: int | None = None  # the axis that tensor ranks divide, counted from the end; None copies it
+    quantizable: bool = False  # although ranks copy it
+    held_as: Literal["stored", "plain", "float32"] = (
+        "stored"  # on a GPU; plain numbers take the engine's type
+    )
 
     @property
     def size(self) -> int:
@@ -43,7 +47,8 @@ class Weight:
     @property
     def is_layer_product(self) -> bool:
         """These are what gets quantized: not the embedding, the head or a router."""
-        return self.role in ("projection", "output") and self.split is not None
+        is_matrix = self.role in ("projection", "output") and self.held_as == "stored"
+        return is_matrix and (self.quantizable or self.split is not None)
 
     @property
     def stored_count(self) -> int:
@@ -65,3 +70,8 @@ class Weight:
         if self.split is not None:
             shape[self.split] //= ranks
         return tuple(shape)
+
+
+def whole(name: str, stored: str, shape: tuple[int, ...], role: Role, split: int | None = None) -> Weight:
+    """A weight that is all of one tensor."""
+    return Weight(name, shape, role, Stored(stored, shape), split)

@@ -1,8 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
 """Token masks from llguidance."""
 
+import copy
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -91,6 +92,18 @@ class GrammarState:
                 mask[token // 8] |= 1 << token % 8
         self._stuck = mask == bytes(size)
         return bytes(mask)
+
+    def masks_after(self, drafts: Iterable[int]) -> list[bytes | None]:
+        """On a copy, since a wrong draft may lead the matcher into an error that no rollback undoes."""
+        ahead, masks = copy.copy(self), []
+        ahead._compiled = Future()
+        ahead._compiled.set_result((self._matcher.deep_copy(), self._compiled.result()[1]))
+        for token in drafts:
+            ahead.accept(token)
+            if ahead.error is not None or ahead.complete:
+                break
+            masks.append(ahead.mask())
+        return masks
 
     @property
     def _active(self) -> bool:

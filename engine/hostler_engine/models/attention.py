@@ -6,6 +6,7 @@ from torch import Tensor
 
 from hostler_api.models import Decoder
 from hostler_api.models.rotary import Rotary
+from hostler_engine.models.context import Context
 from hostler_engine.models.layers import Linear
 from hostler_engine.models.workshop import Workshop
 from hostler_kernels.attention import DECODE_ATTENTION, PREFILL_ATTENTION
@@ -30,7 +31,7 @@ class Attention:
         self._norms = [
             shop.parameters.claim(f"{layer}.{part}_norm") if model.qk_norm else None for part in "qk"
         ]
-        self._angles = angles
+        self._angles, self._region = angles, f"{layer}.kv"
 
         ranks, window = shop.parallel.ranks, model.windows[layer]
         shape = (model.heads // ranks, model.kv_heads // ranks, model.head_dim, shop.block_size)
@@ -45,13 +46,14 @@ class Attention:
         self._staged_shape = (2, shape[1], 1, model.head_dim)
         self._write: Kernel[CacheWriteProblem] | None = None
         if format:
-            writing = CacheWriteProblem(shop.device, shop.dtype, *shape[1:], format)
+            writing = CacheWriteProblem(shop.device, shop.dtype, (2, shape[1]), *shape[2:], format)
             self._write = shop.library.bind(CACHE_WRITE, writing, shop.max_tokens)
             self._in_order = torch.arange(shop.max_tokens, dtype=torch.int32, device=shop.device.place)
-        self._decode = shop.library.bind(DECODE_ATTENTION, problem, shop.max_chunks)
+        self._decode = shop.library.bind(DECODE_ATTENTION, problem, shop.max_decoding)
         self._prefill = shop.library.bind(PREFILL_ATTENTION, problem, shop.max_tokens)
 
-    def __call__(self, rows: Tensor, batch: Batch, cache: Tensor) -> Tensor:
+    def __call__(self, rows: Tensor, context: Context) -> Tensor:
+        batch, cache = context.batch, context.caches[self._region]
         queries = self._rotate_and_cache(self._qkv(rows), batch, cache)
         mixed = torch.empty_like(queries)
         if batch.singles:
@@ -65,7 +67,7 @@ class Attention:
         if self._write:
             staged = qkv.new_empty(len(qkv), *self._staged_shape)
             queries: Tensor = self._rotate(qkv, staged, batch.positions, self._in_order[: len(qkv)], *tables)
-            self._write(staged, cache, batch.slots)
+            self._write(staged[..., 0, :], cache, batch.slots)
         else:
             queries = self._rotate(qkv, cache, batch.positions, batch.slots, *tables)
         return queries

@@ -1,27 +1,19 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The pre-norm decoder of Llama, Mistral, Qwen and Granite."""
-
-from collections.abc import Sequence
-from typing import NamedTuple
+"""The pre-norm decoder of Llama, Mistral, Qwen, Granite and GLM."""
 
 import torch
 from torch import Tensor
 
 from hostler_api.models import Decoder
+from hostler_api.models.glm import LatentDecoder
 from hostler_engine.models.attention import Attention, angle_table
+from hostler_engine.models.context import Context
 from hostler_engine.models.experts import Experts
-from hostler_engine.models.layers import AddNorm, Embedding, FeedForward, Linear
+from hostler_engine.models.latent_attention import LatentAttention
+from hostler_engine.models.layers import AddNorm, FeedForward, Heads, Linear
+from hostler_engine.models.model import Features, Model, Stream
 from hostler_engine.models.workshop import Workshop
-from hostler_kernels.rows import Batch
-
-LOGIT_ROWS = 256  # at once, or the step's chunks if those are more
-
-
-class Stream(NamedTuple):
-    """What passes between layers. Each norm first adds the pending update to the residual."""
-
-    residual: Tensor
-    update: Tensor
+from hostler_kernels.norm_rotate import Norm
 
 
 class Block:
@@ -29,43 +21,58 @@ class Block:
         incoming_scale = model.residual_scale if layer else model.embedding_scale
         mixture = model.mixture_at(layer)
         self._attention_norm = AddNorm(shop, f"{layer}.attention_norm", model.norm_epsilon, incoming_scale)
-        self._attention = Attention(shop, model, layer, angles)
+        self._attention = (
+            LatentAttention(shop, model, layer, angles)
+            if isinstance(model, LatentDecoder)
+            else Attention(shop, model, layer, angles)
+        )
         self._feed_forward_norm = AddNorm(
             shop, f"{layer}.feed_forward_norm", model.norm_epsilon, model.residual_scale
         )
-        self._feed_forward = Experts(shop, layer, mixture) if mixture else FeedForward(shop, layer)
+        self._feed_forward = Experts(shop, layer, mixture) if mixture else FeedForward(shop, f"{layer}.")
 
-    def __call__(self, stream: Stream, batch: Batch, cache: Tensor) -> Stream:
+    def __call__(self, stream: Stream, context: Context) -> Stream:
         residual, update = stream
-        update = self._attention(self._attention_norm(residual, update), batch, cache)
+        update = self._attention(self._attention_norm(residual, update), context)
         return Stream(residual, self._feed_forward(self._feed_forward_norm(residual, update)))
 
 
-class DecoderModel:
-    """Any range of the layers. The range with the first also embeds, and that with the last has the head."""
-
+class DecoderModel(Model):
     def __init__(self, shop: Workshop, model: Decoder, layers: range) -> None:
+        super().__init__(shop, model, layers)
         angles = angle_table(shop, model.rotary)
-        if layers.start == 0:
-            self._embedding = Embedding(shop, "embedding")
         self._blocks = [Block(shop, model, layer, angles) for layer in layers]
-        if layers.stop == model.layers:
+        if self.is_last:
             self._final_norm = AddNorm(shop, "final_norm", model.norm_epsilon, model.residual_scale)
-            head = "embedding" if model.tied_head else "head"
-            self._head = Linear(shop, head, precise=True, max_rows=max(LOGIT_ROWS, shop.max_chunks))
-            self._logit_scale = model.logit_scale
+        if self.is_last and model.drafts and isinstance(model, LatentDecoder):
+            self.draft, self.drafts_share_choice = (
+                DraftLayer(shop, model, self, angles),
+                model.drafts_share_choice,
+            )
 
-    def embed(self, tokens: Tensor) -> Stream:
-        embedded = self._embedding(tokens)
-        return Stream(torch.zeros_like(embedded), embedded)
-
-    def __call__(self, stream: Stream, batch: Batch, caches: Sequence[Tensor]) -> Stream:
-        for block, cache in zip(self._blocks, caches, strict=True):
-            stream = block(stream, batch, cache)
+    def __call__(self, stream: Stream, context: Context) -> Stream:
+        for block in self._blocks:
+            stream = block(stream, context)
         return stream
 
-    def features(self, stream: Stream) -> Tensor:
-        return self._final_norm(*stream)
+    def features(self, stream: Stream) -> Features:
+        normed = self._final_norm(*stream)
+        return Features(normed, normed)
 
-    def logits(self, features: Tensor, out: Tensor | None = None) -> Tensor:
-        return torch.mul(self._head(features), self._logit_scale, out=out)
+
+class DraftLayer:
+    def __init__(self, shop: Workshop, model: Decoder, target: Model, angles: Tensor) -> None:
+        self._embedding = target.embedding
+        norm = Norm(model.hidden_size, model.norm_epsilon)
+        self._norms = [
+            Heads(shop, 1, norm.size, f"draft.{part}_norm", norm) for part in ("embedding", "hidden")
+        ]
+        self._join = Linear(shop, "draft.join")
+        self._block = Block(shop, model, model.layers, angles)
+        self._final_norm = AddNorm(shop, "draft.final_norm", model.norm_epsilon, 1)
+
+    def __call__(self, hidden: Tensor, following: Tensor, context: Context) -> Features:
+        embedded = self._embedding(following) * (context.batch.positions > 0)[:, None]
+        joined = self._join(torch.cat([self._norms[0](embedded), self._norms[1](hidden)], 1).flatten(1))
+        normed = self._final_norm(*self._block(Stream(torch.zeros_like(joined), joined), context))
+        return Features(normed, normed)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from hostler_api.models.decoder import Mixture
-from hostler_engine.models.layers import Linear
+from hostler_engine.models.layers import FeedForward, Linear
 from hostler_engine.models.workshop import Workshop
 from hostler_engine.weights.parameters import Parameter
 from hostler_engine.weights.shares import unsupported
@@ -23,14 +23,25 @@ class Experts:
         gate, up, down = (f"{layer}.{part}" for part in ("gate", "up", "down"))
         groups = [(gate, up)] if shop.parameters.format_of(down).joins else [(gate,), (up,)]
         self._weights = [shop.parameters.claim(*names) for names in (*groups, (down,))]
-        routing = RoutingProblem(shop.device, shop.dtype, mixture.experts, mixture.top_k, mixture.renormalize)
+        routing = RoutingProblem(
+            shop.device,
+            shop.dtype,
+            mixture.experts,
+            mixture.top_k,
+            mixture.renormalize,
+            mixture.scoring,
+            mixture.scale,
+        )
         self._route = shop.library.bind(ROUTING, routing, shop.max_tokens)
         self._run = _bind(shop, mixture.top_k, self._weights)
+        self._bias = shop.parameters.claim(f"{layer}.expert_bias") if mixture.scoring != "softmax" else None
+        self._shared = FeedForward(shop, f"{layer}.shared_") if mixture.shared_width else None
         self._parallel = shop.parallel
 
     def __call__(self, rows: Tensor) -> Tensor:
-        chosen, shares = self._route(self._router(rows))
-        return self._parallel.sum(self._run(rows, chosen, shares, *(each.packed for each in self._weights)))
+        chosen, shares = self._route(self._router(rows), self._bias and self._bias.value)
+        routed = self._parallel.sum(self._run(rows, chosen, shares, *(each.packed for each in self._weights)))
+        return routed.add_(self._shared(rows)) if self._shared else routed
 
 
 def _bind(shop: Workshop, top_k: int, weights: list[Parameter]) -> Kernel[Any]:

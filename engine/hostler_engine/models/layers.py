@@ -10,6 +10,7 @@ from hostler_engine.models.workshop import Workshop
 from hostler_kernels.activation import ACTIVATION, ActivationProblem
 from hostler_kernels.linear import LINEAR, LinearProblem
 from hostler_kernels.norm import ADD_NORM, NormProblem
+from hostler_kernels.norm_rotate import NORM_ROTATE, Norm, NormRotateProblem, Turn
 
 
 class _Product:
@@ -81,10 +82,36 @@ class AddNorm:
         return normed
 
 
+class Heads:
+    """Views each row as heads, norms them if it has a norm, and turns them if it has angles."""
+
+    def __init__(
+        self,
+        shop: Workshop,
+        heads: int,
+        size: int,
+        weight: str | None = None,
+        norm: Norm | None = None,
+        turn: Turn | None = None,
+        angles: Tensor | None = None,
+    ) -> None:
+        self._weight = shop.parameters.claim(weight) if weight else None
+        self._bias = shop.parameters.claim(f"{weight}.bias") if norm and norm.centered else None
+        self._heads, self._angles = heads, angles
+        problem = NormRotateProblem(shop.device, shop.dtype, heads, size, norm, turn)
+        self._run = shop.library.bind(NORM_ROTATE, problem, shop.max_tokens)
+
+    def __call__(self, rows: Tensor, positions: Tensor | None = None) -> Tensor:
+        heads = rows if rows.ndim == 3 else rows.unflatten(1, (self._heads, -1))
+        weights = (each and each.value for each in (self._weight, self._bias))
+        result: Tensor = self._run(heads, *weights, positions, self._angles)
+        return result
+
+
 class FeedForward:
-    def __init__(self, shop: Workshop, layer: int) -> None:
-        self._gate_up = Linear(shop, f"{layer}.gate", f"{layer}.up")
-        self._down = Linear(shop, f"{layer}.down")
+    def __init__(self, shop: Workshop, prefix: str) -> None:
+        self._gate_up = Linear(shop, f"{prefix}gate", f"{prefix}up")
+        self._down = Linear(shop, f"{prefix}down")
         problem = ActivationProblem(shop.device, shop.dtype, self._gate_up.outputs // 2)
         self._activate = shop.library.bind(ACTIVATION, problem, shop.max_tokens)
 

@@ -27,9 +27,17 @@ class Workshop:
     max_chunks: int
     decode_window: int
     arena_rows: int
+    draft_depth: int = 0
     kv_dtype: KVDType = "auto"
     arena: Arena = field(default_factory=Arena)
 
     @property
+    def max_decoding(self) -> int:
+        """The most tokens of a step that are a sequence's last, or its drafts."""
+        return min(self.max_tokens, self.max_chunks * (1 + self.draft_depth))
+
+    @property
     def topology(self) -> Topology:
-        return Topology(tensor=self.parallel.ranks, max_sequences=self.max_chunks)
+        return Topology(
+            tensor=self.parallel.ranks, max_sequences=self.max_chunks, speculates=self.draft_depth > 0
+        )

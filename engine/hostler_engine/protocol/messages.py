@@ -78,6 +78,8 @@ class Stats(Struct, frozen=True, kw_only=True):
     prefix_hits: int = 0
     external_prefix_queries: int = 0
     external_prefix_hits: int = 0
+    drafts: int = 0
+    accepted: tuple[int, ...] = ()  # draft tokens, by their position
     compilations: int = 0
     peak_memory: int = 0
     tiers: dict[str, TierStats] = {}  # by name: dram, nvme

@@ -36,12 +36,13 @@ class PageGrant(Struct, frozen=True):
 
 
 class Chunk(Struct, frozen=True):
-    """Runs a row's next `count` tokens. A decode is a chunk of one."""
+    """Runs a row's next `count` tokens. A decode is a chunk of one, and its drafts."""
 
     row: int
     position: int  # tokens computed before this chunk; an upper bound once the row generates
     count: int
     samples: bool  # it reaches the row's last token, so the row yields
+    drafts: int = 0  # of `count`; each that proves right yields a token more
 
 
 class StepPlan(Struct, frozen=True):
@@ -59,6 +60,7 @@ class RowOutput(Struct, frozen=True):
     logprobs: Sequence[TokenLogprobs] = ()  # one for each token, if asked for
     prompt_logprobs: Sequence[TokenLogprobs] = ()  # for the prompt's tokens from `position + 1` on
     broken: bool = False  # the logits were not finite, so `tokens` mean nothing and the sequence must fail
+    drafts: Sequence[int] = ()  # what the row's next chunk would verify
 
 
 class StepResult(Struct, frozen=True):
@@ -68,7 +70,7 @@ class StepResult(Struct, frozen=True):
 
 
 class StepOutOfMemoryError(Exception):
-    """An allocation failed. The plan's starts and grants hold, no row advanced, and no result is due."""
+    """An allocation failed. No result is due, and each row of the plan needs a start and its grants again."""
 
 
 class Executor(Protocol):
@@ -83,7 +85,8 @@ class Executor(Protocol):
     def sample(self, masks: Mapping[int, bytes]) -> None:
         """Ends the masked step that was submitted last. May raise `StepOutOfMemoryError`.
 
-        A row's mask has ceil(vocab_size / 32) little-endian words; bit t allows token t.
+        A row's mask has ceil(vocab_size / 32) little-endian words; bit t allows token t. More masks may
+        follow it, one for the token after each draft.
         """
 
     def collect(self) -> StepResult:

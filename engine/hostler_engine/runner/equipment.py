@@ -41,6 +41,7 @@ def equip_workshop(sizing: Sizing, source: Source, device: Device) -> Workshop:
         max_chunks=sizing.chunks,
         decode_window=sizing.decode_window,
         arena_rows=sizing.arena_rows,
+        draft_depth=sizing.draft_depth,
         kv_dtype=sizing.config.kv_cache.dtype,
     )
 

@@ -1,30 +1,40 @@
 # SPDX-License-Identifier: Apache-2.0
-"""A step as functions of tensors that never move: forward, sample, commit."""
+"""A step as functions of tensors that never move: forward, and then sample and commit."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from hostler_api.models import Decoder
-from hostler_engine.models.decoder import DecoderModel
+from hostler_engine.models.context import Context
+from hostler_engine.models.families import build_model
 from hostler_engine.models.workshop import Workshop
+from hostler_engine.protocol.step import PageGrant
+from hostler_engine.runner.row_table import grant_pages
 from hostler_kernels.rows import PLAN_WIDTH, Rows
 from hostler_kernels.sampling import SAMPLING
 from hostler_kernels.step import COMMIT, GATHER
 from hostler_kernels.step.problem import StepProblem, StepShape
 
+Sampler = Callable[[int, Tensor, Tensor], Tensor]  # takes the round, its logits and its plan
+
 
 class Phases:
-    """Each phase works on the first `chunks` entries of `plan`. Only commit advances a row."""
+    """Each phase works on the first `chunks` entries of `plan`. Only `finish` advances a row."""
 
     def __init__(self, shop: Workshop, description: Decoder, max_sequences: int) -> None:
         place, vocab_size = shop.device.place, description.vocab_size
-        self.model = DecoderModel(shop, description, range(description.layers))
+        self.depth = shop.draft_depth
+        self.model = build_model(shop, description, range(description.layers))
         self.rows = Rows.allocate(max_sequences, shop.max_length, shop.block_size, vocab_size, place)
         self.plan = torch.zeros(shop.max_chunks, PLAN_WIDTH, dtype=torch.int32, device=place)
         self.logits = torch.zeros(shop.max_chunks, vocab_size, device=place)
-        self.caches: tuple[Tensor, ...] = ()  # one for each layer
+        self.caches: dict[str, Tensor] = {}
+        self.pending: Any = None  # what else `forward` leaves for `finish`
         problem = StepProblem(shop.device, shop.dtype, shop.block_size, vocab_size)
-        self._gather = shop.library.bind(GATHER, problem, shop.max_chunks)
+        self.gather = shop.library.bind(GATHER, problem, shop.max_chunks)
         self._sample = shop.library.bind(SAMPLING, problem, shop.max_chunks)
         self._commit = shop.library.bind(COMMIT, problem, shop.max_chunks)
 
@@ -32,17 +42,24 @@ class Phases:
     def state_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in (*self.rows, self.plan, self.logits))
 
+    def grant(self, grant: PageGrant) -> None:
+        grant_pages(self.rows, grant)
+
     def forward(self, chunks: int, shape: StepShape) -> Tensor:
         """Leaves each chunk's last logits in `logits`, and returns every token's features."""
-        batch = self._gather(self.plan[:chunks], self.rows, shape)
-        features = self.model.features(self.model(self.model.embed(batch.tokens), batch, self.caches))
+        batch = self.gather(self.plan[:chunks], self.rows, shape)
+        stream = self.model(self.model.embed(batch.tokens), Context(batch, self.caches))
+        features = self.model.features(stream).for_head
         last = features if shape.longest == 1 else features.index_select(0, batch.last)
         self.model.logits(last, out=self.logits[:chunks])
         return features
 
-    def sample(self, chunks: int) -> Tensor:
-        sampled: Tensor = self._sample(self.logits[:chunks], self.plan[:chunks], self.rows)
+    def sample(self, round: int, logits: Tensor, plan: Tensor) -> Tensor:
+        sampled: Tensor = self._sample(logits, plan, self.rows)
         return sampled
 
-    def commit(self, chunks: int, sampled: Tensor) -> None:
+    def finish(self, chunks: int, sample: Sampler) -> Tensor:
+        """Returns each chunk's token. `sample` is this object's own, or one that does more around it."""
+        sampled = sample(0, self.logits[:chunks], self.plan[:chunks])
         self._commit(self.plan[:chunks], self.rows, sampled)
+        return sampled

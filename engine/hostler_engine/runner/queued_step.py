@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hostler_engine.protocol.step import Chunk, RowOutput, RowStart
 from hostler_engine.runner.logprobs import Scored
-from hostler_kernels.rows import NO_TOKEN
+from hostler_kernels.rows import NO_TOKEN, NOT_YIELDED
 from hostler_kernels.step.problem import StepShape
 
 
@@ -19,9 +19,10 @@ class QueuedStep:
 
     def __init__(self, chunks: Sequence[Chunk], starts: Mapping[int, RowStart]) -> None:
         self._planned = chunks
-        self.chunks = sorted(chunks, key=lambda chunk: chunk.count > 1)
+        self.chunks = sorted(chunks, key=lambda chunk: chunk.count - chunk.drafts > 1)
         counts = [chunk.count for chunk in self.chunks]
-        self.shape = StepShape(sum(counts), counts.count(1), max(counts))
+        singles = sum(chunk.count - chunk.drafts == 1 for chunk in chunks)
+        self.shape = StepShape(sum(counts), singles, max(counts), sum(chunk.drafts for chunk in chunks))
         self.firsts = list(itertools.accumulate(counts[:-1], initial=0))
         # Alternatives that each row asked for, beside its new token and beside this chunk's prompt tokens.
         self.logprobs: dict[int, int] = {}
@@ -32,13 +33,13 @@ class QueuedStep:
                 self.logprobs[chunk.row] = start.sampling.logprobs
             if chunk.position + 1 < start.prompt_length and start.sampling.prompt_logprobs is not None:
                 self.prompt_logprobs[chunk.row] = start.sampling.prompt_logprobs
-        self.scored: Scored | None = None
+        self.scored: list[Scored] = []  # for each round
         self.scored_prompts: dict[int, list[Scored]] = {}
         self.ended: torch.Event | None = None
 
     def table(self, masked_rows: Collection[int] = ()) -> list[list[int]]:
         return [
-            [chunk.row, first, chunk.count, chunk.samples, chunk.row in masked_rows]
+            [chunk.row, first, chunk.count, chunk.samples + chunk.drafts, chunk.row in masked_rows]
             for chunk, first in zip(self.chunks, self.firsts, strict=True)
         ]
 
@@ -47,13 +48,17 @@ class QueuedStep:
         if self.ended is not None:
             self.ended.synchronize()
         places = {chunk.row: place for place, chunk in enumerate(self.chunks)}
-        tokens, scored = self.sampled.tolist(), self.scored.read() if self.scored else []
-        outputs = []
+        results, scored = (
+            self.sampled.view(len(self.sampled), -1).tolist(),
+            [each.read() for each in self.scored],
+        )
+        rounds, outputs = (len(results[0]) + 1) // 2, []
         for chunk in self._planned:
-            row, place, logprobs = chunk.row, places[chunk.row], []
-            if row in self.logprobs:
-                logprobs.append(structs.replace(scored[place], top=scored[place].top[: self.logprobs[row]]))
+            row, place = chunk.row, places[chunk.row]
+            new = [token for token in results[place][:rounds] if chunk.samples and token != NOT_YIELDED]
+            entries = [each[place] for each in scored[: len(new)] if row in self.logprobs]
+            logprobs = [structs.replace(entry, top=entry.top[: self.logprobs[row]]) for entry in entries]
             prompt = [entry for part in self.scored_prompts.get(row, ()) for entry in part.read()]
-            new = [max(0, tokens[place])] if chunk.samples else []
-            outputs.append(RowOutput(row, new, logprobs, prompt, chunk.samples and tokens[place] == NO_TOKEN))
+            tokens = [max(0, token) for token in new]
+            outputs.append(RowOutput(row, tokens, logprobs, prompt, NO_TOKEN in new, results[place][rounds:]))
         return outputs

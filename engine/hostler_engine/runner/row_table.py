@@ -44,5 +44,7 @@ def grant_pages(rows: Rows, grant: PageGrant) -> None:
     upload(rows.page_table[grant.row, grant.first : grant.first + len(grant.pages)], grant.pages)
 
 
-def set_mask(rows: Rows, row: int, mask: bytes) -> None:
-    upload(rows.masks[row], np.frombuffer(mask, "<i4"))
+def set_mask(rows: Rows, row: int, masks: bytes, round: int = 0) -> None:
+    """A round that has no mask allows every token."""
+    given = np.frombuffer(masks, "<i4").reshape(-1, rows.masks.shape[1])
+    upload(rows.masks[row], given[round] if round < len(given) else -1)

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from hostler_api.reports import EngineReport
-from hostler_engine.models.decoder import LOGIT_ROWS
+from hostler_engine.models.model import LOGIT_ROWS
 from hostler_engine.protocol.step import RowStart, StepOutOfMemoryError, StepPlan, StepResult
 from hostler_engine.runner.graphs import DecodeGraphs, padding
 from hostler_engine.runner.logprobs import Scored
 from hostler_engine.runner.phases import Phases
 from hostler_engine.runner.queued_step import QueuedStep
-from hostler_engine.runner.row_table import grant_pages, set_mask, start_row
+from hostler_engine.runner.row_table import set_mask, start_row
 from hostler_engine.runner.transfer import download, upload
 from hostler_kernels.compilation import CompilationWatch
 from hostler_kernels.device import is_out_of_memory
@@ -31,9 +31,8 @@ class Runner:
     def __init__(self, phases: Phases, cache: Tensor, sizes: Sequence[int], peak: Callable[[], int]) -> None:
         self.device = cache.device
         self.overlaps = self.device.type != "cpu"
-        self.pages = [cache.flatten(1).view(torch.uint8)]  # for each cache group
+        self.pages = [cache]  # the bytes of each block
         self.phases = phases
-        phases.caches = cache.unbind(1)
         self._graphs = DecodeGraphs(phases, sizes)
         self._starts: dict[int, RowStart] = {}
         self._queue: deque[QueuedStep] = deque()
@@ -45,12 +44,12 @@ class Runner:
             self._starts[start.row] = start
             start_row(self.phases.rows, start)
         for grant in plan.grants:
-            grant_pages(self.phases.rows, grant)
+            self.phases.grant(grant)
         step = QueuedStep(plan.chunks, self._starts)
         chunks = len(step.chunks)
-        graphed = bool(self._graphs.sizes) and step.shape.longest == 1 and not step.prompt_logprobs
+        graphed = self._graphs.serves(chunks, step.shape) and not step.prompt_logprobs
         size = self._graphs.size_for(chunks) if graphed else chunks
-        upload(self.phases.plan[:size], step.table() + padding(chunks, size))
+        upload(self.phases.plan[:size], step.table() + padding(chunks, size, self.phases.depth))
         self._queue.append(step)
         if graphed and not plan.masked and not step.logprobs:
             self._send_back(step, self._graphs.step(size))
@@ -61,17 +60,15 @@ class Runner:
             else:
                 self._score_prompts(step, self.phases.forward(chunks, step.shape))
             if not plan.masked:
-                self._finish(step)
+                self._finish(step, {})
         if not graphed:  # reading it takes long enough to show in a decode step
             self._peak = max(self._peak, self._measure_peak())
 
     def sample(self, masks: Mapping[int, bytes]) -> None:
         step = self._queue[-1]
-        for row, mask in masks.items():
-            set_mask(self.phases.rows, row, mask)
         upload(self.phases.plan[: len(step.chunks)], step.table(masks))
         with self._allocating():
-            self._finish(step)
+            self._finish(step, masks)
 
     def collect(self) -> StepResult:
         outputs = self._queue.popleft().outputs()
@@ -89,14 +86,16 @@ class Runner:
                 for part, tokens in parts
             ]
 
-    def _finish(self, step: QueuedStep) -> None:
-        """Commit comes after the last allocation, so that a step that runs out of memory advances no row."""
-        chunks = len(step.chunks)
-        sampled = self.phases.sample(chunks)
-        if step.logprobs:
-            step.scored = Scored.measure(self.phases.logits[:chunks], sampled, max(step.logprobs.values()))
-        self.phases.commit(chunks, sampled)
-        self._send_back(step, sampled)
+    def _finish(self, step: QueuedStep, masks: Mapping[int, bytes]) -> None:
+        def sample(round: int, logits: Tensor, plan: Tensor) -> Tensor:
+            for row, mask in masks.items():
+                set_mask(self.phases.rows, row, mask, round)
+            sampled = self.phases.sample(round, logits, plan)
+            if step.logprobs:
+                step.scored.append(Scored.measure(logits, sampled, max(step.logprobs.values())))
+            return sampled
+
+        self._send_back(step, self.phases.finish(len(step.chunks), sample))
 
     def _send_back(self, step: QueuedStep, sampled: Tensor) -> None:
         step.sampled = download(sampled)

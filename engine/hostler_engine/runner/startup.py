@@ -15,6 +15,7 @@ from hostler_api.models import describe
 from hostler_api.reasons import Reason
 from hostler_api.reports import EngineReport, MemoryBudget
 from hostler_api.sizing import Sizing, gib
+from hostler_engine.models.context import carve
 from hostler_engine.models.workshop import Workshop
 from hostler_engine.protocol.step import StepOutOfMemoryError
 from hostler_engine.runner.cache_abi import cache_abi
@@ -26,6 +27,7 @@ from hostler_engine.runner.memory import GPUMemory, HostMemory, Memory
 from hostler_engine.runner.phases import Phases
 from hostler_engine.runner.route_report import report_fallbacks, report_lossy, report_routes
 from hostler_engine.runner.runner import Runner
+from hostler_engine.runner.speculation import SpeculativePhases
 from hostler_engine.runner.warm_up import warm_up
 from hostler_engine.weights.checkpoint import Checkpoint
 from hostler_engine.weights.dummy import DummyWeights
@@ -38,7 +40,9 @@ log = logging.getLogger(__name__)
 
 def start_runner(config: EngineConfig, model_dir: Path, device: Device | None = None) -> Runner:
     """Raises `HostlerError` for what the user can mend."""
-    model = describe(json.loads((model_dir / "config.json").read_bytes()))
+    model = describe(json.loads((model_dir / "config.json").read_bytes())).speculating(
+        config.engine.speculation
+    )
     device = device or choose_device(config)
     dummy = config.engine.load_format == "Dummy"
     source: Source = DummyWeights(model) if dummy else Checkpoint(model_dir, model)
@@ -64,7 +68,7 @@ def _load_and_warm_up(shop: Workshop, sizing: Sizing) -> Runner:
     memory: Memory = (
         GPUMemory(shop.device) if sizing.on_gpu else HostMemory(sizing.config.kv_cache.dram_bytes)
     )
-    phases = Phases(shop, sizing.model, sizing.sequences)
+    phases = (SpeculativePhases if shop.draft_depth else Phases)(shop, sizing.model, sizing.sequences)
     weights, left = shop.parameters.bytes, memory.total - memory.used()
     if weights > left:
         raise HostlerError(
@@ -79,14 +83,14 @@ def _load_and_warm_up(shop: Workshop, sizing: Sizing) -> Runner:
     memory.used()
     shop.parameters.load()
 
-    graphed = sizing.on_gpu and shop.library.captures(sizing.chunks)
-    sizes = graph_sizes(sizing.chunks) if graphed else []
-    cache_dtype = shop.dtype if shop.kv_dtype == "auto" else torch.uint8
+    graphed = sizing.on_gpu and shop.library.captures(shop.max_decoding)
+    sizes = graph_sizes(shop.max_decoding // (1 + shop.draft_depth)) if graphed else []
     block_bytes = sizing.block_bytes(shop.dtype.itemsize)
 
     def warm_runner(blocks: int) -> Runner:
-        cache = torch.empty(blocks, *sizing.block_shape, dtype=cache_dtype, device=shop.device.place)
+        cache = torch.empty(blocks, block_bytes, dtype=torch.uint8, device=shop.device.place)
         cache[0] = 0
+        phases.caches = carve(cache, sizing.page_regions, shop.dtype)
         runner = Runner(phases, cache, sizes, memory.peak)
         # Only the reference's attention needs more memory for a longer context.
         warm_up(runner, sizing, at_full_length=not graphed)

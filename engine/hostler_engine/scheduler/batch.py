@@ -4,6 +4,7 @@
 from dataclasses import dataclass
 from operator import attrgetter
 
+from hostler_api.reports import Capacity
 from hostler_engine.protocol.step import Chunk, PageGrant, StepPlan
 from hostler_engine.scheduler.sequence import Sequence
 
@@ -20,7 +21,7 @@ class Step:
         return zip(self.sequences, self.plan.chunks, strict=True)
 
 
-def fill_step(running: list[Sequence], budget: int, block_size: int, now: float) -> Step | None:
+def fill_step(running: list[Sequence], budget: int, capacity: Capacity, now: float) -> Step | None:
     """Marks the chosen chunks as in flight on their sequences."""
     if budget <= len(running):  # too small for all, so they take turns
         order = sorted(running, key=attrgetter("served_at"))
@@ -28,9 +29,13 @@ def fill_step(running: list[Sequence], budget: int, block_size: int, now: float)
         order = sorted(running, key=lambda sequence: sequence.backlog > 1)
     sequences, chunks, starts, grants = [], [], [], []
     left, masked = budget, False
+    depth = capacity.draft_depth if budget >= len(running) * (1 + capacity.draft_depth) else 0
     for sequence in order:
         row, backlog = sequence.row, sequence.backlog
-        count = min(backlog, left, len(sequence.blocks) * block_size - sequence.scheduled)
+        room = min(
+            left, min(len(sequence.blocks) * capacity.block_size, capacity.max_model_len) - sequence.scheduled
+        )
+        count = min(backlog, room)
         if not count or row is None:
             continue
         if sequence.queue_seconds is None:
@@ -41,11 +46,14 @@ def fill_step(running: list[Sequence], budget: int, block_size: int, now: float)
             grants.append(PageGrant(row, 0, sequence.granted, sequence.blocks[sequence.granted :]))
             sequence.granted = len(sequence.blocks)
         samples = count == backlog
-        chunks.append(Chunk(row, sequence.scheduled, count, samples))
+        drafts = depth if sequence.drafting and room > depth else 0
+        count += drafts
+        chunks.append(Chunk(row, sequence.scheduled, count, samples, drafts))
         sequences.append(sequence)
         masked |= samples and sequence.constraint is not None
         sequence.scheduled += count
-        sequence.unseen += samples
+        sequence.unseen += samples + drafts
+        sequence.drafting = samples
         sequence.steps += 1
         sequence.served_at = now
         left -= count

@@ -2,11 +2,20 @@
 """Who holds the device's rows and blocks, and when they let go."""
 
 import heapq
+from typing import NamedTuple
 
 from hostler_api.reports import Capacity
 from hostler_engine.cache.block_pool import BlockPool
 from hostler_engine.cache.offload import Copy, Offload
 from hostler_engine.scheduler.sequence import Sequence
+
+
+class Match(NamedTuple):
+    """What the device holds of a waiting sequence."""
+
+    hashes: list[bytes]  # of the blocks that a cache may supply
+    found: int
+    shared: list[int]  # the blocks that it would resume from
 
 
 class Residency:
@@ -16,6 +25,7 @@ class Residency:
         self.pool = BlockPool(capacity.blocks)
         self.leaving: set[Sequence] = set()  # out of the batch, but still named by a step or a copy
         self.prefix_queries = self.prefix_hits = self.tier_queries = self.tier_hits = 0
+        self._capacity = capacity
         self._block_size = capacity.block_size
         self._rows = capacity.max_sequences
         self._free_rows = list(range(self._rows))
@@ -25,17 +35,17 @@ class Residency:
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._block_size)
 
-    def match(self, sequence: Sequence) -> tuple[list[int], list[bytes]]:
-        """The cached blocks that a waiting sequence could share, and the hashes that it lacks."""
+    def match(self, sequence: Sequence) -> Match:
         sequence.chain.extend(sequence.tokens, len(sequence.tokens) // self._block_size)
         hashes = sequence.chain.hashes[: sequence.reusable // self._block_size]
-        shared = self.pool.match(hashes)
-        return shared, hashes[len(shared) :]
+        found = self.pool.match(hashes)
+        return Match(hashes, len(found), found[: self._usable(len(found))])
 
-    def enter(self, sequence: Sequence, shared: list[int], missing: list[bytes]) -> bool:
+    def enter(self, sequence: Sequence, match: Match) -> bool:
         """Takes a row, and blocks for all known tokens so that no prefill stops halfway for room."""
         if not self._free_rows:
             return False
+        shared, missing = match.shared, match.hashes[len(match.shared) :]
         blocks = self.pool.take(self.blocks_for(len(sequence.tokens)) - len(shared), shared)
         if blocks is None:
             return False
@@ -48,19 +58,16 @@ class Residency:
             self.prefix_hits += sequence.scheduled
             if self._tiers is not None:
                 self.tier_queries += len(sequence.tokens) - sequence.scheduled
-        if self._tiers is not None and (count := self._tiers.restorable(missing)):
+        if self._tiers is not None and (count := self._usable(self._tiers.restorable(missing))):
             sequence.restore = self._copy(sequence, len(shared), len(shared) + count)
             self._tiers.restore(sequence.restore)
         return True
 
     def grow(self, sequence: Sequence) -> bool:
-        """Takes the blocks that the sequence's backlog needs, if there are enough."""
-        lacking = self.blocks_for(sequence.scheduled + sequence.backlog) - len(sequence.blocks)
-        if lacking <= 0:
-            return True
-        blocks = self.pool.take(lacking)
-        sequence.blocks += blocks or []
-        return blocks is not None
+        """Takes the blocks that the backlog needs, if there are enough, and any to spare for drafts."""
+        needed, ahead = sequence.scheduled + sequence.backlog, 2 * self._capacity.draft_depth
+        wanted = min(needed + ahead, self._capacity.max_model_len)
+        return (wanted > needed and self._hold(sequence, wanted)) or self._hold(sequence, needed)
 
     def publish(self, sequence: Sequence, computed: int) -> None:
         """Shares the blocks that the first `computed` tokens fill, and offers them to the tiers."""
@@ -112,6 +119,18 @@ class Residency:
         held = [sequence.row for sequence in holders if sequence.row is not None]
         if sorted(held + self._free_rows) != list(range(self._rows)):
             raise AssertionError(f"held rows {held} and free rows {self._free_rows} do not make {self._rows}")
+
+    def _hold(self, sequence: Sequence, tokens: int) -> bool:
+        lacking = self.blocks_for(tokens) - len(sequence.blocks)
+        if lacking <= 0:
+            return True
+        blocks = self.pool.take(lacking)
+        sequence.blocks += blocks or []
+        return blocks is not None
+
+    def _usable(self, found: int) -> int:
+        """A draft layer's last entry in a block depends on the next block's first token."""
+        return max(0, found - self._capacity.draft_layer)
 
     def _copy(self, sequence: Sequence, first: int, end: int) -> Copy:
         copy = Copy(sequence.chain.hashes[:end], sequence.blocks[:end], first)

@@ -76,13 +76,13 @@ class Roster:
             sequence = self.waiting[index]
             if sequence in self._residency.leaving:
                 return
-            shared, missing = self._residency.match(sequence)
-            if self._is_deferred(sequence, len(shared), missing):
+            match = self._residency.match(sequence)
+            if self._is_deferred(sequence, match.found, match.hashes[match.found :]):
                 self.deferred += 1
                 index += 1
-            elif self._residency.enter(sequence, shared, missing):
+            elif self._residency.enter(sequence, match):
                 insort(self.running, self.waiting.pop(index), key=_RANK)
-            elif not self._residency.leaving and self._may_displace(sequence, len(shared)):
+            elif not self._residency.leaving and self._may_displace(sequence, len(match.shared)):
                 self._preempt()
             else:
                 return

@@ -37,7 +37,9 @@ class Scheduler:
         self._compiling: list[Sequence] = []
         self._outputs: list[Output] = []
         self._last = StepResult(())
-        self._steps = self._ooms = 0
+        self._steps = self._ooms = self._drafts = 0
+        self._accepted = [0] * capacity.draft_depth
+        self._any_token = b"\xff" * 4 * -(-capacity.vocab_size // 32)
 
     @property
     def idle(self) -> bool:
@@ -66,7 +68,7 @@ class Scheduler:
         self._residency.finish_copies()
         self._compiling = [sequence for sequence in self._compiling if self._still_compiles(sequence)]
         self._roster.update(now)
-        return fill_step(self._roster.running, self._budget.tokens, self._capacity.block_size, now)
+        return fill_step(self._roster.running, self._budget.tokens, self._capacity, now)
 
     def masks(self, step: Step) -> dict[int, bytes]:
         """The masks of a masked step, by row. Every earlier step must have completed."""
@@ -80,8 +82,8 @@ class Scheduler:
                 self._refuse(sequence, constraint.error)
             elif constraint.complete:
                 self._end(sequence, Output(sequence.request.id, finish="stop"))
-            elif mask is not None:
-                masks[chunk.row] = mask
+            elif any(each := [mask, *constraint.masks_after(sequence.drafts)] if chunk.drafts else [mask]):
+                masks[chunk.row] = b"".join(mask or self._any_token for mask in each)
         return masks
 
     def complete(self, step: Step, result: StepResult) -> None:
@@ -90,7 +92,11 @@ class Scheduler:
         self._budget.succeeded()
         for (sequence, chunk), row_output in zip(step, result.outputs, strict=True):
             sequence.steps -= 1
-            sequence.unseen -= chunk.samples
+            sequence.unseen -= chunk.samples + chunk.drafts
+            sequence.scheduled -= chunk.samples + chunk.drafts - len(row_output.tokens)
+            sequence.drafts = row_output.drafts
+            if chunk.drafts and not sequence.ended:
+                self._count_draft(accepted=len(row_output.tokens) - 1)
             sequence.lone_ooms = 0
             if row_output.broken and not sequence.ended:
                 log.error("A request fails, because %s", _NOT_FINITE)
@@ -99,7 +105,9 @@ class Scheduler:
             output = None if sequence.ended else sequence.absorb(row_output)
             if not sequence.broken:
                 # A step planned before the sequence ended may have run a token that the host never kept.
-                self._residency.publish(sequence, min(chunk.position + chunk.count, len(sequence.tokens)))
+                # Under speculation the last token's place may hold a wrong draft.
+                known = len(sequence.tokens) - (self._capacity.draft_depth > 0)
+                self._residency.publish(sequence, min(chunk.position + chunk.count, known))
             if output is not None and output.finish is not None:
                 self._end(sequence, output)
             elif output is not None:
@@ -111,8 +119,9 @@ class Scheduler:
         self._ooms += 1
         for sequence, chunk in step:
             sequence.steps -= 1
-            sequence.unseen -= chunk.samples
+            sequence.unseen -= chunk.samples + chunk.drafts
             sequence.scheduled -= chunk.count
+            sequence.started, sequence.granted = False, 0
             self._residency.settle(sequence)
         self._budget.failed(step.tokens)
         log.warning("A step of %d tokens ran out of memory; trying %d", step.tokens, self._budget.tokens)
@@ -143,6 +152,8 @@ class Scheduler:
             prefix_hits=residency.prefix_hits,
             external_prefix_queries=residency.tier_queries,
             external_prefix_hits=residency.tier_hits,
+            drafts=self._drafts,
+            accepted=tuple(self._accepted),
             compilations=self._last.compilations,
             peak_memory=self._last.peak_memory,
             tiers=tiers.stats() if tiers is not None else {},
@@ -151,6 +162,11 @@ class Scheduler:
     def check(self) -> None:
         """Raises, with the numbers, if a row or block has leaked or is booked twice."""
         self._residency.check(self._roster.running)
+
+    def _count_draft(self, accepted: int) -> None:
+        self._drafts += 1
+        for position in range(accepted):
+            self._accepted[position] += 1
 
     def _still_compiles(self, sequence: Sequence) -> bool:
         if sequence.ended or sequence.constraint is None:

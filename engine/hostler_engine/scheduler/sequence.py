@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """One request, from its arrival to its last token."""
 
+from collections.abc import Iterable
 from typing import Protocol
 
 from msgspec.structs import replace
@@ -31,6 +32,9 @@ class Constraint(Protocol):
     def mask(self) -> bytes | None:
         """The tokens that may come next, or None for any. It may find an error, or the end."""
 
+    def masks_after(self, drafts: Iterable[int]) -> list[bytes | None]:
+        """The mask after each of these tokens, as far as they are allowed. It changes nothing."""
+
 
 class Sequence:
     """Its tokens outlast a preemption; its row and blocks do not."""
@@ -53,11 +57,13 @@ class Sequence:
         self.row: int | None = None
         self.blocks: list[int] = []
         self.started = False  # the device knows the row
+        self.drafting = False  # the row has drafts, once the steps in flight have ended
+        self.drafts: Iterable[int] = ()  # as of the last step that ended
         self.granted = 0  # blocks in the row's page table
         self.published = 0  # blocks that others can find
         self.offered = 0  # blocks that the tiers were asked to keep
-        self.scheduled = 0  # tokens in the cache once the steps in flight have ended
-        self.unseen = 0  # tokens that those steps sample
+        self.scheduled = 0  # most tokens in the cache once the steps in flight have ended
+        self.unseen = 0  # most tokens that those steps yield
         self.steps = 0  # steps in flight
         self.copies = 0  # copies in flight
         self.restore: Copy | None = None
@@ -85,7 +91,7 @@ class Sequence:
         return len(self.tokens) - 1
 
     def start(self, row: int) -> RowStart:
-        self.started = True
+        self.started, self.drafting = True, False
         sampling = self.request.sampling
         if self.generated:
             sampling = replace(sampling, prompt_logprobs=None)

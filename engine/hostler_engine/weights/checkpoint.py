@@ -28,6 +28,10 @@ class Checkpoint:
         self.files = TensorFiles(folder)
         self._digest = xxhash.xxh3_128()
         self.model = replace(model, tied_head=False) if model.tied_head and self._has_own_head() else model
+        drafting = {weight.stored.name for weight in model.weights() if weight.name.startswith("draft.")}
+        if drafting and drafting.isdisjoint(self.files.dtypes):
+            message = "engine.speculation.method is MTP, but the checkpoint has no draft weights. Use NGram."
+            raise HostlerError(Reason.INVALID_CONFIG, message)
         slices = model.quantization.slices if model.quantization else None
         self._sliced = SlicedExperts(slices, folder, self.files) if slices else None
         # For each weight and each of its experts, the slices. Most have one expert of one slice.
@@ -38,7 +42,8 @@ class Checkpoint:
         for matrix in matrices:
             self._check(matrix)
         for name in self.files.dtypes:
-            if name not in used and name.rpartition(".")[2] not in UNUSED_LEAVES:
+            is_skipped = name.startswith(model.skipped_prefixes) or name.rpartition(".")[2] in UNUSED_LEAVES
+            if name not in used and not is_skipped:
                 raise corrupt(f"config.json has no place for the tensor {name}, so it does not match")
 
     def format_of(self, weight: Weight) -> Published:
@@ -70,15 +75,13 @@ class Checkpoint:
             return self._sliced.find(weight)
         modules = [weight.stored.modules(expert)[0] for expert in range(weight.stored_count)]
         shape, is_trellis = weight.stored.shape, f"{modules[0]}.trellis" in self.files.dtypes
-        if weight.role == "bias":
+        if weight.role not in ("projection", "output"):
             shapes = [shape, (padded(shape[0]),)] if is_trellis else [shape]
-            layout = Layout(PLAIN.format, (Leaf("bias", FLOATS, lambda _: shapes),), PLAIN.convert)
-        elif weight.role not in ("projection", "output"):
-            layout = PLAIN
-        elif is_trellis and len(shape) == 2:
+            layout = Layout(PLAIN.format, (Leaf("", FLOATS, lambda _: shapes),), PLAIN.convert)
+            return [[Matrix(layout, shape, [weight.stored.name])]]
+        if is_trellis and len(shape) == 2:
             return [[find_matrix(module, shape, self.files)] for module in modules]
-        else:
-            layout = layout_of(modules[0], self.files.dtypes)
+        layout = layout_of(modules[0], self.files.dtypes)
         return [[Matrix.at(module, layout, shape)] for module in modules]
 
     def _format(self, weight: Weight) -> Published:

@@ -53,8 +53,10 @@ class Parameters:
         return name in self._weights
 
     def format_of(self, name: str) -> Published:
-        stored = self.shares.format_of(self._weights[name])
-        return stored if self._device.capability and not isinstance(stored, Plain) else Plain(self._dtype)
+        stored, held_as = self.shares.format_of(self._weights[name]), self._weights[name].held_as
+        if self._device.capability and held_as == "stored" and not isinstance(stored, Plain):
+            return stored
+        return Plain(torch.float32 if held_as == "float32" else self._dtype)
 
     def can_join(self, *names: str) -> bool:
         format = self.format_of(names[-1])

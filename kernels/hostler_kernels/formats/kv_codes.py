@@ -8,10 +8,46 @@ from hostler_kernels.jit import kernel
 
 
 @kernel()
-def _vector_scales(
-    slabs: tl.tensor, FORMAT: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr
+def _planes(
+    slabs: tl.tensor, places: tl.tensor, FORMAT: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Where each token's codes, group scales and own scale start."""
+    WIDTH: tl.constexpr = DIM if FORMAT == "fp8" else DIM // 2
+    GROUPS: tl.constexpr = 0 if FORMAT == "fp8" else DIM // 16
+    return (
+        slabs + places * WIDTH,
+        slabs + PAGE * WIDTH + places * GROUPS,
+        slabs + PAGE * (WIDTH + GROUPS) + places * 4,
+    )
+
+
+@kernel()
+def read_vectors(
+    codes: tl.tensor,
+    group_scales: tl.tensor,
+    scales: tl.tensor,
+    live: tl.tensor,
+    FORMAT: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
 ) -> tl.tensor:
-    return (slabs + PAGE * (DIM if FORMAT == "fp8" else DIM // 2 + DIM // 16)).to(tl.pointer_type(tl.float32))
+    """A row in float32 for each."""
+    WIDTH: tl.constexpr = DIM if FORMAT == "fp8" else DIM // 2
+    steps = tl.arange(0, BLOCK_DIM if FORMAT == "fp8" else BLOCK_DIM // 2)[None, :]
+    words = tl.load(codes[:, None] + steps, live[:, None] & (steps < WIDTH), 0).to(tl.int32)
+    if FORMAT == "fp8":
+        values = top_code(words << 8, 8)
+    else:
+        groups = tl.arange(0, BLOCK_DIM // 16)[None, :]
+        factors = tl.load(group_scales[:, None] + groups, live[:, None] & (groups < DIM // 16), 0).to(
+            tl.int32
+        )
+        pairs = tl.join(top_code(words << 12, 4), top_code(words << 8, 4))
+        grouped = (
+            tl.reshape(pairs, [live.shape[0], BLOCK_DIM // 16, 16]) * top_code(factors << 8, 8)[:, :, None]
+        )
+        values = tl.reshape(grouped, [live.shape[0], BLOCK_DIM])
+    return values * tl.load(scales.to(tl.pointer_type(tl.float32)), live, 0)[:, None]
 
 
 @kernel()
@@ -24,22 +60,9 @@ def read_entries(
     PAGE: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
 ) -> tl.tensor:
-    """A row in float32 for each slab, from the token at its place."""
-    WIDTH: tl.constexpr = DIM if FORMAT == "fp8" else DIM // 2
-    steps = tl.arange(0, BLOCK_DIM if FORMAT == "fp8" else BLOCK_DIM // 2)[None, :]
-    codes = tl.load((slabs + places * WIDTH)[:, None] + steps, live[:, None] & (steps < WIDTH), 0).to(
-        tl.int32
-    )
-    if FORMAT == "fp8":
-        values = top_code(codes << 8, 8)
-    else:
-        groups = tl.arange(0, BLOCK_DIM // 16)[None, :]
-        own = (slabs + PAGE * WIDTH + places * (DIM // 16))[:, None] + groups
-        scales = top_code(tl.load(own, live[:, None] & (groups < DIM // 16), 0).to(tl.int32) << 8, 8)
-        pairs = tl.join(top_code(codes << 12, 4), top_code(codes << 8, 4))
-        grouped = tl.reshape(pairs, [places.shape[0], BLOCK_DIM // 16, 16]) * scales[:, :, None]
-        values = tl.reshape(grouped, [places.shape[0], BLOCK_DIM])
-    return values * tl.load(_vector_scales(slabs, FORMAT, DIM, PAGE) + places, live, 0)[:, None]
+    """From each slab, the token at its place."""
+    codes, group_scales, scales = _planes(slabs, places, FORMAT, DIM, PAGE)
+    return read_vectors(codes, group_scales, scales, live, FORMAT, DIM, BLOCK_DIM)
 
 
 @kernel()
@@ -63,16 +86,16 @@ def _code(values: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 
 @kernel()
-def write_entries(
-    slabs: tl.tensor,
-    place: tl.tensor,
+def write_vectors(
+    codes_at: tl.tensor,
+    group_scales_at: tl.tensor,
+    scales_at: tl.tensor,
     live: tl.tensor,
     vectors: tl.tensor,
     FORMAT: tl.constexpr,
     DIM: tl.constexpr,
-    PAGE: tl.constexpr,
 ) -> None:
-    """`vectors` has a row in float32 for each slab, with zeros past DIM."""
+    """`vectors` has a row in float32 for each, with zeros past DIM."""
     COUNT: tl.constexpr = vectors.shape[0]
     BLOCK_DIM: tl.constexpr = vectors.shape[1]
     WIDTH: tl.constexpr = DIM if FORMAT == "fp8" else DIM // 2
@@ -88,8 +111,23 @@ def write_entries(
         even, odd = tl.split(tl.reshape(halves, [COUNT, BLOCK_DIM // 2, 2]))
         codes = even | odd << 4
         groups = tl.arange(0, BLOCK_DIM // 16)[None, :]
-        own = (slabs + PAGE * WIDTH + place * (DIM // 16))[:, None] + groups
-        tl.store(own, group_scales.to(tl.uint8), live[:, None] & (groups < DIM // 16))
+        tl.store(
+            group_scales_at[:, None] + groups, group_scales.to(tl.uint8), live[:, None] & (groups < DIM // 16)
+        )
     steps = tl.arange(0, codes.shape[1])[None, :]
-    tl.store((slabs + place * WIDTH)[:, None] + steps, codes.to(tl.uint8), live[:, None] & (steps < WIDTH))
-    tl.store(_vector_scales(slabs, FORMAT, DIM, PAGE) + place, scale, live)
+    tl.store(codes_at[:, None] + steps, codes.to(tl.uint8), live[:, None] & (steps < WIDTH))
+    tl.store(scales_at.to(tl.pointer_type(tl.float32)), scale, live)
+
+
+@kernel()
+def write_entries(
+    slabs: tl.tensor,
+    place: tl.tensor,
+    live: tl.tensor,
+    vectors: tl.tensor,
+    FORMAT: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+) -> None:
+    codes, group_scales, scales = _planes(slabs, place, FORMAT, DIM, PAGE)
+    write_vectors(codes, group_scales, scales, live, vectors, FORMAT, DIM)

@@ -1,14 +1,16 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Picks each token's experts from the router's float32 scores, with their softmax shares.
+"""Picks each token's experts from the router's float32 scores, with their shares.
 
-Of equal scores the lower expert wins. Whatever the scores, a token's experts exist and differ.
+Under softmax the highest scores win. Otherwise each becomes an affinity, and a bias moves the choice but
+not the shares. Of equals the lower expert wins. Whatever the scores, a token's experts exist and differ.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from hostler_kernels.draw import Draw
 from hostler_kernels.routes import Operator, Problem, Route, needs_gpu
@@ -19,18 +21,35 @@ class RoutingProblem(Problem):
     experts: int
     top_k: int
     renormalize: bool
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
+    scale: float = 1.0
+    given: bool = False  # each token's experts come in place of the bias
 
 
-def reference(problem: RoutingProblem, scores: Tensor) -> tuple[Tensor, Tensor]:
-    chosen = scores.argsort(dim=-1, descending=True, stable=True)[:, : problem.top_k]
-    shares = scores.softmax(-1).gather(-1, chosen)
-    return chosen.int().contiguous(), shares / shares.sum(-1, keepdim=True) if problem.renormalize else shares
+def reference(problem: RoutingProblem, scores: Tensor, guide: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    if problem.scoring == "softmax":
+        ranked, affinities = scores, scores.softmax(-1)
+    else:
+        ranked = affinities = scores.sigmoid() if problem.scoring == "sigmoid" else softplus(scores).sqrt()
+    if problem.given and guide is not None:
+        chosen = guide.long()
+    else:
+        ranked = ranked if guide is None else ranked + guide
+        chosen = ranked.argsort(dim=-1, descending=True, stable=True)[:, : problem.top_k]
+    shares = affinities.gather(-1, chosen)
+    shares = shares / (shares.sum(-1, keepdim=True) + 1e-20) if problem.renormalize else shares
+    return chosen.int().contiguous(), shares * problem.scale
 
 
 def _example(problem: RoutingProblem, rows: int, draw: Draw) -> tuple[Any, ...]:
     scores = draw.normal(rows, problem.experts, scale=2, dtype=torch.float32)
     scores[1::4] = scores[1::4].round() + 0.5  # ties
-    return (scores,)
+    if problem.scoring == "softmax":
+        return (scores,)
+    if problem.given:
+        return 5 * scores, draw.normal(rows, problem.experts).topk(problem.top_k).indices.int()
+    # On a coarse grid, two sums are equal or far apart, so that no rounding decides between them.
+    return (4 * scores).round().clamp(-16, 16) / 4, draw.integers(0, 3, problem.experts) * 0.0371
 
 
 ROUTING = Operator[RoutingProblem](

@@ -5,18 +5,27 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from hostler_kernels.jit import await_inputs, kernel, launch, next_power_of_two
+from hostler_kernels.jit import await_inputs, kernel, launch, next_power_of_two, softplus
 from hostler_kernels.routing import RoutingProblem
+
+
+@kernel()
+def _affinity(scores: tl.tensor, SCORING: tl.constexpr) -> tl.tensor:
+    return tl.sigmoid(scores) if SCORING == "sigmoid" else tl.sqrt(softplus(scores))
 
 
 @kernel()
 def _route(
     router_scores: tl.tensor,
+    guide: tl.tensor,
     chosen: tl.tensor,
     shares: tl.tensor,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     RENORMALIZE: tl.constexpr,
+    SCORING: tl.constexpr,
+    SCALE: tl.constexpr,
+    GIVEN: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr,
     BLOCK_K: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -25,6 +34,10 @@ def _route(
     experts, places = tl.arange(0, BLOCK_EXPERTS), tl.arange(0, BLOCK_K)
     await_inputs(OVERLAP)
     scores = tl.load(router_scores + token * EXPERTS + experts, experts < EXPERTS, float("-inf"))
+    if SCORING != "softmax":
+        affinities = _affinity(scores, SCORING)
+        if not GIVEN:
+            scores = affinities + tl.load(guide + experts, experts < EXPERTS, 0)
     # Every real expert, even with NaN, ranks above padding and above those already drawn.
     left = tl.where(experts < EXPERTS, tl.where(scores > -3e38, scores, -3e38), float("-inf"))
     top = tl.max(left)
@@ -33,16 +46,26 @@ def _route(
     for place in tl.static_range(TOP_K):
         best = tl.max(left)
         pick = tl.min(tl.where(left == best, experts, BLOCK_EXPERTS))
+        if GIVEN:
+            pick = tl.load(guide + token * TOP_K + place)
+        if SCORING != "softmax":
+            best = tl.sum(tl.where(experts == pick, affinities, 0))
         left = tl.where(experts == pick, float("-inf"), left)
         picks = tl.where(places == place, pick, picks)
         picked_scores = tl.where(places == place, best, picked_scores)
-    weights = tl.exp(picked_scores - top)
-    total = tl.sum(weights) if RENORMALIZE else tl.sum(tl.exp(scores - top))
+    if SCORING == "softmax":
+        weights = tl.exp(picked_scores - top)
+        total = tl.sum(weights) if RENORMALIZE else tl.sum(tl.exp(scores - top))
+    else:
+        weights = tl.where(places < TOP_K, picked_scores, 0)
+        total = tl.sum(weights) + 1e-20 if RENORMALIZE else 1.0
+    if SCALE != 1:
+        weights *= SCALE
     tl.store(chosen + token * TOP_K + places, picks, places < TOP_K)
     tl.store(shares + token * TOP_K + places, weights / total, places < TOP_K)
 
 
-def route(problem: RoutingProblem, scores: Tensor) -> tuple[Tensor, Tensor]:
+def route(problem: RoutingProblem, scores: Tensor, guide: Tensor | None = None) -> tuple[Tensor, Tensor]:
     rows = scores.shape[0]
     chosen = scores.new_empty(rows, problem.top_k, dtype=torch.int32)
     shares = scores.new_empty(rows, problem.top_k)
@@ -50,10 +73,13 @@ def route(problem: RoutingProblem, scores: Tensor) -> tuple[Tensor, Tensor]:
         _route,
         (rows,),
         problem.device,
-        *(scores, chosen, shares),
+        *(scores, guide, chosen, shares),
         EXPERTS=problem.experts,
         TOP_K=problem.top_k,
         RENORMALIZE=problem.renormalize,
+        SCORING=problem.scoring,
+        SCALE=problem.scale,
+        GIVEN=problem.given,
         BLOCK_EXPERTS=next_power_of_two(problem.experts),
         BLOCK_K=next_power_of_two(problem.top_k),
         num_warps=1,

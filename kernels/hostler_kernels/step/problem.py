@@ -17,5 +17,6 @@ class StepShape(NamedTuple):
     """What the host knows of a plan without asking the device."""
 
     tokens: int
-    singles: int  # chunks of one token
+    singles: int  # chunks of one token, not counting drafts
     longest: int
+    drafts: int = 0  # in all of them

@@ -63,6 +63,8 @@ def _revisions(snapshot: Snapshot) -> list[tuple[str, ...]]:
 def _vitals(vitals: Vitals) -> str:
     notes = [f"{name} is on, and is lossy" for name in vitals.lossy_routes] + vitals.fallbacks
     routes = "".join(f"\n- Route {note}" for note in notes)
+    shares = ", ".join(f"{percent}%" for percent in vitals.acceptance_percents)
+    drafts = f"\n- Speculation: {vitals.acceptance_length} tokens a step ({shares})" if shares else ""
     device, tiers = (
         "-" if percent is None else f"{percent}%"
         for percent in (vitals.prefix_hit_percent, vitals.external_hit_percent)
@@ -74,7 +76,7 @@ def _vitals(vitals: Vitals) -> str:
         f"- Peaks: {vitals.running} running, {vitals.waiting} waiting, "
         f"{vitals.kv_cache_usage_percent}% of the cache\n"
         f"- Preemptions {vitals.preemptions}, out of memory {vitals.ooms}, restarts {vitals.restarts}"
-        f"{routes}"
+        f"{drafts}{routes}"
     )
 
 

@@ -19,6 +19,7 @@ _WATCHED = {
         *(Metric.OOMS, Metric.RESTARTS, Metric.TIER_FAILURES, Metric.TIER_ENABLED),
         *(Metric.KV_CACHE_USAGE, Metric.RUNNING, Metric.WAITING),
         *(Metric.ARENA, Metric.LOSSY, Metric.FALLBACK),
+        *(Metric.DRAFTS, Metric.ACCEPTED_BY_POSITION),
     )
 }
 _WATCHED_LINE = re.compile(rf"\n((?:{'|'.join(_WATCHED)})[{{ ].*)")

@@ -12,7 +12,7 @@ from hostler_operator.health.history import History
 _STORM_SECONDS = 60
 _STORM_PREEMPTIONS = 5
 _STORM_SHARE = 0.1
-_EVENT_COUNTS = {"preemptions", "ooms", "restarts"}
+_NOISELESS = {"preemptions", "ooms", "restarts", "acceptance_length"}
 _NOISE = 5
 _MOST_LABELS, _LONGEST_LABEL = 8, 200
 
@@ -22,8 +22,8 @@ def summarize(histories: Collection[History]) -> Vitals | None:
     if not measured:
         return None
 
-    def total(metric: Metric) -> int:
-        return sum(history.rise(metric) for history in measured)
+    def total(metric: Metric, label: str | None = None) -> int:
+        return sum(history.rise(metric, label) for history in measured)
 
     def percent(hits: Metric, queries: Metric) -> int | None:
         return min(100, round(100 * total(hits) / total(queries))) if total(queries) else None
@@ -38,6 +38,8 @@ def summarize(histories: Collection[History]) -> Vitals | None:
         found = {label[:_LONGEST_LABEL] for each in measured for own, label in each.latest if own is metric}
         return sorted(found)[:_MOST_LABELS]
 
+    drafts, places = total(Metric.DRAFTS), labels(Metric.ACCEPTED_BY_POSITION)
+    accepted = [min(1, total(Metric.ACCEPTED_BY_POSITION, place) / drafts) for place in places if drafts]
     return Vitals(
         prefix_hit_percent=percent(Metric.PREFIX_HITS, Metric.PREFIX_QUERIES),
         external_hit_percent=percent(Metric.EXTERNAL_HITS, Metric.EXTERNAL_QUERIES),
@@ -49,6 +51,8 @@ def summarize(histories: Collection[History]) -> Vitals | None:
         waiting=peak(Metric.WAITING),
         prompt_tokens_per_second=per_second(Metric.PROMPT_TOKENS),
         generation_tokens_per_second=per_second(Metric.GENERATION_TOKENS),
+        acceptance_length=round(1 + sum(accepted), 2) if drafts else None,
+        acceptance_percents=[round(100 * share) for share in accepted],
         arena_bytes=peak(Metric.ARENA),
         lossy_routes=labels(Metric.LOSSY),
         fallbacks=labels(Metric.FALLBACK),
@@ -59,12 +63,12 @@ def differs_markedly(old: Vitals | None, new: Vitals | None) -> bool:
     """By a quarter and more than noise. A rare event counts from its first, and until its last has gone."""
     if old is None or new is None:
         return old != new
-    for field in Vitals.model_fields:
+    for field in Vitals.model_fields.keys() - {"acceptance_percents"}:  # the length sums those up
         before, now = getattr(old, field), getattr(new, field)
-        if not (isinstance(before, int) and isinstance(now, int)):
+        if not (isinstance(before, int | float) and isinstance(now, int | float)):
             changed = before != now
         else:
-            changed = abs(now - before) > max(0 if field in _EVENT_COUNTS else _NOISE, min(before, now) / 4)
+            changed = abs(now - before) > max(0 if field in _NOISELESS else _NOISE, min(before, now) / 4)
         if changed:
             return True
     return False

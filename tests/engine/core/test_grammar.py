@@ -41,6 +41,17 @@ def allowed(grammar):
     return {token for token in range(8 * len(mask)) if mask[token // 8] >> token % 8 & 1}
 
 
+def test_looking_past_drafts_leaves_no_trace(state):
+    def tokens(mask):
+        return mask and {token for token in range(8 * len(mask)) if mask[token // 8] >> token % 8 & 1}
+
+    grammar = state("ab+", after=(C,))
+    assert list(map(tokens, grammar.masks_after([B, C, A, B, C, B]))) == [None, {A}, {B}, {B, END_OF_TURN}]
+    assert (grammar.mask(), grammar.error) == (None, None)
+    grammar.accept(C)
+    assert (grammar.masks_after([B]), allowed(grammar), grammar.error) == ([], {A}, None)
+
+
 def test_only_the_requests_stop_tokens_end_it_and_only_when_it_is_whole(state):
     grammar = state("ab+")
     assert allowed(grammar) == {A}

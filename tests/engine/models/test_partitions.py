@@ -10,6 +10,8 @@ import torch
 
 from hostler_api.errors import HostlerError
 from hostler_api.models import describe
+from hostler_api.models.region import total_bytes
+from hostler_engine.models.context import Context, carve
 from hostler_engine.models.decoder import DecoderModel
 from hostler_engine.models.workshop import Workshop
 from hostler_engine.parallel import ParallelContext
@@ -46,9 +48,10 @@ def logits(folder, ranges, parallel):
         model = DecoderModel(shop, description, layers)
         shop.library.settle(threads=1)
         parameters.load()
-        cache = torch.zeros(3, *description.cache_groups[0].block_shape(16, parallel.ranks))
-        stream = model(stream or model.embed(batch.tokens), batch, [cache[:, layer] for layer in layers])
-    return model.logits(model.features(stream))
+        regions = list(description.page_regions(16, "auto", parallel.ranks))
+        caches = carve(torch.zeros(3, total_bytes(regions, 4), dtype=torch.uint8), regions, torch.float32)
+        stream = model(stream or model.embed(batch.tokens), Context(batch, caches))
+    return model.logits(model.features(stream).for_head)
 
 
 def check_two_ranks_of_two_stages(folder):

@@ -131,7 +131,7 @@ def test_both_through_the_kernels_match_the_references(folder, device):
     settings = {"dtype": "float32", "max_batch_tokens": 32, "max_sequences": 1, "max_model_len": 64}
     settings["kv_cache"] = {"block_size": 16, "blocks": 4, "dtype": "fp8"}
     fast = runner_for(folder, on=device, kernels=QPN8 | {"disable": ["sampling.gumbel"]}, **settings)
-    assert {"cache.quantize", "attention.split-kv", "linear.split-k"} <= {
+    assert {"cache.write", "attention.split-kv", "linear.split-k"} <= {
         route.route for route in fast.report.routes
     }
     # A key that lies on the border between two codes may go either way.

@@ -27,10 +27,17 @@ def random_request(random, number, room):
     )
 
 
-@settings(max_examples=250, deadline=None, derandomize=True)
+@settings(max_examples=400, deadline=None, derandomize=True)
 @given(
     random=st.randoms(use_true_random=True),
-    sizes=st.builds(capacity, st.integers(6, 14), st.integers(2, 4), st.integers(1, 6), st.integers(2, 20)),
+    sizes=st.builds(
+        capacity,
+        st.integers(6, 14),
+        st.integers(2, 4),
+        st.integers(1, 6),
+        st.integers(2, 20),
+        depth=st.sampled_from([0, 0, 1, 3]),
+    ),
     overlaps=st.booleans(),
     tiers=st.booleans(),
 )

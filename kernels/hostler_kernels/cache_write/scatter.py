@@ -1,5 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
-"""One block takes several of a token's keys and values. Bound by memory."""
+"""One block takes several of a token's vectors. Bound by memory."""
+
+import math
 
 import triton.language as tl
 from torch import Tensor
@@ -12,7 +14,7 @@ _VECTORS_PER_BLOCK = 8
 
 
 @kernel()
-def _quantize(
+def _write(
     entries: tl.tensor,
     cache: tl.tensor,
     slots: tl.tensor,
@@ -36,17 +38,20 @@ def _quantize(
         entries + (token * VECTORS + own)[:, None] * DIM + dims, live[:, None] & (dims < DIM), 0
     )
     slabs = cache + slot // PAGE * page_stride + own * (PAGE * ENTRY)
-    write_entries(slabs, slot % PAGE, live, vectors.to(tl.float32), FORMAT, DIM, PAGE)
+    if FORMAT is None:
+        tl.store((slabs + slot % PAGE * DIM)[:, None] + dims, vectors, live[:, None] & (dims < DIM))
+    else:
+        write_entries(slabs, slot % PAGE, live, vectors.to(tl.float32), FORMAT, DIM, PAGE)
 
 
 def write(problem: CacheWriteProblem, entries: Tensor, cache: Tensor, slots: Tensor) -> None:
     launch(
-        _quantize,
-        (entries.shape[0], ceil_div(2 * problem.kv_heads, _VECTORS_PER_BLOCK)),
+        _write,
+        (entries.shape[0], ceil_div(math.prod(problem.vectors), _VECTORS_PER_BLOCK)),
         problem.device,
         *(entries, cache, slots, cache.stride(0)),
-        FORMAT=problem.format.name,
-        VECTORS=2 * problem.kv_heads,
+        FORMAT=problem.format and problem.format.name,
+        VECTORS=math.prod(problem.vectors),
         DIM=problem.head_dim,
         PAGE=problem.block_size,
         ENTRY=cache.shape[-1],

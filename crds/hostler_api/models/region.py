@@ -1,0 +1,48 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The parts of a cache block. A block is one run of bytes, so tiers move it without knowing them."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from hostler_api.kv_cache_settings import KVDType
+
+_ALIGNMENT = 64
+
+
+class Region(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    itemsize: int | None = None  # 1 for bytes and 4 for float32; by default, numbers of the engine's type
+
+    def bytes(self, engine_itemsize: int) -> int:
+        return math.prod(self.shape) * (self.itemsize or engine_itemsize)
+
+    def room(self, engine_itemsize: int) -> int:
+        return _aligned(self.bytes(engine_itemsize), _ALIGNMENT)
+
+
+def total_bytes(regions: Iterable[Region], engine_itemsize: int) -> int:
+    return sum(region.room(engine_itemsize) for region in regions)
+
+
+def slabs(name: str, shape: tuple[int, ...], size: int, dtype: KVDType) -> Region:
+    """A vector of this size for each entry of `shape`."""
+    if dtype == "auto":
+        return Region(name, (*shape, size))
+    return Region(name, (*shape, size + 4 if dtype == "fp8" else size // 2 + size // 16 + 4), 1)
+
+
+def records(name: str, count: int, body: int, tail: int, dtype: KVDType) -> Region:
+    """Of latent attention."""
+    if dtype == "auto":
+        return Region(name, (count, body + tail))
+    if dtype == "fp8":
+        head, tail = body + 4 * body // min(128, body & -body), 2 * tail
+    else:
+        head = _aligned(body // 2 + body // 16, 4) + 8
+    return Region(name, (count, _aligned(head, 16) + _aligned(tail, 16)), 1)
+
+
+def _aligned(size: int, multiple: int) -> int:
+    return size + -size % multiple

@@ -1,0 +1,87 @@
+# SPDX-License-Identifier: Apache-2.0
+"""GLM's attention. A token's keys and values are one latent vector, which every head shares.
+
+The projections that would expand it are applied to queries and results, so it is read as it is cached.
+"""
+
+import torch
+from torch import Tensor
+
+from hostler_api.models.glm import LatentDecoder
+from hostler_engine.models.context import Context
+from hostler_engine.models.indexer import Chooser
+from hostler_engine.models.layers import Heads, Linear
+from hostler_engine.models.workshop import Workshop
+from hostler_kernels.formats.records import Record
+from hostler_kernels.latent import LATENT_ATTENTION, RECORD_WRITE, LatentProblem, RecordProblem
+from hostler_kernels.norm_rotate import Norm, Turn
+
+_EPSILON = 1e-6  # of the norms inside attention, whatever the config says of the others
+
+
+class LatentIndexer:
+    """The scores' positive factors are left out, since they change no choice."""
+
+    def __init__(self, shop: Workshop, model: LatentDecoder, layer: int, angles: Tensor) -> None:
+        self._size, turn = model.indexer.head_dim, Turn(0, model.rotary_dim, adjacent=True)
+        self._queries = Linear(shop, f"{layer}.index_q")
+        self._keys_and_weights = Linear(shop, f"{layer}.index_k", f"{layer}.index_weights")
+        self._turn_queries = Heads(shop, model.indexer.heads, self._size, turn=turn, angles=angles)
+        norm = Norm(self._size, _EPSILON, centered=True)
+        self._turn_keys = Heads(shop, 1, self._size, f"{layer}.index_norm", norm, turn, angles)
+        self._choose = Chooser(shop, model.indexer, layer)
+
+    def __call__(self, rows: Tensor, query_latent: Tensor, context: Context) -> None:
+        batch, projected = context.batch, self._keys_and_weights(rows)
+        self._choose.keep(self._turn_keys(projected[:, : self._size], batch.positions), batch.slots, context)
+        queries = self._turn_queries(self._queries(query_latent), batch.positions)
+        context.chosen = self._choose(queries, projected[:, self._size :].contiguous(), context)
+
+
+class LatentAttention:
+    def __init__(self, shop: Workshop, model: LatentDecoder, layer: int, angles: Tensor) -> None:
+        heads, rank, turned = model.heads // shop.parallel.ranks, model.latent_rank, model.rotary_dim
+        self._heads, self._plain, self._query_rank = heads, model.head_dim - turned, model.query_rank
+        self._region = f"{layer}.latent"
+        self._down = Linear(shop, f"{layer}.q_down", f"{layer}.kv_down")
+        self._query_norm = Heads(
+            shop, 1, model.query_rank, f"{layer}.q_norm", Norm(model.query_rank, _EPSILON)
+        )
+        self._queries = Linear(shop, f"{layer}.q_up")
+        self._turn_queries = Heads(
+            shop, heads, model.head_dim, turn=Turn(self._plain, turned, True), angles=angles
+        )
+        self._turn_keys = Heads(
+            shop, 1, rank + turned, f"{layer}.kv_norm", Norm(rank, _EPSILON), Turn(rank, turned, True), angles
+        )
+        self._up = shop.parameters.claim(f"{layer}.kv_up")
+        self._output = Linear(shop, f"{layer}.o")
+        self._indexer = LatentIndexer(shop, model, layer, angles) if layer in model.indexed_layers else None
+
+        cache = (
+            shop.device,
+            shop.dtype,
+            Record(rank, turned, None if shop.kv_dtype == "auto" else shop.kv_dtype),
+            shop.block_size,
+        )
+        self._write = shop.library.bind(RECORD_WRITE, RecordProblem(*cache), shop.max_tokens)
+        problem = LatentProblem(*cache, heads, model.indexer.top_k, model.attention_scale)
+        self._attend = shop.library.bind(LATENT_ATTENTION, problem, shop.max_tokens)
+
+    def __call__(self, rows: Tensor, context: Context) -> Tensor:
+        batch, cache, down = context.batch, context.caches[self._region], self._down(rows)
+        query_latent = self._query_norm(down[:, : self._query_rank])[:, 0]
+        self._write(self._turn_keys(down[:, self._query_rank :], batch.positions)[:, 0], cache, batch.slots)
+        if self._indexer and not context.keeps_choice:
+            self._indexer(rows, query_latent, context)
+
+        up = self._up.value.unflatten(0, (self._heads, -1))
+        queries = self._turn_queries(self._queries(query_latent), batch.positions)
+        absorbed = (queries[..., : self._plain].transpose(0, 1) @ up[:, : self._plain]).transpose(0, 1)
+        mixed = self._attend(torch.cat([absorbed, queries[..., self._plain :]], -1), cache, context.chosen)
+        return self._output(
+            (mixed.transpose(0, 1) @ up[:, self._plain :].mT)
+            .transpose(0, 1)
+            .reshape(len(rows), -1)
+            .contiguous()
+        )

@@ -1,0 +1,61 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What the runner asks of a model, and the ends that every family shares."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hostler_api.models import Decoder
+from hostler_engine.models.context import Context
+from hostler_engine.models.layers import Embedding, Linear
+from hostler_engine.models.workshop import Workshop
+
+LOGIT_ROWS = 256  # at once, or the step's decoding tokens if those are more
+
+
+class Stream(NamedTuple):
+    """What passes between layers. Each first adds the pending update to the residual."""
+
+    residual: Tensor
+    update: Tensor
+
+
+class Features(NamedTuple):
+    for_head: Tensor
+    for_draft: Tensor
+
+
+class Model(ABC):
+    """Any range of the layers. The range with the first also embeds, and that with the last has the head."""
+
+    # From each token's features and the token after it, to the features that predict the one after that.
+    draft: Callable[[Tensor, Tensor, Context], Features]
+    drafts_share_choice = False  # later drafts attend to the tokens that were chosen for the first
+
+    def __init__(self, shop: Workshop, model: Decoder, layers: range) -> None:
+        self.is_last = layers.stop == model.layers
+        if layers.start == 0 or (self.is_last and model.drafts):
+            self.embedding = Embedding(shop, "embedding")
+        if self.is_last:
+            head = "embedding" if model.tied_head else "head"
+            self._head = Linear(
+                shop, head, precise=True, max_rows=max(LOGIT_ROWS, shop.max_chunks * (1 + shop.draft_depth))
+            )
+            self._logit_scale = model.logit_scale
+
+    def embed(self, tokens: Tensor) -> Stream:
+        embedded = self.embedding(tokens)
+        return Stream(torch.zeros_like(embedded), embedded)
+
+    @abstractmethod
+    def __call__(self, stream: Stream, context: Context) -> Stream: ...
+
+    @abstractmethod
+    def features(self, stream: Stream) -> Features: ...
+
+    def logits(self, features: Tensor, out: Tensor | None = None) -> Tensor:
+        logits = self._head(features)
+        return torch.mul(logits if out is None else logits.view(out.shape), self._logit_scale, out=out)

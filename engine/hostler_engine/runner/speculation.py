@@ -1,0 +1,98 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A step that verifies drafts, and then makes the next ones.
+
+A row's drafts lie after its last token, so a decoding chunk simply runs that many tokens more. Sampling then
+goes in rounds, each an ordinary sample and commit, and a row stays in while its sample equals its draft. The
+noise depends on the seed and the position alone, so the output is the one that no speculation would give.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hostler_api.models import Decoder
+from hostler_engine.models.context import Context
+from hostler_engine.models.workshop import Workshop
+from hostler_engine.protocol.step import PageGrant
+from hostler_engine.runner.drafting import LayerDrafter, LookupDrafter, Verified
+from hostler_engine.runner.phases import Phases, Sampler
+from hostler_kernels.rows import COUNT, FIRST, NOT_YIELDED, ROW, YIELDS, Batch
+from hostler_kernels.step.problem import StepShape
+
+
+class _Pending(NamedTuple):
+    context: Context
+    hidden: Tensor
+    places: Tensor  # of each chunk's first sampled token
+
+
+class SpeculativePhases(Phases):
+    pending: _Pending
+
+    def __init__(self, shop: Workshop, description: Decoder, max_sequences: int) -> None:
+        super().__init__(shop, description, max_sequences)
+        # Four rows keep each round's logits aligned alike, so that one compiled sampler serves them all.
+        rounds = self.logits.new_zeros(
+            1 + self.depth, shop.max_chunks + -shop.max_chunks % 4, description.vocab_size
+        )
+        self._rounds, self.logits = rounds, rounds[0]
+        self._steps = torch.arange(1 + self.depth, dtype=torch.int32, device=shop.device.place)
+        self._drafter = LayerDrafter(shop, self) if description.drafts else LookupDrafter(shop, self)
+
+    @property
+    def state_bytes(self) -> int:
+        return super().state_bytes + self._rounds[1:].nbytes
+
+    def grant(self, grant: PageGrant) -> None:
+        super().grant(grant)
+        self._drafter.grant(grant)
+
+    def forward(self, chunks: int, shape: StepShape) -> Tensor:
+        plan = self.plan[:chunks]
+        batch = self.gather(plan, self.rows, shape)
+        context = Context(_one_chunk_for_each_decoding_token(batch, shape), self.caches)
+        features = self.model.features(self.model(self.model.embed(batch.tokens), context))
+        first = batch.last - _drafts(plan)
+        places = (first + self._steps[:, None]).minimum(batch.last)
+        self.model.logits(features.for_head.index_select(0, places.flatten()), out=self._rounds[:, :chunks])
+        self.pending = _Pending(context, features.for_draft, first)
+        return features.for_head
+
+    def finish(self, chunks: int, sample: Sampler) -> Tensor:
+        """Returns each chunk's token of each round, and then its new drafts."""
+        plan = self.plan[:chunks]
+        rows, drafts, turn = plan[:, ROW], _drafts(plan), plan.clone()
+        proposed, going, yielded = self._read_drafts(rows), rows >= 0, []
+        turn[:, COUNT].sub_(drafts)
+        for round in range(1 + self.depth):
+            sampled = sample(round, self._rounds[round, :chunks], turn)
+            self._commit(turn, self.rows, sampled)
+            yielded.append(sampled.masked_fill(~going, NOT_YIELDED))
+            if round < self.depth:
+                going = going & (drafts > round) & (sampled == proposed[:, round])
+                turn[:, ROW].masked_fill_(~going, -1)
+                turn[:, COUNT].fill_(1)
+        tokens = torch.stack(yielded, 1)
+        context, hidden, places = self.pending
+        last = places + (tokens[:, 1:] != NOT_YIELDED).sum(1)
+        self._drafter(Verified(plan, rows.masked_fill(plan[:, YIELDS] == 0, -1), context, hidden, last))
+        return torch.cat([tokens, self._read_drafts(rows)], 1)
+
+    def _read_drafts(self, rows: Tensor) -> Tensor:
+        tokens, rows = self.rows.tokens, rows.clamp(min=0)[:, None]
+        return tokens[rows, (self.rows.computed[rows] + self._steps[1:]).clamp(max=tokens.shape[1] - 1)]
+
+
+def _drafts(plan: Tensor) -> Tensor:
+    return (plan[:, YIELDS] - 1).clamp(min=0)
+
+
+def _one_chunk_for_each_decoding_token(batch: Batch, shape: StepShape) -> Batch:
+    """Attention then serves the drafts with its decode kernels."""
+    tokens, whole = shape.singles + shape.drafts, Context(batch, {})
+    plan = torch.cat([batch.plan.index_select(0, whole.chunks[:tokens]), batch.plan[shape.singles :]])
+    plan[:tokens, FIRST] = torch.arange(tokens, device=plan.device)
+    plan[:tokens, COUNT].fill_(1)
+    lengths = torch.cat([whole.lengths[:tokens], batch.lengths[shape.singles :]])
+    return batch._replace(plan=plan, singles=tokens, lengths=lengths)

@@ -1,0 +1,112 @@
+# SPDX-License-Identifier: Apache-2.0
+"""One block takes several heads of one token. Bound by memory, and for few tokens by the launch."""
+
+import triton.language as tl
+from torch import Tensor
+
+from hostler_kernels.jit import await_inputs, ceil_div, kernel, launch, next_power_of_two
+from hostler_kernels.norm_rotate import Norm, NormRotateProblem, Turn
+
+_VALUES_PER_BLOCK = 2048
+
+
+@kernel()
+def _normed(
+    source: tl.tensor,
+    dims: tl.tensor,
+    live: tl.tensor,
+    mean: tl.tensor,
+    scale: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    NORMED: tl.constexpr,
+    OFFSET: tl.constexpr,
+) -> tl.tensor:
+    values = tl.load(source + dims, live, 0).to(tl.float32)
+    if NORMED:
+        result = (values - mean) * scale
+        if weight is not None:
+            result *= tl.load(weight + dims, live & (dims < NORMED), 0).to(tl.float32) + OFFSET
+        if bias is not None:
+            result += tl.load(bias + dims, (dims >= 0) & (dims < NORMED), 0).to(tl.float32)
+        values = tl.where(dims < NORMED, result, values)
+    return values
+
+
+@kernel()
+def _norm_rotate(
+    heads: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    positions: tl.tensor,
+    angles: tl.tensor,
+    out: tl.tensor,
+    token_stride: tl.tensor,
+    head_stride: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    NORMED: tl.constexpr,
+    EPSILON: tl.constexpr,
+    OFFSET: tl.constexpr,
+    BY_HEAD: tl.constexpr,
+    FIRST: tl.constexpr,
+    TURNED: tl.constexpr,
+    ADJACENT: tl.constexpr,
+    SIGN: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
+    dims = tl.arange(0, BLOCK)[None, :]
+    live, source = (head < HEADS) & (dims < SIZE), heads + token * token_stride + head * head_stride
+    await_inputs(OVERLAP)
+    mean, scale = 0.0, 1.0
+    if NORMED:
+        counted = live & (dims < NORMED)
+        values = tl.load(source + dims, counted, 0).to(tl.float32)
+        if bias is not None:
+            mean = tl.sum(values, 1)[:, None] / NORMED
+            values = tl.where(counted, values - mean, 0)
+        scale = tl.rsqrt(tl.sum(values * values, 1)[:, None] / NORMED + EPSILON)
+        if weight is not None:
+            weight += head * (NORMED if BY_HEAD else 0)
+    result = _normed(source, dims, live, mean, scale, weight, bias, NORMED, OFFSET)
+    if TURNED:
+        turns = (dims >= FIRST) & (dims < FIRST + TURNED)
+        within = tl.where(turns, dims - FIRST, 0)
+        high = within % 2 if ADJACENT else within // (TURNED // 2)
+        pair = within // 2 if ADJACENT else within % (TURNED // 2)
+        partners = dims + (1 - 2 * high) * (1 if ADJACENT else TURNED // 2)
+        other = _normed(source, partners, live & turns, mean, scale, weight, bias, NORMED, OFFSET)
+        turn = angles + tl.load(positions + token).to(tl.int64) * TURNED + pair
+        turned = result * tl.load(turn) + other * tl.load(turn + TURNED // 2) * (SIGN * (2 * high - 1))
+        result = tl.where(turns, turned, result)
+    tl.store(out + (token * HEADS + head) * SIZE + dims, result, live)
+
+
+def norm_rotate(problem: NormRotateProblem, heads: Tensor, *tables: Tensor | None) -> Tensor:
+    norm, turn = problem.norm or Norm(0, 0), problem.turn or Turn(0, 0, adjacent=False)
+    out, block = heads.new_empty(heads.shape), next_power_of_two(problem.size)
+    block_heads = min(next_power_of_two(problem.heads), max(1, _VALUES_PER_BLOCK // block))
+    launch(
+        _norm_rotate,
+        (len(heads), ceil_div(problem.heads, block_heads)),
+        problem.device,
+        *(heads, *tables, out, heads.stride(0), heads.stride(1)),
+        HEADS=problem.heads,
+        SIZE=problem.size,
+        NORMED=norm.size,
+        EPSILON=norm.epsilon,
+        OFFSET=norm.offset,
+        BY_HEAD=norm.by_head,
+        FIRST=turn.first,
+        TURNED=turn.size,
+        ADJACENT=turn.adjacent,
+        SIGN=-1 if turn.backward else 1,
+        BLOCK_HEADS=block_heads,
+        BLOCK=block,
+        num_warps=min(16, max(1, block_heads * block // 512)),
+    )
+    return out

@@ -1,0 +1,104 @@
+# SPDX-License-Identifier: Apache-2.0
+"""In float32 the sparse families match `transformers`, past their top-k and windows, however chunked."""
+
+import json
+import random
+
+import pytest
+import torch
+
+from hostler_api.errors import HostlerError
+from hostler_engine.protocol.step import Chunk, StepPlan
+from tests.support.driving import admit, logits_at_chunk_ends, on_either_device, run, runner_for
+from tests.support.sparse_models import CONFIGS, VOCABULARY, sparse_model
+
+each_family = pytest.mark.parametrize("family", CONFIGS)
+
+
+def random_batch(seed, lengths):
+    chance, counts = random.Random(seed), []
+    for left in lengths:
+        counts.append([])
+        while left:
+            counts[-1].append(min(left, chance.choice([1, 1, 1, 2, 3, 7, 19])))
+            left -= counts[-1][-1]
+    return [chance.choices(range(VOCABULARY), k=length) for length in lengths], counts
+
+
+def largest_error(runner, target, sequences, counts):
+    with torch.no_grad():
+        expected = [target(torch.tensor([sequence])).logits[0] for sequence in sequences]
+    return max(
+        float((logits.cpu() - theirs[position]).abs().max() / theirs[position].abs().max())
+        for ours, theirs in zip(logits_at_chunk_ends(runner, sequences, counts), expected, strict=True)
+        for position, logits in ours.items()
+    )
+
+
+@each_family
+def test_random_chunks_and_batches(family, tmp_path):
+    target, _ = sparse_model(family, tmp_path)
+    runner = runner_for(tmp_path)
+    for seed, lengths in enumerate([[70], [70, 33, 5], [9, 64, 50, 41]]):
+        assert largest_error(runner, target, *random_batch(seed, lengths)) < 1e-4
+
+
+@pytest.mark.slow
+@on_either_device
+@each_family
+def test_through_the_kernels(family, device, tmp_path):
+    target, _ = sparse_model(family, tmp_path)
+    sizes = {"max_batch_tokens": 32, "max_sequences": 2, "max_model_len": 48}
+    off = {"disable": ["sampling.gumbel", "experts.unsorted", "experts.grouped"]}  # slow to interpret
+    runner = runner_for(tmp_path, on=device, dtype="float32", kernels=off, **sizes)
+    on_references = {route.operator for route in runner.report.routes if route.route == "reference"}
+    assert (on_references - {"linear", "sampling", "experts"}, runner.report.fallbacks) == (set(), {})
+    sequences, _ = random_batch(0, [37, 4])
+    assert largest_error(runner, target, sequences, [[21, 1, 14, 1], [1, 2, 1]]) < 1e-4
+
+
+@each_family
+@pytest.mark.parametrize(("dtype", "bound"), [("fp8", 0.1), ("nvfp4", 0.4)])
+def test_a_quantized_cache_is_close(family, dtype, bound, tmp_path):
+    target, _ = sparse_model(family, tmp_path)
+    runner = runner_for(tmp_path, kv_cache={"block_size": 16, "blocks": 64, "dtype": dtype})
+    sequences, _ = random_batch(0, [40])
+    with torch.no_grad():
+        expected = target(torch.tensor(sequences)).logits[0]
+    ours = torch.stack(list(logits_at_chunk_ends(runner, sequences, [[1] * 40])[0].values()))
+    # A changed choice of tokens or experts moves single positions far.
+    assert 1e-3 < ((ours - expected).norm(dim=1) / expected.norm(dim=1)).median() < bound
+
+
+@each_family
+def test_the_drafts_are_those_of_the_formulas(family, tmp_path, monkeypatch):
+    target, draft = sparse_model(family, tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"index_share_for_mtp_iteration": False}))
+    runner, seen = runner_for(tmp_path, speculation={"method": "MTP", "depth": 3}), []
+    sample = runner.phases.sample
+    monkeypatch.setattr(
+        runner.phases,
+        "sample",
+        lambda round, logits, plan: seen.append(logits[0].clone()) or sample(round, logits, plan),
+    )
+    (tokens,), _ = random_batch(0, [30])
+    start, grant = admit(runner, 1, tokens)
+    run(runner, StepPlan([Chunk(1, 0, 19, False)], [start], [grant]))
+    (output,) = run(runner, StepPlan([Chunk(1, 19, 11, True)]))
+    with torch.no_grad():
+        hidden, following = draft.hidden_of(target, torch.tensor([tokens])), [*tokens[1:], *output.tokens]
+        for ours, token in zip(seen[-3:], output.drafts, strict=True):
+            logits, carried = draft(target, hidden, torch.tensor([following]))
+            assert (ours - logits[0, -1]).abs().max() < 1e-4 * logits[0, -1].abs().max()
+            assert token == logits[0, -1].argmax()
+            hidden, following = torch.cat([hidden, carried[:, -1:]], 1), [*following, token]
+
+
+@each_family
+def test_mtp_needs_draft_weights(family, tmp_path):
+    target, _ = sparse_model(family, tmp_path / "with")
+    target.save_pretrained(tmp_path / "without")
+    (tmp_path / "without/config.json").write_text((tmp_path / "with/config.json").read_text())
+    with pytest.raises(HostlerError, match="MTP, but the checkpoint has no draft weights"):
+        runner_for(tmp_path / "without", speculation={"method": "MTP"})

@@ -1,0 +1,50 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The real scheduler and step loop over a real runner, in the test's own process."""
+
+from itertools import count
+
+from hostler_engine.core.loop import StepLoop
+from hostler_engine.protocol.messages import Submit
+from hostler_engine.protocol.sampling import Sampling
+from hostler_engine.scheduler.scheduler import Scheduler
+from tests.support.core_process import Answer
+
+
+class Engine:
+    def __init__(self, runner, tiers=None):
+        runner.overlaps = True  # plans ahead, as on a GPU
+        self.scheduler = Scheduler(runner.report.capacity, tiers)
+        self.answers = {}
+        self._loop = StepLoop(self.scheduler, runner, tiers)
+        runner.overlaps = runner.device.type != "cpu"
+        self._ids = count()
+
+    def submit(self, prompt, max_tokens, constraint=None, salt="", **sampling):
+        number = next(self._ids)
+        self.scheduler.add(
+            Submit(number, prompt, max_tokens, Sampling(**sampling), cache_salt=salt), constraint
+        )
+        return self.answers.setdefault(number, Answer())
+
+    def turn(self):
+        self._loop.turn()
+        self.scheduler.check()
+        for output in self.scheduler.take_outputs():
+            answer = self.answers[output.id]
+            answer.tokens += output.tokens
+            answer.logprobs += [value for position in output.logprobs for _, value in position.top]
+            answer.cached_tokens += output.cached_tokens
+            answer.finish, answer.error = output.finish, output.error
+
+    def finish(self):
+        while not self.scheduler.idle:
+            self.turn()
+
+    def generate(self, *arguments, **options):
+        answer = self.submit(*arguments, **options)
+        self.finish()
+        return answer
+
+    def acceptance_length(self):
+        stats = self.scheduler.stats()
+        return 1 + sum(stats.accepted) / stats.drafts
