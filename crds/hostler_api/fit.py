@@ -15,7 +15,14 @@ from hostler_api.errors import HostlerError
 from hostler_api.models import Decoder
 from hostler_api.models.online import OnlineQuantization
 from hostler_api.reports import Capacity, MemoryBudget
-from hostler_api.sizing import GPU_SHARE, HOST_WORKSPACE, Sizing, gpu_workspace, scored_at_once
+from hostler_api.sizing import (
+    GPU_SHARE,
+    HOST_WORKSPACE,
+    Sizing,
+    gpu_workspace,
+    host_table_bytes,
+    scored_at_once,
+)
 
 _GPU_RUNTIME = 1300 * 2**20  # 1.1 to 1.3 GiB on an H100: the driver's context, libraries and kernels
 _CPU_RUNTIME = 512 * 2**20
@@ -65,12 +72,13 @@ class ModelFacts:
     @classmethod
     def of(cls, model: Decoder, tensors: Mapping[str, StoredTensor]) -> "ModelFacts":
         """Tensors that the description lacks, such as a vision tower's, are never loaded and do not count."""
+        tensors = {model.usual_name(name): tensor for name, tensor in tensors.items()}
         modules: dict[str, int] = {}
         for name, tensor in tensors.items():
             module, _, leaf = name.rpartition(".")
             modules[module] = modules.get(module, 0) + (tensor.size if leaf != "bias" else 0)
         packed = {}
-        for weight in replace(model, drafts=model.has_draft_layer).weights():
+        for weight in replace(model, drafts=model.has_draft_layer).as_stored(tensors).weights():
             if weight.held_as != "stored" or weight.role not in ("projection", "output"):
                 continue
             stored, count = weight.stored, weight.stored_count
@@ -89,8 +97,7 @@ class ModelFacts:
 
     def weights_bytes(self, itemsize: int) -> int:
         return sum(
-            self.packed.get(weight.name, weight.size * (4 if weight.held_as == "float32" else itemsize))
-            for weight in self.model.weights()
+            self.packed.get(weight.name, weight.device_bytes(itemsize)) for weight in self.model.weights()
         )
 
 
@@ -111,16 +118,18 @@ def predict(config: EngineConfig, facts: ModelFacts, hardware: Hardware, *, at_b
         facts = facts.quantized_online(online)
     else:
         total, runtime, workspace = hardware.memory - config.kv_cache.dram_bytes, _CPU_RUNTIME, HOST_WORKSPACE
+        total -= host_table_bytes(facts.model, itemsize)
         facts = ModelFacts(facts.model, packed={})  # a CPU expands quantized weights as they load
     fixed = {
         "runtime": _LEAST_RUNTIME if at_best else runtime,
         "weights": facts.weights_bytes(itemsize),
-        "row_state": _row_state_bytes(sizing),
+        "row_state": _row_state_bytes(sizing)
+        + sizing.sequences * sizing.state_blocks(itemsize) * sizing.block_bytes(itemsize),
         "workspace": workspace,
     }
     block_bytes = sizing.block_bytes(itemsize)
     try:
-        capacity = sizing.capacity(total - sum(fixed.values()), block_bytes)
+        capacity = sizing.capacity(total - sum(fixed.values()), itemsize)
     except HostlerError:
         capacity = None
     blocks = capacity.blocks if capacity else sizing.least_blocks

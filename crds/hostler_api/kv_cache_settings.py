@@ -34,9 +34,11 @@ class KVCacheSettings(Schema):
     dtype: KVDType = "auto"
     """Type of keys and values. The default, auto, is engine.dtype; fp8 and nvfp4 are smaller, and lossy."""
     block_size: Literal[16, 32, 64, 128, 256] = 64
-    """Tokens in one block. Default: 64."""
+    """Tokens in one block. Default: 64, or what one entry of the model's cache stands for."""
     blocks: int | None = Field(default=None, ge=1, le=2**24)
     """Blocks on each device. Default: what fits."""
+    state_interval: int = Field(default=2048, ge=16, le=2**20, multiple_of=16)
+    """Tokens between the saved states of a recurrent model, where a prefix hit can end. Default: 2048."""
     dram: DRAMSettings | None = None
     """A tier in host memory. Default: none, or 256Mi for blocks on their way to and from `nvme`."""
     nvme: NVMeSettings | None = None

@@ -59,6 +59,10 @@ class Capacity(Report):
     draft_depth: int = 0
     draft_layer: bool = False
     """The drafts come from a layer with a cache of its own."""
+    state_blocks: int = 0
+    """The blocks that a saved recurrent state takes."""
+    resume_blocks: int = 1
+    """A prefix hit ends at a multiple of this many blocks."""
 
 
 class EngineReport(Report):

@@ -27,6 +27,10 @@ def scored_at_once(entries: int) -> int:
     return max(16, 2**26 // entries // 16 * 16)
 
 
+def host_table_bytes(model: Decoder, itemsize: int) -> int:
+    return sum(weight.size * itemsize for weight in model.weights() if weight.held_as == "host")
+
+
 def gib(size: int) -> str:
     return f"{size / 2**30:.2f} GiB"
 
@@ -47,6 +51,11 @@ class Sizing:
                 f"but the model's is {odd[0]}. Use auto."
             )
             raise HostlerError(Reason.INVALID_CONFIG, message)
+        if self.block_size < self.model.least_block:
+            message = (
+                f"The model needs a kvCache.blockSize of {self.model.least_block} or more. Leave it out."
+            )
+            raise HostlerError(Reason.INVALID_CONFIG, message)
         length, blocks = self.config.engine.max_model_len, self.config.kv_cache.blocks
         if length and length > self.model.max_positions:
             cause = f"the model has {self.model.max_positions} positions. Lower it"
@@ -58,7 +67,12 @@ class Sizing:
 
     @property
     def block_size(self) -> int:
-        return self.config.kv_cache.block_size
+        settings = self.config.kv_cache
+        return (
+            settings.block_size
+            if "block_size" in settings.model_fields_set
+            else max(settings.block_size, self.model.least_block)
+        )
 
     @property
     def length(self) -> int:
@@ -101,9 +115,17 @@ class Sizing:
     def block_bytes(self, itemsize: int) -> int:
         return total_bytes(self.page_regions, itemsize)
 
-    def capacity(self, room: int, block_bytes: int) -> Capacity:
+    @property
+    def state_regions(self) -> list[Region]:
+        return list(self.model.state_regions(self.draft_depth, self.config.kv_cache.dtype))
+
+    def state_blocks(self, itemsize: int) -> int:
+        return -(-total_bytes(self.state_regions, itemsize) // self.block_bytes(itemsize))
+
+    def capacity(self, room: int, itemsize: int) -> Capacity:
         """Sizes the cache from the bytes that are left for it."""
         asked, needed = self.config.kv_cache.blocks, self.least_blocks
+        block_bytes, state_blocks = self.block_bytes(itemsize), self.state_blocks(itemsize)
         fitting = max(0, room) // block_bytes
         if needed > fitting:
             setting = "kvCache.blocks" if asked else "engine.maxModelLen"
@@ -115,7 +137,10 @@ class Sizing:
             )
         if not self.on_gpu:
             # A host's memory is shared, so the default takes half, and no more than full sequences could use.
-            fitting = max(needed, min(fitting // 2, self.sequences * -(-self.length // self.block_size)))
+            fitting = max(
+                needed,
+                min(fitting // 2, self.sequences * (-(-self.length // self.block_size) + 2 * state_blocks)),
+            )
         blocks = asked or fitting
         return Capacity(
             blocks=blocks,
@@ -126,4 +151,6 @@ class Sizing:
             vocab_size=self.model.vocab_size,
             draft_depth=self.draft_depth,
             draft_layer=self.model.drafts,
+            state_blocks=state_blocks,
+            resume_blocks=-(-self.config.kv_cache.state_interval // self.block_size) if state_blocks else 1,
         )

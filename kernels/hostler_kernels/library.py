@@ -9,7 +9,10 @@ from hostler_kernels.activation import ACTIVATION
 from hostler_kernels.attention import DECODE_ATTENTION, PREFILL_ATTENTION
 from hostler_kernels.cache_write import CACHE_WRITE
 from hostler_kernels.compilation import compile_in_parallel
+from hostler_kernels.delta_rule import DELTA_RULE
 from hostler_kernels.experts import EXPERTS
+from hostler_kernels.grouped_attention import CHOSEN_GROUPS_ATTENTION
+from hostler_kernels.host_table import HOST_TABLE
 from hostler_kernels.indexer import INDEX_CHOICE, INDEX_SCORES
 from hostler_kernels.kernel import Kernel
 from hostler_kernels.latent import LATENT_ATTENTION, RECORD_WRITE
@@ -18,12 +21,14 @@ from hostler_kernels.lookup import LOOKUP
 from hostler_kernels.mixed_experts import MIXED_EXPERTS
 from hostler_kernels.norm import ADD_NORM
 from hostler_kernels.norm_rotate import NORM_ROTATE
+from hostler_kernels.recent import CONVOLUTION, POOL, REMEMBER
 from hostler_kernels.rotary import ROTARY
 from hostler_kernels.routes import Operator, P, Route
 from hostler_kernels.routing import ROUTING
 from hostler_kernels.sampling import SAMPLING
 from hostler_kernels.screen import example
 from hostler_kernels.step import COMMIT, GATHER
+from hostler_kernels.streams import STREAM_WEIGHTS
 
 OPERATORS: tuple[Operator[Any], ...] = (
     GATHER,
@@ -38,6 +43,13 @@ OPERATORS: tuple[Operator[Any], ...] = (
     INDEX_SCORES,
     INDEX_CHOICE,
     LATENT_ATTENTION,
+    CHOSEN_GROUPS_ATTENTION,
+    REMEMBER,
+    CONVOLUTION,
+    POOL,
+    DELTA_RULE,
+    STREAM_WEIGHTS,
+    HOST_TABLE,
     ACTIVATION,
     ROUTING,
     EXPERTS,

@@ -10,12 +10,15 @@ from hostler_kernels.arena import Arena
 from hostler_kernels.attention import DECODE_ATTENTION, PREFILL_ATTENTION
 from hostler_kernels.attention.problem import AttentionProblem
 from hostler_kernels.cache_write import CACHE_WRITE, CacheWriteProblem
+from hostler_kernels.delta_rule import DELTA_RULE, DeltaProblem
 from hostler_kernels.experts import EXPERTS, ExpertsProblem
 from hostler_kernels.formats import EXL3, FP8, MXFP4, NVFP4, MixedEXL3, Plain, RowFP8
 from hostler_kernels.formats.kv import FP8Entries, NVFP4Entries
 from hostler_kernels.formats.layout import Prepacked
 from hostler_kernels.formats.qpn import QPN4, QPN8
 from hostler_kernels.formats.records import Record
+from hostler_kernels.grouped_attention import CHOSEN_GROUPS_ATTENTION, ChosenGroupsProblem
+from hostler_kernels.host_table import HOST_TABLE, TableProblem
 from hostler_kernels.indexer import INDEX_CHOICE, INDEX_SCORES, ChoiceProblem, ScoringProblem
 from hostler_kernels.latent import LATENT_ATTENTION, RECORD_WRITE, LatentProblem, RecordProblem
 from hostler_kernels.linear import LINEAR, LinearProblem
@@ -23,12 +26,14 @@ from hostler_kernels.lookup import LOOKUP, LookupProblem
 from hostler_kernels.mixed_experts import MIXED_EXPERTS, MixedExpertsProblem
 from hostler_kernels.norm import ADD_NORM, NormProblem
 from hostler_kernels.norm_rotate import NORM_ROTATE, Norm, NormRotateProblem, Turn
+from hostler_kernels.recent import CONVOLUTION, POOL, REMEMBER, ConvolutionProblem, PoolProblem, RingProblem
 from hostler_kernels.rotary import ROTARY, RotaryProblem
 from hostler_kernels.routes import Topology
 from hostler_kernels.routing import ROUTING, RoutingProblem
 from hostler_kernels.sampling import SAMPLING
 from hostler_kernels.step import COMMIT, GATHER
 from hostler_kernels.step.problem import StepProblem
+from hostler_kernels.streams import STREAM_WEIGHTS, StreamsProblem
 from tests.support.driving import INTERPRETED_H100
 
 V100 = replace(INTERPRETED_H100, capability=70, processors=80, shared_memory=96 * 1024)
@@ -94,6 +99,21 @@ SMALL = [
     (INDEX_SCORES, ScoringProblem, (5, 24, 16, None), (1, 4)),
     (INDEX_SCORES, ScoringProblem, (20, 32, 4, FP8Entries()), (3,)),
     (INDEX_CHOICE, ChoiceProblem, (37, 16), (1, 7)),
+    (LATENT_ATTENTION, LatentProblem, (Record(48, 8), 4, 3, 70, 0.2, 9, 11), (1, 11)),
+    (LATENT_ATTENTION, LatentProblem, (Record(32, 8, "fp8"), 1, 3, 0, 0.2, 5, 5), (21,)),
+    (CHOSEN_GROUPS_ATTENTION, ChosenGroupsProblem, (6, 2, 48, 16, 4, 20, None), (3,)),
+    (CHOSEN_GROUPS_ATTENTION, ChosenGroupsProblem, (2, 1, 32, 16, 2, 5, NVFP4Entries()), (4,)),
+    (REMEMBER, RingProblem, (1100, 5), (1, 20)),
+    (REMEMBER, RingProblem, (48, 3, True), (11,)),
+    (CONVOLUTION, ConvolutionProblem, (70, 11, 4, 3), (1, 24)),
+    (POOL, PoolProblem, (70, 5, 4), (1, 24)),
+    (POOL, PoolProblem, (24, 9, 4, True, True), (24,)),
+    (POOL, PoolProblem, (24, 16, 16, True), (50,)),
+    (DELTA_RULE, DeltaProblem, (1, 2, 12, 40, 3), (1, 5, 37)),
+    (STREAM_WEIGHTS, StreamsProblem, (3, 20, 1e-6), (3,)),
+    (HOST_TABLE, TableProblem, (20,), (3,)),
+    (ACTIVATION, ActivationProblem, (50, 1.5), (3,)),
+    (EXPERTS, ExpertsProblem, (3, 2, 32, 32, None, Topology(), 0.5), (3,)),
     (LOOKUP, LookupProblem, (5,), (1, 13)),
     (ROUTING, RoutingProblem, (20, 3, True, "sigmoid", 2.5), (9,)),
     (ROUTING, RoutingProblem, (20, 3, False, "sqrtsoftplus"), (5,)),
@@ -147,6 +167,14 @@ REAL = [
     ),
     (INDEX_SCORES, ScoringProblem, (32, 128, 64, FP8Entries()), (97,)),
     (INDEX_CHOICE, ChoiceProblem, (2048, 64), (97,)),
+    (LATENT_ATTENTION, LatentProblem, (Record(448, 64), 32, 64, 512, 0.044, 128, 131), (25,)),
+    (CHOSEN_GROUPS_ATTENTION, ChosenGroupsProblem, (24, 2, 256, 64, 4, 512, None), (97,)),
+    (REMEMBER, RingProblem, (10240, 7), (777,)),
+    (CONVOLUTION, ConvolutionProblem, (10240, 7, 4, 1), (777,)),
+    (POOL, PoolProblem, (512, 131, 128, True), (777,)),
+    (DELTA_RULE, DeltaProblem, (16, 48, 128, 128, 3), (97,)),
+    (STREAM_WEIGHTS, StreamsProblem, (4, 20, 1e-6), (777,)),
+    (HOST_TABLE, TableProblem, (160,), (777,)),
     (LOOKUP, LookupProblem, (3,), (49,)),
     (ROUTING, RoutingProblem, (256, 8, True, "sigmoid", 2.5), (3001,)),
     (ROUTING, RoutingProblem, (128, 8, True), (1, 3001)),

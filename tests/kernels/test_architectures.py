@@ -20,6 +20,8 @@ NEED_SM_80 = {
     "linear.split-k",
     "attention.latent",
     "indexer.scores",
+    "attention.chosen-groups",
+    "delta.fused",
     "linear.exl3",
     "linear.exl3-expanded",
     "experts.exl3-grid",

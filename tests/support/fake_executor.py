@@ -18,7 +18,9 @@ from hostler_engine.protocol.step import (
 VOCABULARY = 7
 
 
-def capacity(blocks=16, block_size=4, max_sequences=4, max_batch_tokens=16, vocab_size=VOCABULARY, depth=0):
+def capacity(
+    blocks=16, block_size=4, max_sequences=4, max_batch_tokens=16, vocab_size=VOCABULARY, depth=0, **states
+):
     return Capacity(
         blocks=blocks,
         block_size=block_size,
@@ -28,6 +30,7 @@ def capacity(blocks=16, block_size=4, max_sequences=4, max_batch_tokens=16, voca
         vocab_size=vocab_size,
         draft_depth=depth,
         draft_layer=depth > 1,
+        **states,
     )
 
 
@@ -56,6 +59,7 @@ class _Row:
     computed: int
     pages: list[int] = field(default_factory=list)
     drafts: list[int] | None = None
+    state_is_unread: bool = True
 
 
 class FakeExecutor:
@@ -121,6 +125,15 @@ class FakeExecutor:
         ) and end <= len(row.tokens)
         assert chunk.samples == (end == len(row.tokens)) and first + chunk.count <= self._sizes.max_model_len
         expected = entries(row.tokens[:end] + drafts, sampling.seed)
+        if row.state_is_unread:
+            parts = range(self._sizes.state_blocks if first else 0)
+            assert [self.blocks[block] for block in row.start.state] == [
+                [(expected[first - 1], part)] * size for part in parts
+            ]
+            row.state_is_unread = False
+        for part, block in enumerate(chunk.saves):
+            assert chunk.position == first and not drafts
+            self.blocks[block] = [(expected[-1], part)] * size
         for position in range(first, len(expected)):
             self.blocks[pages[position // size]][position % size] = expected[position]
         assert [self.blocks[pages[at // size]][at % size] for at in range(len(expected))] == expected

@@ -23,6 +23,8 @@ class FakeTiers:
     def restorable(self, hashes):
         return next((index for index, name in enumerate(hashes) if name not in self.held), len(hashes))
 
+    holds = restorable
+
     def restore(self, copy):
         self.pending.append((self._restore, copy))
 

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Tiny random models of the sparse families, in which every mechanism bites, with their draft layers."""
 
+import copy
 import json
 
 import torch
@@ -19,15 +20,35 @@ CONFIGS = {
         "v_head_dim": 16, "num_key_value_heads": 4, "index_topk": 8, "index_topk_pattern": "FFS",
         "index_share_for_mtp_iteration": True,
     },
+    "qwen4_exp_text": _COMMON | {
+        "num_hidden_layers": 3, "full_attention_interval": 3, "num_key_value_heads": 2, "head_dim": 32,
+        "linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8, "num_experts": 8, "shared_expert_intermediate_size": 32, "hc_lowrank": 8,
+        "ple_layer_ids": [2], "heads_per_ngram": 2, "ngram_vocab_size_base": 100, "split_ngram_parts": 2,
+        "eos_token_id": 1, "output_gate_type": "sigmoid", "indexer_n_heads": 16, "indexer_kv_heads": 1,
+        "indexer_head_dim": 16, "indexer_budget": 8, "indexer_compress_ratio": 4,
+        "rope_parameters": {
+            "rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25,
+            "mrope_section": [2, 1, 1],
+        },
+    },
+    "deepseek_v4": _COMMON | _INDEXER | {
+        "num_hidden_layers": 3, "head_dim": 40, "qk_rope_head_dim": 8, "q_lora_rank": 32, "o_groups": 2,
+        "o_lora_rank": 16, "n_routed_experts": 8, "num_hash_layers": 1, "compress_ratios": [0, 4, 128],
+        "compress_rate_hca": 16, "sliding_window": 8, "index_topk": 3, "swiglu_limit": 1.0,
+        "rope_parameters": {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 16},
+    },
 }  # fmt: skip
 
 
 def randomized(family, seed=0, **overrides):
     """The default start leaves biases and norms where ignoring them would go unseen."""
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(family, **(CONFIGS[family] | overrides))
+    config = AutoConfig.for_model(family, **copy.deepcopy(CONFIGS[family] | overrides))
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    for tensor in model.state_dict().values():
+    for name, tensor in model.state_dict().items():
+        if name.endswith("tid2eid"):
+            tensor.copy_(torch.rand(len(tensor), config.n_routed_experts).topk(tensor.shape[1]).indices)
         if tensor.is_floating_point():
             tensor.normal_(0, 0.15) if tensor.ndim > 1 else tensor.add_(0.1 * torch.randn_like(tensor))
     return model
@@ -80,7 +101,90 @@ class GlmDraft(torch.nn.Module):
         return tensors | {f"{stem}{name}.weight": each.data for name, each in own.items()}
 
 
-DRAFTS = {"glm_moe_dsa": GlmDraft}
+def _input_of(module, run):
+    seen = []
+    with module.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0])):
+        run()
+    return seen[0]
+
+
+class _StreamsDraft(torch.nn.Module):
+    """The same for several streams, which enter at the one layer, and leave before the last mixer."""
+
+    def __init__(self, family, hidden_norm, **change):
+        super().__init__()
+        self.body = randomized(family, 1, num_hidden_layers=1, **change)
+        size = self.body.config.hidden_size
+        self.norms = torch.nn.ParameterList(0.1 * torch.randn(each) for each in (size, hidden_norm * size))
+        self.products = torch.nn.ParameterList(0.15 * torch.randn(size, size) for _ in "eh")
+
+    def hidden_of(self, target, tokens):
+        return _input_of(getattr(target.model, self.mixer), lambda: target(tokens))
+
+    def forward(self, target, hidden, following):
+        streams, results, body = self.join(target.model.embed_tokens(following), hidden), [], self.body.model
+        with body.layers[0].register_forward_pre_hook(lambda _, arguments: (streams, *arguments[1:])):
+            carried = _input_of(
+                getattr(body, self.mixer), lambda: results.append(body(following, use_cache=False))
+            )
+        return target.lm_head(results[0].last_hidden_state), carried
+
+
+class QwenDraft(_StreamsDraft):
+    mixer = "hyper_connection_mixer"
+
+    def __init__(self, target):
+        super().__init__("qwen4_exp_text", 4, full_attention_interval=1, ple_layer_ids=None)
+
+    def join(self, embedded, hidden):
+        embedded, hidden = (
+            norm(each, 1 + weight, 1e-6) for each, weight in zip((embedded, hidden), self.norms, strict=True)
+        )
+        return (
+            hidden.unflatten(-1, (4, -1)) @ self.products[1].T + (embedded @ self.products[0].T)[:, :, None]
+        ).flatten(2)
+
+    def published(self, saved, layers):
+        tensors = {
+            f"mtp.{name.split('.', 1)[1].removeprefix('language_model.')}": each
+            for name, each in saved.items()
+            if "layers." in name or "mixer" in name
+        }
+        for part, weight, product in zip(("embedding", "hidden"), self.norms, self.products, strict=True):
+            tensors |= {f"mtp.pre_fc_norm_{part}.weight": weight.data, f"mtp.fc_{part}.weight": product.data}
+        return tensors
+
+
+class DeepSeekDraft(_StreamsDraft):
+    mixer = "hc_head"
+
+    def __init__(self, target):
+        super().__init__("deepseek_v4", 1, compress_ratios=[0], num_hash_layers=0)
+
+    def join(self, embedded, hidden):
+        embedded = (embedded * (torch.arange(embedded.shape[1]) > 0)[:, None])[:, :, None]
+        parts = zip((embedded, hidden), self.norms, self.products, strict=True)
+        return sum(norm(each, 1 + weight, 1e-6) @ product.T for each, weight, product in parts)
+
+    def published(self, saved, layers):
+        def rename(name):
+            name = name.removeprefix("model.").removeprefix("layers.0.")
+            return "mtp.0." + name.replace("hc_head.hc_", "hc_head_").replace("attn.norm.", "attn.kv_norm.")
+
+        tensors = {
+            rename(name): each
+            for name, each in saved.items()
+            if "embed" not in name and name != "head.weight"
+        }
+        for part, weight, product in zip("eh", self.norms, self.products, strict=True):
+            tensors |= {
+                f"mtp.0.{part}norm.weight": 1 + weight.data,
+                f"mtp.0.{part}_proj.weight": product.data,
+            }
+        return tensors
+
+
+DRAFTS = {"glm_moe_dsa": GlmDraft, "qwen4_exp_text": QwenDraft, "deepseek_v4": DeepSeekDraft}
 
 
 def save(target, draft, folder):

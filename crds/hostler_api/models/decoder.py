@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The description of a decoder with grouped-query attention and gated feed-forward layers or experts."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
@@ -26,6 +26,9 @@ class Mixture:
     scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
     scale: float = 1.0  # of the shares
     shared_width: int = 0  # of an expert that every token runs
+    hashed_layers: frozenset[int] = frozenset()  # a table gives each token's experts
+    fused_layers: frozenset[int] = frozenset()  # the checkpoint has Qwen's two tensors for them
+    limit: float | None = None  # caps the activation
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,7 @@ class Decoder:
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     quantization: Quantization | None = None
+    streams: int = 1  # of the residual
     has_draft_layer: bool = False
     drafts: bool = False  # that layer runs, as the one after the last
 
@@ -85,6 +89,19 @@ class Decoder:
         """Of tensors that a checkpoint may have, and that are not loaded."""
         return ()
 
+    @property
+    def least_block(self) -> int:
+        """The most tokens that one cache entry stands for."""
+        return 1
+
+    def usual_name(self, stored: str) -> str:
+        """A tensor's name as `weights` gives it, where checkpoints differ."""
+        return stored
+
+    def as_stored(self, names: Collection[str]) -> Self:
+        """Where a checkpoint's tensors say more than its config."""
+        return self
+
     def speculating(self, speculation: Speculation | None) -> Self:
         drafts = speculation is not None and speculation.method == "MTP"
         if drafts and not self.has_draft_layer:
@@ -95,6 +112,10 @@ class Decoder:
     def page_regions(self, block_size: int, dtype: KVDType, ranks: int = 1) -> Iterator[Region]:
         for layer in self.all_layers:
             yield slabs(f"{layer}.kv", (2, self.kv_heads // ranks, block_size), self.head_dim, dtype)
+
+    def state_regions(self, draft_depth: int, dtype: KVDType) -> Iterator[Region]:
+        """What a sequence keeps apart from its pages."""
+        return iter(())
 
     def attention_values(self) -> int:
         """About how many numbers attention holds at once for a token."""

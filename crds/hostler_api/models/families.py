@@ -10,8 +10,10 @@ from pydantic import ValidationError
 from hostler_api.errors import HostlerError
 from hostler_api.models.config import DecoderConfig
 from hostler_api.models.decoder import Decoder, Mixture
+from hostler_api.models.deepseek_v4_config import describe_deepseek_v4
 from hostler_api.models.glm import describe_glm
 from hostler_api.models.quantization import declared_quantization
+from hostler_api.models.qwen4_config import describe_qwen4
 from hostler_api.reasons import Reason
 
 # What `transformers` assumes for a key that is absent, where that is not what it assumes for Llama.
@@ -32,7 +34,11 @@ def describe(config: Mapping[str, Any]) -> Decoder:
         )
     quantization = declared_quantization(config)
     classes = config.get("architectures")
-    if isinstance(classes, list) and classes and not str(classes[0]).endswith("ForCausalLM"):
+    if (
+        isinstance(classes, list)
+        and classes
+        and not str(classes[0]).endswith(("ForCausalLM", "ForConditionalGeneration"))
+    ):
         raise _unsupported(
             f"The architecture {classes[0]!r} does not generate text. Use a causal language model."
         )
@@ -136,4 +142,7 @@ _FAMILIES: dict[str, Callable[[Mapping[str, Any]], Decoder]] = {
     "qwen3_moe": _checked(_qwen3_moe),
     "granitemoe": _checked(_granite_moe),
     "glm_moe_dsa": describe_glm,
+    "qwen4_exp": describe_qwen4,
+    "qwen4_exp_text": describe_qwen4,
+    "deepseek_v4": describe_deepseek_v4,
 }

@@ -32,17 +32,17 @@ class Quantization:
         return int(count * (outputs * inputs * self.bits / 8 + scales))
 
 
-ROW_FP8 = Quantization("fp8-rows", 8)
+ROW_FP8, MXFP4 = Quantization("fp8-rows", 8), Quantization("mxfp4", 4 + 8 / 32)
 _FP8, _NVFP4 = Quantization("fp8", 8 + 32 / 128**2), Quantization("nvfp4", 4 + 8 / 16)
 # For each method, the key that tells its variants apart, and the variants that we read.
 _METHODS = {
     "fp8": ("weight_block_size", {"[128, 128]": _FP8}),
-    "modelopt": ("quant_algo", {"NVFP4": _NVFP4, "W4A16_NVFP4": _NVFP4}),
+    "modelopt": ("quant_algo", {"NVFP4": _NVFP4, "W4A16_NVFP4": _NVFP4, "MIXED_PRECISION": _NVFP4}),
     "compressed-tensors": (
         "format",
         {
             "nvfp4-pack-quantized": _NVFP4,
-            "mxfp4-pack-quantized": Quantization("mxfp4", 4 + 8 / 32),
+            "mxfp4-pack-quantized": MXFP4,
             "float-quantized": ROW_FP8,
         },
     ),

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The parts of a cache block. A block is one run of bytes, so tiers move it without knowing them."""
+"""The parts of a cache block, and of a row's state. Each is one run of bytes, which tiers move blindly."""
 
 import math
 from collections.abc import Iterable
@@ -46,3 +46,8 @@ def records(name: str, count: int, body: int, tail: int, dtype: KVDType) -> Regi
 
 def _aligned(size: int, multiple: int) -> int:
     return size + -size % multiple
+
+
+def ring(name: str, looks_back: int, draft_depth: int, width: int) -> Region:
+    """The last few tokens' values, with room for a step's own and its drafts."""
+    return Region(name, (looks_back + 1 + draft_depth, width))

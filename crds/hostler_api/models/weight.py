@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 # An output projection writes to the residual stream.
-Role = Literal["embedding", "norm", "bias", "projection", "output", "vector"]
+Role = Literal["embedding", "norm", "bias", "projection", "output", "vector", "integers"]
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,18 @@ class Weight:
     stored: Stored
     split: int | None = None  # the axis that tensor ranks divide, counted from the end; None copies it
     quantizable: bool = False  # although ranks copy it
-    held_as: Literal["stored", "plain", "float32"] = (
-        "stored"  # on a GPU; plain numbers take the engine's type
-    )
+    # On a GPU. Plain numbers take the engine's type, on the device or on the host.
+    held_as: Literal["stored", "plain", "float32", "int64", "host"] = "stored"
+    equals: tuple[int, ...] = ()  # integers that the config decides
+    distinct_below: int = 0  # each row's integers differ, and lie below this
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def device_bytes(self, itemsize: int) -> int:
+        """Unless it is quantized."""
+        return self.size * {"float32": 4, "int64": 8, "host": 0}.get(self.held_as, itemsize)
 
     @property
     def is_layer_product(self) -> bool:

@@ -29,9 +29,12 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
+    def fits(self, count: int, shared: Sequence[int]) -> bool:
+        return count + sum(block in self._idle for block in shared) <= self.available
+
     def take(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
         """Holds the matched blocks and `count` new ones after them, or none if there are too few."""
-        if count + sum(block in self._idle for block in shared) > self.available:
+        if not self.fits(count, shared):
             return None
         blocks = list(shared)
         for block in shared:

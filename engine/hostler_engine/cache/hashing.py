@@ -21,3 +21,8 @@ class HashChain:
         for start in range(len(self.hashes) * size, blocks * size, size):
             self._last = sha256(b"B" + self._last + self._pack(*tokens[start : start + size])).digest()
             self.hashes.append(self._last)
+
+
+def state_hashes(block_hash: bytes, count: int) -> list[bytes]:
+    """Of the blocks that hold the recurrent state at a block's end."""
+    return [sha256(b"T" + block_hash + struct.pack("<I", part)).digest() for part in range(count)]

@@ -15,6 +15,7 @@ class Copy:
     hashes: list[bytes]  # the chain from its start, so that a tier can keep heads longer than tails
     blocks: list[int]
     first: int
+    state_blocks: int = 0  # the last of `blocks`, which hold a recurrent state and no tokens
     cancelled: bool = False  # asks a restore to end early
     restored: int = 0  # how many blocks from `first` on arrived intact
 
@@ -23,6 +24,9 @@ class Offload(Protocol):
     """Called from the step loop, so no method waits for memory or a disk."""
 
     progress: int  # moves while a restore does
+
+    def holds(self, hashes: Sequence[bytes]) -> int:
+        """How many leading blocks are held."""
 
     def restorable(self, hashes: Sequence[bytes]) -> int:
         """How many leading blocks are held and worth reading. It counts those passed over."""

@@ -71,7 +71,8 @@ def serve(config: EngineConfig, model_dir: Path, channel: Channel, serving: thre
     if dram:
         from hostler_engine.cache.tiers.tiers import Tiers  # lmcache takes a second to import
 
-        tiers = Tiers(config.kv_cache, runner.pages, runner.cache_abi, channel.wake)
+        settings = config.kv_cache.model_copy(update={"block_size": runner.report.capacity.block_size})
+        tiers = Tiers(settings, runner.pages, runner.cache_abi, channel.wake)
     grammars.wait_ready()
     gc.freeze()  # a full collection would otherwise walk all of torch between two steps
     sys.setswitchinterval(0.0005)  # the loop waits this long for a worker thread; the default is a whole step

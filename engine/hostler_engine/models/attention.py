@@ -53,7 +53,7 @@ class Attention:
         self._prefill = shop.library.bind(PREFILL_ATTENTION, problem, shop.max_tokens)
 
     def __call__(self, rows: Tensor, context: Context) -> Tensor:
-        batch, cache = context.batch, context.caches[self._region]
+        batch, cache = context.drafts_as_chunks, context.caches[self._region]
         queries = self._rotate_and_cache(self._qkv(rows), batch, cache)
         mixed = torch.empty_like(queries)
         if batch.singles:

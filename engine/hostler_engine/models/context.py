@@ -1,16 +1,19 @@
 # SPDX-License-Identifier: Apache-2.0
 """What the layers know of the step that they run."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from hostler_api.models.region import Region
-from hostler_kernels.rows import FIRST, ROW, Batch
+from hostler_kernels.recent.places import Places
+from hostler_kernels.rows import COUNT, FIRST, ROW, Batch
 
+T = TypeVar("T")
 _TYPES = {1: torch.uint8, 4: torch.float32}
 
 
@@ -18,14 +21,45 @@ _TYPES = {1: torch.uint8, 4: torch.float32}
 class Context:
     batch: Batch
     caches: Mapping[str, Tensor]  # by their regions' names
+    history: Tensor  # every row's tokens
+    drafts: int = 0  # in all of the chunks
     chosen: Tensor | None = None  # the slots that the last indexer chose for each token
     keeps_choice: bool = False  # indexers leave `chosen` as it is
+    _shared: dict[Hashable, Any] = field(default_factory=dict)
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """For what several layers would each compute alike."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        result: T = self._shared[key]
+        return result
+
+    @cached_property
+    def in_order(self) -> Tensor:
+        return torch.arange(len(self.batch.tokens), dtype=torch.int32, device=self.batch.plan.device)
 
     @cached_property
     def chunks(self) -> Tensor:
         """Of each token."""
-        plan, places = self.batch.plan, torch.arange(len(self.batch.tokens), device=self.batch.plan.device)
-        return torch.bucketize(places, plan[:, FIRST].long(), right=True) - 1
+        return torch.bucketize(self.in_order, self.batch.plan[:, FIRST].contiguous(), right=True) - 1
+
+    @cached_property
+    def places(self) -> Places:
+        own = self.batch.plan.index_select(0, self.chunks)
+        before = self.in_order - own[:, FIRST]
+        return Places(self.rows, self.batch.positions, before, own[:, COUNT] - 1 - before)
+
+    @cached_property
+    def drafts_as_chunks(self) -> Batch:
+        """The batch with a chunk for each decoding token, so that the decode kernels serve the drafts."""
+        batch, tokens = self.batch, self.batch.singles + self.drafts
+        if not self.drafts:
+            return batch
+        plan = torch.cat([batch.plan.index_select(0, self.chunks[:tokens]), batch.plan[batch.singles :]])
+        plan[:tokens, FIRST] = self.in_order[:tokens]
+        plan[:tokens, COUNT].fill_(1)
+        lengths = torch.cat([self.lengths[:tokens], batch.lengths[batch.singles :]])
+        return batch._replace(plan=plan, singles=tokens, lengths=lengths)
 
     @cached_property
     def rows(self) -> Tensor:

@@ -1,5 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The pre-norm decoder of Llama, Mistral, Qwen, Granite and GLM."""
+"""The pre-norm decoder of Llama, Mistral, Qwen, Granite and GLM.
+
+Between layers pass the residual, and an update that the next norm first adds to it.
+"""
 
 import torch
 from torch import Tensor
@@ -34,7 +37,7 @@ class Block:
     def __call__(self, stream: Stream, context: Context) -> Stream:
         residual, update = stream
         update = self._attention(self._attention_norm(residual, update), context)
-        return Stream(residual, self._feed_forward(self._feed_forward_norm(residual, update)))
+        return residual, self._feed_forward(self._feed_forward_norm(residual, update), context)
 
 
 class DecoderModel(Model):
@@ -49,6 +52,10 @@ class DecoderModel(Model):
                 DraftLayer(shop, model, self, angles),
                 model.drafts_share_choice,
             )
+
+    def embed(self, tokens: Tensor) -> Stream:
+        embedded = self.embedding(tokens)
+        return torch.zeros_like(embedded), embedded
 
     def __call__(self, stream: Stream, context: Context) -> Stream:
         for block in self._blocks:
@@ -74,5 +81,5 @@ class DraftLayer:
     def __call__(self, hidden: Tensor, following: Tensor, context: Context) -> Features:
         embedded = self._embedding(following) * (context.batch.positions > 0)[:, None]
         joined = self._join(torch.cat([self._norms[0](embedded), self._norms[1](hidden)], 1).flatten(1))
-        normed = self._final_norm(*self._block(Stream(torch.zeros_like(joined), joined), context))
+        normed = self._final_norm(*self._block((torch.zeros_like(joined), joined), context))
         return Features(normed, normed)

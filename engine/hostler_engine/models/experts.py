@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from hostler_api.models.decoder import Mixture
+from hostler_engine.models.context import Context
 from hostler_engine.models.layers import FeedForward, Linear
 from hostler_engine.models.workshop import Workshop
 from hostler_engine.weights.parameters import Parameter
@@ -31,29 +32,45 @@ class Experts:
             mixture.renormalize,
             mixture.scoring,
             mixture.scale,
+            layer in mixture.hashed_layers,
         )
         self._route = shop.library.bind(ROUTING, routing, shop.max_tokens)
-        self._run = _bind(shop, mixture.top_k, self._weights)
-        self._bias = shop.parameters.claim(f"{layer}.expert_bias") if mixture.scoring != "softmax" else None
-        self._shared = FeedForward(shop, f"{layer}.shared_") if mixture.shared_width else None
+        self._run = _bind(shop, mixture, self._weights)
+        self._bias, self._table = (
+            shop.parameters.claim(name) if name in shop.parameters else None
+            for name in (f"{layer}.expert_bias", f"{layer}.experts_by_token")
+        )
+        self._shared = FeedForward(shop, f"{layer}.shared_", mixture.limit) if mixture.shared_width else None
+        self._share = (
+            Linear(shop, f"{layer}.shared_share") if f"{layer}.shared_share" in shop.parameters else None
+        )
         self._parallel = shop.parallel
 
-    def __call__(self, rows: Tensor) -> Tensor:
-        chosen, shares = self._route(self._router(rows), self._bias and self._bias.value)
+    def __call__(self, rows: Tensor, context: Context) -> Tensor:
+        guide = (
+            self._table.value[context.batch.tokens].int() if self._table else self._bias and self._bias.value
+        )
+        chosen, shares = self._route(self._router(rows), guide)
         routed = self._parallel.sum(self._run(rows, chosen, shares, *(each.packed for each in self._weights)))
-        return routed.add_(self._shared(rows)) if self._shared else routed
+        if self._shared and self._share:
+            return routed.addcmul_(self._shared(rows, context), self._share(rows).sigmoid())
+        return routed.add_(self._shared(rows, context)) if self._shared else routed
 
 
-def _bind(shop: Workshop, top_k: int, weights: list[Parameter]) -> Kernel[Any]:
+def _bind(shop: Workshop, mixture: Mixture, weights: list[Parameter]) -> Kernel[Any]:
     down = weights[-1]
-    sizes = shop.device, shop.dtype, down.shape[0], top_k, down.shape[1], down.shape[2]
+    sizes = shop.device, shop.dtype, down.shape[0], mixture.top_k, down.shape[1], down.shape[2]
     mixed = tuple(each.format for each in weights if isinstance(each.format, MixedEXL3))
     if len(mixed) == len(weights):
-        problem = MixedExpertsProblem(*sizes, mixed, shop.decode_window, shop.arena_rows, shop.arena)
+        problem = MixedExpertsProblem(
+            *sizes, mixed, shop.decode_window, shop.arena_rows, shop.arena, mixture.limit
+        )
         return shop.library.bind(MIXED_EXPERTS, problem, shop.max_tokens)
     if any(each.format != down.format for each in weights):
         raise unsupported(down.parts[0], "differs in format from its expert's other matrices")
-    kernel = shop.library.bind(EXPERTS, ExpertsProblem(*sizes, down.format, shop.topology), shop.max_tokens)
+    kernel = shop.library.bind(
+        EXPERTS, ExpertsProblem(*sizes, down.format, shop.topology, mixture.limit), shop.max_tokens
+    )
     for each in weights:
         each.layout = kernel.problem.format
     return kernel

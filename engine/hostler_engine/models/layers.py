@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from hostler_engine.models.context import Context
 from hostler_engine.models.workshop import Workshop
 from hostler_kernels.activation import ACTIVATION, ActivationProblem
 from hostler_kernels.linear import LINEAR, LinearProblem
@@ -109,11 +110,11 @@ class Heads:
 
 
 class FeedForward:
-    def __init__(self, shop: Workshop, prefix: str) -> None:
+    def __init__(self, shop: Workshop, prefix: str, limit: float | None = None) -> None:
         self._gate_up = Linear(shop, f"{prefix}gate", f"{prefix}up")
         self._down = Linear(shop, f"{prefix}down")
-        problem = ActivationProblem(shop.device, shop.dtype, self._gate_up.outputs // 2)
+        problem = ActivationProblem(shop.device, shop.dtype, self._gate_up.outputs // 2, limit)
         self._activate = shop.library.bind(ACTIVATION, problem, shop.max_tokens)
 
-    def __call__(self, rows: Tensor) -> Tensor:
+    def __call__(self, rows: Tensor, context: Context) -> Tensor:
         return self._down(self._activate(self._gate_up(rows)))

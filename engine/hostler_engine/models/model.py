@@ -16,11 +16,7 @@ from hostler_engine.models.workshop import Workshop
 LOGIT_ROWS = 256  # at once, or the step's decoding tokens if those are more
 
 
-class Stream(NamedTuple):
-    """What passes between layers. Each first adds the pending update to the residual."""
-
-    residual: Tensor
-    update: Tensor
+Stream = tuple[Tensor, ...]  # what passes between layers
 
 
 class Features(NamedTuple):
@@ -46,9 +42,8 @@ class Model(ABC):
             )
             self._logit_scale = model.logit_scale
 
-    def embed(self, tokens: Tensor) -> Stream:
-        embedded = self.embedding(tokens)
-        return Stream(torch.zeros_like(embedded), embedded)
+    @abstractmethod
+    def embed(self, tokens: Tensor) -> Stream: ...
 
     @abstractmethod
     def __call__(self, stream: Stream, context: Context) -> Stream: ...

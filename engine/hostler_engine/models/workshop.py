@@ -1,11 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
 """What layers are built from."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
 
 from hostler_api.kv_cache_settings import KVDType
+from hostler_api.models.region import Region
 from hostler_engine.parallel import ParallelContext
 from hostler_engine.weights.parameters import Parameters
 from hostler_kernels.arena import Arena
@@ -29,6 +31,7 @@ class Workshop:
     arena_rows: int
     draft_depth: int = 0
     kv_dtype: KVDType = "auto"
+    state_regions: Mapping[str, Region] = field(default_factory=dict)
     arena: Arena = field(default_factory=Arena)
 
     @property

@@ -24,6 +24,7 @@ class RowStart(Struct, frozen=True):
     prompt_length: int
     computed: int  # leading tokens whose cache entries are in place; fewer than all
     sampling: Sampling
+    state: Sequence[int] = ()  # the blocks that hold its recurrent state as of `computed`
 
 
 class PageGrant(Struct, frozen=True):
@@ -43,6 +44,7 @@ class Chunk(Struct, frozen=True):
     count: int
     samples: bool  # it reaches the row's last token, so the row yields
     drafts: int = 0  # of `count`; each that proves right yields a token more
+    saves: Sequence[int] = ()  # blocks that take the row's recurrent state once the chunk has run
 
 
 class StepPlan(Struct, frozen=True):

@@ -31,6 +31,13 @@ class Conversion:
             raise HostlerError(
                 Reason.UNSUPPORTED_MODEL, "The model is already quantized. Name its 16-bit release."
             )
+        if any(each.stored.first_row for each in weights if len(each.shape) == 2) or any(
+            usual != stored for usual, stored in source.files.stored_names.items()
+        ):
+            message = (
+                f"A quantized {source.model.family} cannot be saved yet. Quantize it at load, with {route}."
+            )
+            raise HostlerError(Reason.UNSUPPORTED_MODEL, message)
         online = OnlineQuantization(frozenset([route]))
         self._source, self._is_exl3 = source, route == ONLINE_EXL3
         self._chosen = [weight for weight in weights if online.target(weight)]

@@ -24,7 +24,7 @@ def cache_abi(sizing: Sizing, report: EngineReport, parallel: ParallelContext) -
         "model": hashlib.sha256(description.encode()).hexdigest(),  # rotary settings too
         "dtype": report.dtype,
         "kv_dtype": kv_dtype,
-        "layout": hashlib.sha256(repr(sizing.page_regions).encode()).hexdigest(),
+        "layout": hashlib.sha256(repr((sizing.page_regions, sizing.state_regions)).encode()).hexdigest(),
         "rank": f"{parallel.rank} of {parallel.ranks}",
         "device": report.device,
         "torch": torch.__version__,

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Writes each sequence's drafts after its last token. Any tokens will do: a bad draft costs only time."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -55,7 +56,7 @@ class LayerDrafter:
     def __call__(self, step: Verified) -> None:
         phases, rows, model = self._phases, self._phases.rows, self._phases.model
         context, width, chunks = (
-            Context(step.context.batch, phases.caches),
+            replace(step.context, chosen=None),
             rows.tokens.shape[1],
             len(step.plan),
         )
@@ -83,5 +84,9 @@ class LayerDrafter:
                 moved = rows._replace(computed=rows.computed + (ahead - 1))
                 batch = phases.gather(turn, moved, StepShape(chunks, chunks, 1))
                 features, hidden = model.draft(
-                    hidden, drafts, Context(batch, phases.caches, chosen, chosen is not None)
+                    hidden,
+                    drafts,
+                    Context(
+                        batch, phases.caches, rows.tokens, chosen=chosen, keeps_choice=chosen is not None
+                    ),
                 )

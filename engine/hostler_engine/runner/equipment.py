@@ -42,6 +42,7 @@ def equip_workshop(sizing: Sizing, source: Source, device: Device) -> Workshop:
         decode_window=sizing.decode_window,
         arena_rows=sizing.arena_rows,
         draft_depth=sizing.draft_depth,
+        state_regions={region.name: region for region in sizing.state_regions},
         kv_dtype=sizing.config.kv_cache.dtype,
     )
 

@@ -48,7 +48,7 @@ class Phases:
     def forward(self, chunks: int, shape: StepShape) -> Tensor:
         """Leaves each chunk's last logits in `logits`, and returns every token's features."""
         batch = self.gather(self.plan[:chunks], self.rows, shape)
-        stream = self.model(self.model.embed(batch.tokens), Context(batch, self.caches))
+        stream = self.model(self.model.embed(batch.tokens), Context(batch, self.caches, self.rows.tokens))
         features = self.model.features(stream).for_head
         last = features if shape.longest == 1 else features.index_select(0, batch.last)
         self.model.logits(last, out=self.logits[:chunks])

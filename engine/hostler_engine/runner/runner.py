@@ -16,6 +16,7 @@ from hostler_engine.runner.logprobs import Scored
 from hostler_engine.runner.phases import Phases
 from hostler_engine.runner.queued_step import QueuedStep
 from hostler_engine.runner.row_table import set_mask, start_row
+from hostler_engine.runner.states import States
 from hostler_engine.runner.transfer import download, upload
 from hostler_kernels.compilation import CompilationWatch
 from hostler_kernels.device import is_out_of_memory
@@ -28,11 +29,14 @@ class Runner:
     cache_abi: dict[str, str]  # all that shapes the bytes of a page
     watch: CompilationWatch | None = None
 
-    def __init__(self, phases: Phases, cache: Tensor, sizes: Sequence[int], peak: Callable[[], int]) -> None:
+    def __init__(
+        self, phases: Phases, cache: Tensor, states: States, sizes: Sequence[int], peak: Callable[[], int]
+    ) -> None:
         self.device = cache.device
         self.overlaps = self.device.type != "cpu"
         self.pages = [cache]  # the bytes of each block
         self.phases = phases
+        self._states = states
         self._graphs = DecodeGraphs(phases, sizes)
         self._starts: dict[int, RowStart] = {}
         self._queue: deque[QueuedStep] = deque()
@@ -43,6 +47,7 @@ class Runner:
         for start in plan.starts:
             self._starts[start.row] = start
             start_row(self.phases.rows, start)
+            self._states.load(start.row, self.pages[0], start.state)
         for grant in plan.grants:
             self.phases.grant(grant)
         step = QueuedStep(plan.chunks, self._starts)
@@ -98,6 +103,9 @@ class Runner:
         self._send_back(step, self.phases.finish(len(step.chunks), sample))
 
     def _send_back(self, step: QueuedStep, sampled: Tensor) -> None:
+        for chunk in step.chunks:
+            if chunk.saves:
+                self._states.save(chunk.row, self.pages[0], chunk.saves)
         step.sampled = download(sampled)
         if self.overlaps:
             step.ended = torch.accelerator.current_stream().record_event()

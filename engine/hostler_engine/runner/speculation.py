@@ -17,7 +17,7 @@ from hostler_engine.models.workshop import Workshop
 from hostler_engine.protocol.step import PageGrant
 from hostler_engine.runner.drafting import LayerDrafter, LookupDrafter, Verified
 from hostler_engine.runner.phases import Phases, Sampler
-from hostler_kernels.rows import COUNT, FIRST, NOT_YIELDED, ROW, YIELDS, Batch
+from hostler_kernels.rows import COUNT, NOT_YIELDED, ROW, YIELDS
 from hostler_kernels.step.problem import StepShape
 
 
@@ -51,7 +51,7 @@ class SpeculativePhases(Phases):
     def forward(self, chunks: int, shape: StepShape) -> Tensor:
         plan = self.plan[:chunks]
         batch = self.gather(plan, self.rows, shape)
-        context = Context(_one_chunk_for_each_decoding_token(batch, shape), self.caches)
+        context = Context(batch, self.caches, self.rows.tokens, shape.drafts)
         features = self.model.features(self.model(self.model.embed(batch.tokens), context))
         first = batch.last - _drafts(plan)
         places = (first + self._steps[:, None]).minimum(batch.last)
@@ -75,7 +75,10 @@ class SpeculativePhases(Phases):
                 turn[:, COUNT].fill_(1)
         tokens = torch.stack(yielded, 1)
         context, hidden, places = self.pending
-        last = places + (tokens[:, 1:] != NOT_YIELDED).sum(1)
+        accepted = (tokens[:, 1:] != NOT_YIELDED).sum(1)
+        if (lags := self.caches.get("lag")) is not None:
+            _set_by_row(lags.view(torch.int32)[:, 0], rows, accepted)
+        last = places + accepted
         self._drafter(Verified(plan, rows.masked_fill(plan[:, YIELDS] == 0, -1), context, hidden, last))
         return torch.cat([tokens, self._read_drafts(rows)], 1)
 
@@ -88,11 +91,7 @@ def _drafts(plan: Tensor) -> Tensor:
     return (plan[:, YIELDS] - 1).clamp(min=0)
 
 
-def _one_chunk_for_each_decoding_token(batch: Batch, shape: StepShape) -> Batch:
-    """Attention then serves the drafts with its decode kernels."""
-    tokens, whole = shape.singles + shape.drafts, Context(batch, {})
-    plan = torch.cat([batch.plan.index_select(0, whole.chunks[:tokens]), batch.plan[shape.singles :]])
-    plan[:tokens, FIRST] = torch.arange(tokens, device=plan.device)
-    plan[:tokens, COUNT].fill_(1)
-    lengths = torch.cat([whole.lengths[:tokens], batch.lengths[shape.singles :]])
-    return batch._replace(plan=plan, singles=tokens, lengths=lengths)
+def _set_by_row(target: Tensor, rows: Tensor, values: Tensor) -> None:
+    """Padding writes nothing, and the device is not asked which chunks pad."""
+    is_own = rows == torch.arange(len(target), device=rows.device)[:, None]
+    target.copy_((is_own * values).sum(1).where(is_own.any(1), target))

@@ -14,7 +14,7 @@ from hostler_api.errors import HostlerError
 from hostler_api.models import describe
 from hostler_api.reasons import Reason
 from hostler_api.reports import EngineReport, MemoryBudget
-from hostler_api.sizing import Sizing, gib
+from hostler_api.sizing import Sizing, gib, host_table_bytes
 from hostler_engine.models.context import carve
 from hostler_engine.models.workshop import Workshop
 from hostler_engine.protocol.step import StepOutOfMemoryError
@@ -22,12 +22,13 @@ from hostler_engine.runner.cache_abi import cache_abi
 from hostler_engine.runner.cache_folder import open_compile_cache
 from hostler_engine.runner.equipment import equip_workshop
 from hostler_engine.runner.graphs import graph_sizes
-from hostler_engine.runner.hardware import choose_device, usable_cores
+from hostler_engine.runner.hardware import choose_device, usable_cores, usable_host_memory
 from hostler_engine.runner.memory import GPUMemory, HostMemory, Memory
 from hostler_engine.runner.phases import Phases
 from hostler_engine.runner.route_report import report_fallbacks, report_lossy, report_routes
 from hostler_engine.runner.runner import Runner
 from hostler_engine.runner.speculation import SpeculativePhases
+from hostler_engine.runner.states import States
 from hostler_engine.runner.warm_up import warm_up
 from hostler_engine.weights.checkpoint import Checkpoint
 from hostler_engine.weights.dummy import DummyWeights
@@ -69,6 +70,16 @@ def _load_and_warm_up(shop: Workshop, sizing: Sizing) -> Runner:
         GPUMemory(shop.device) if sizing.on_gpu else HostMemory(sizing.config.kv_cache.dram_bytes)
     )
     phases = (SpeculativePhases if shop.draft_depth else Phases)(shop, sizing.model, sizing.sequences)
+    itemsize, block_bytes = shop.dtype.itemsize, sizing.block_bytes(shop.dtype.itemsize)
+    states = States(sizing.sequences, sizing.state_blocks(itemsize), block_bytes, shop.device.place)
+    row_state = phases.state_bytes + states.live.nbytes
+    if (needed := host_table_bytes(sizing.model, itemsize)) > (
+        usable := usable_host_memory() - sizing.config.kv_cache.dram_bytes
+    ):
+        message = (
+            f"The n-gram table needs {gib(needed)} of host memory, not {gib(max(0, usable))}. Add memory."
+        )
+        raise HostlerError(Reason.INSUFFICIENT_MEMORY, message)
     weights, left = shop.parameters.bytes, memory.total - memory.used()
     if weights > left:
         raise HostlerError(
@@ -85,13 +96,13 @@ def _load_and_warm_up(shop: Workshop, sizing: Sizing) -> Runner:
 
     graphed = sizing.on_gpu and shop.library.captures(shop.max_decoding)
     sizes = graph_sizes(shop.max_decoding // (1 + shop.draft_depth)) if graphed else []
-    block_bytes = sizing.block_bytes(shop.dtype.itemsize)
 
     def warm_runner(blocks: int) -> Runner:
         cache = torch.empty(blocks, block_bytes, dtype=torch.uint8, device=shop.device.place)
         cache[0] = 0
         phases.caches = carve(cache, sizing.page_regions, shop.dtype)
-        runner = Runner(phases, cache, sizes, memory.peak)
+        phases.caches |= carve(states.live.flatten(1), sizing.state_regions, shop.dtype)
+        runner = Runner(phases, cache, states, sizes, memory.peak)
         # Only the reference's attention needs more memory for a longer context.
         warm_up(runner, sizing, at_full_length=not graphed)
         return runner
@@ -99,16 +110,16 @@ def _load_and_warm_up(shop: Workshop, sizing: Sizing) -> Runner:
     loaded = memory.used() - shop.arena.bytes  # the screen has reserved it
     warm_runner(blocks=1)
     workspace = shop.arena.bytes + memory.workspace(memory.peak() - loaded - shop.arena.bytes)
-    capacity = sizing.capacity(memory.total - loaded - workspace, block_bytes)
+    capacity = sizing.capacity(memory.total - loaded - workspace, itemsize)
     memory.used()
     runner = warm_runner(capacity.blocks)
     memory.enforce()
 
     budget = MemoryBudget(
         total=memory.total,
-        runtime=max(0, loaded - weights - phases.state_bytes),
+        runtime=max(0, loaded - weights - row_state),
         weights=weights,
-        row_state=phases.state_bytes,
+        row_state=row_state,
         workspace=workspace,
         kv_cache=capacity.blocks * block_bytes,
     )

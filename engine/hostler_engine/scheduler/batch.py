@@ -6,6 +6,7 @@ from operator import attrgetter
 
 from hostler_api.reports import Capacity
 from hostler_engine.protocol.step import Chunk, PageGrant, StepPlan
+from hostler_engine.scheduler.residency import Residency
 from hostler_engine.scheduler.sequence import Sequence
 
 
@@ -21,21 +22,26 @@ class Step:
         return zip(self.sequences, self.plan.chunks, strict=True)
 
 
-def fill_step(running: list[Sequence], budget: int, capacity: Capacity, now: float) -> Step | None:
+def fill_step(
+    running: list[Sequence], budget: int, capacity: Capacity, residency: Residency, now: float
+) -> Step | None:
     """Marks the chosen chunks as in flight on their sequences."""
     if budget <= len(running):  # too small for all, so they take turns
         order = sorted(running, key=attrgetter("served_at"))
     else:
         order = sorted(running, key=lambda sequence: sequence.backlog > 1)
     sequences, chunks, starts, grants = [], [], [], []
-    left, masked = budget, False
+    left, masked, grid = budget, False, capacity.resume_blocks * capacity.block_size
     depth = capacity.draft_depth if budget >= len(running) * (1 + capacity.draft_depth) else 0
     for sequence in order:
         row, backlog = sequence.row, sequence.backlog
         room = min(
             left, min(len(sequence.blocks) * capacity.block_size, capacity.max_model_len) - sequence.scheduled
         )
-        count = min(backlog, room)
+        # A state exists only where a chunk ends, and is saved only where the host knows that position.
+        is_exact = capacity.state_blocks > 0 and not (capacity.draft_depth and sequence.drafting)
+        to_boundary = grid - sequence.scheduled % grid
+        count = min(backlog, room, to_boundary if is_exact else backlog)
         if not count or row is None:
             continue
         if sequence.queue_seconds is None:
@@ -47,8 +53,9 @@ def fill_step(running: list[Sequence], budget: int, capacity: Capacity, now: flo
             sequence.granted = len(sequence.blocks)
         samples = count == backlog
         drafts = depth if sequence.drafting and room > depth else 0
+        saves = residency.room_for_state() if is_exact and count == to_boundary else []
         count += drafts
-        chunks.append(Chunk(row, sequence.scheduled, count, samples, drafts))
+        chunks.append(Chunk(row, sequence.scheduled, count, samples, drafts, saves))
         sequences.append(sequence)
         masked |= samples and sequence.constraint is not None
         sequence.scheduled += count

@@ -2,20 +2,15 @@
 """Who holds the device's rows and blocks, and when they let go."""
 
 import heapq
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Iterable
 
 from hostler_api.reports import Capacity
 from hostler_engine.cache.block_pool import BlockPool
+from hostler_engine.cache.hashing import state_hashes
 from hostler_engine.cache.offload import Copy, Offload
+from hostler_engine.scheduler.resuming import Match, find_resume
 from hostler_engine.scheduler.sequence import Sequence
-
-
-class Match(NamedTuple):
-    """What the device holds of a waiting sequence."""
-
-    hashes: list[bytes]  # of the blocks that a cache may supply
-    found: int
-    shared: list[int]  # the blocks that it would resume from
 
 
 class Residency:
@@ -31,6 +26,11 @@ class Residency:
         self._free_rows = list(range(self._rows))
         self._tiers = tiers
         self._copies: dict[Copy, Sequence] = {}
+        self._lent = Counter[int]()  # blocks of saved states, while a step or a copy names them
+
+    @property
+    def will_free_blocks(self) -> bool:
+        return bool(self.leaving or self._lent)
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._block_size)
@@ -39,18 +39,26 @@ class Residency:
         sequence.chain.extend(sequence.tokens, len(sequence.tokens) // self._block_size)
         hashes = sequence.chain.hashes[: sequence.reusable // self._block_size]
         found = self.pool.match(hashes)
-        return Match(hashes, len(found), found[: self._usable(len(found))])
+        return Match(hashes, found)
 
     def enter(self, sequence: Sequence, match: Match) -> bool:
         """Takes a row, and blocks for all known tokens so that no prefill stops halfway for room."""
-        if not self._free_rows:
+        needed = self.blocks_for(len(sequence.tokens))
+        if not self._free_rows or not self.pool.fits(needed - match.found, match.blocks):
             return False
-        shared, missing = match.shared, match.hashes[len(match.shared) :]
-        blocks = self.pool.take(self.blocks_for(len(sequence.tokens)) - len(shared), shared)
-        if blocks is None:
+        resume = find_resume(sequence, match, self._capacity, self.pool, self._tiers)
+        shared, own_state = (
+            match.blocks[: min(resume.blocks, match.found)],
+            len(resume.state_keys) - len(resume.state),
+        )
+        taken = self.pool.take(needed - len(shared) + own_state, resume.state + shared)
+        if taken is None:
             return False
-        sequence.row, sequence.blocks = heapq.heappop(self._free_rows), blocks
-        sequence.started, sequence.granted, sequence.offered = False, 0, 0
+        blocks = taken[len(resume.state) :]
+        sequence.row, sequence.blocks = heapq.heappop(self._free_rows), blocks[:needed]
+        sequence.state = resume.state + blocks[needed:]
+        self._lent.update(sequence.state)
+        sequence.started, sequence.stranded, sequence.granted, sequence.offered = False, False, 0, 0
         sequence.published = len(shared)
         sequence.scheduled = len(shared) * self._block_size
         if not sequence.preemptions:
@@ -58,8 +66,8 @@ class Residency:
             self.prefix_hits += sequence.scheduled
             if self._tiers is not None:
                 self.tier_queries += len(sequence.tokens) - sequence.scheduled
-        if self._tiers is not None and (count := self._usable(self._tiers.restorable(missing))):
-            sequence.restore = self._copy(sequence, len(shared), len(shared) + count)
+        if self._tiers is not None and (resume.blocks > len(shared) or own_state):
+            sequence.restore = self._copy(sequence, len(shared), resume.blocks, sequence.state)
             self._tiers.restore(sequence.restore)
         return True
 
@@ -81,6 +89,32 @@ class Residency:
             self._tiers.store(self._copy(sequence, sequence.offered, full))
             sequence.offered = full
 
+    def room_for_state(self) -> list[int]:
+        """None if the pool has no room: a saved state is only a cache."""
+        blocks = self.pool.take(self._capacity.state_blocks) or []
+        self._lent.update(blocks)
+        return blocks
+
+    def publish_state(self, sequence: Sequence, position: int, blocks: Iterable[int]) -> None:
+        """Once the step that saved it has ended. Without its pages it would be of no use."""
+        end, blocks = position // self._block_size, list(blocks)
+        if not sequence.broken and sequence.published >= end:
+            self._share_state(sequence, end, blocks)
+            if self._tiers is not None:
+                self._tiers.store(self._copy(sequence, end, end, blocks))
+                return
+        self.give_back(blocks)
+
+    def state_copied(self, sequence: Sequence) -> None:
+        """Once a step that started its row has ended."""
+        self.give_back(sequence.state)
+        sequence.state = []
+
+    def give_back(self, lent: Iterable[int]) -> None:
+        if blocks := list(lent):
+            self._lent -= Counter(blocks)
+            self.pool.release(blocks)
+
     def leave(self, sequence: Sequence) -> None:
         if sequence.restore is not None:
             sequence.restore.cancelled = True
@@ -95,6 +129,7 @@ class Residency:
             heapq.heappush(self._free_rows, sequence.row)
             sequence.row = None
         if not sequence.copies:
+            self.state_copied(sequence)
             self.pool.release(sequence.blocks)
             sequence.blocks = []
             self.leaving.remove(sequence)
@@ -104,18 +139,16 @@ class Residency:
             sequence = self._copies.pop(copy)
             sequence.copies -= 1
             if copy is sequence.restore:
-                sequence.restore = None
-                restored = copy.restored * self._block_size
-                sequence.scheduled += restored
-                self.tier_hits += 0 if sequence.preemptions else restored
-                # A restored block came from the tiers, and what precedes it is offered with a later hit.
-                sequence.offered = copy.first + copy.restored
-                self.publish(sequence, sequence.scheduled)
+                self._finish_restore(sequence, copy)
+            elif copy.state_blocks:
+                self.give_back(copy.blocks[-copy.state_blocks :])
             self.settle(sequence)
 
     def check(self, running: list[Sequence]) -> None:
         holders = [*running, *self.leaving]
-        self.pool.check(block for sequence in holders for block in sequence.blocks)
+        self.pool.check(
+            [*(block for sequence in holders for block in sequence.blocks), *self._lent.elements()]
+        )
         held = [sequence.row for sequence in holders if sequence.row is not None]
         if sorted(held + self._free_rows) != list(range(self._rows)):
             raise AssertionError(f"held rows {held} and free rows {self._free_rows} do not make {self._rows}")
@@ -128,12 +161,30 @@ class Residency:
         sequence.blocks += blocks or []
         return blocks is not None
 
-    def _usable(self, found: int) -> int:
-        """A draft layer's last entry in a block depends on the next block's first token."""
-        return max(0, found - self._capacity.draft_layer)
+    def _finish_restore(self, sequence: Sequence, copy: Copy) -> None:
+        sequence.restore, end = None, len(copy.blocks) - copy.state_blocks
+        restored = min(copy.restored, end - copy.first)
+        sequence.scheduled += restored * self._block_size
+        # A restored block came from the tiers, and what precedes it is offered with a later hit.
+        sequence.offered = copy.first + restored
+        self.publish(sequence, sequence.scheduled)
+        if copy.state_blocks and copy.first + copy.restored < len(copy.blocks):
+            sequence.stranded = True
+            sequence.resumes_before = sequence.resumes_before if copy.cancelled else end * self._block_size
+            return
+        self.tier_hits += 0 if sequence.preemptions else restored * self._block_size
+        if copy.state_blocks:
+            self._share_state(sequence, end, sequence.state)
 
-    def _copy(self, sequence: Sequence, first: int, end: int) -> Copy:
-        copy = Copy(sequence.chain.hashes[:end], sequence.blocks[:end], first)
+    def _share_state(self, sequence: Sequence, end: int, blocks: list[int]) -> None:
+        for block, key in zip(blocks, state_hashes(sequence.chain.hashes[end - 1], len(blocks)), strict=True):
+            self.pool.publish(block, key)
+
+    def _copy(self, sequence: Sequence, first: int, end: int, state: Iterable[int] = ()) -> Copy:
+        hashes, state = sequence.chain.hashes[:end], list(state)
+        copy = Copy(
+            hashes + state_hashes(hashes[-1], len(state)), sequence.blocks[:end] + state, first, len(state)
+        )
         self._copies[copy] = sequence
         sequence.copies += 1
         return copy

@@ -44,6 +44,8 @@ class Roster:
         self.deferred = 0
         if now - self._aged_at >= 1:
             self._age(now)
+        for sequence in [each for each in self.running if each.stranded]:
+            self._send_back(sequence)
         if self._grow():
             self._admit()
 
@@ -58,12 +60,12 @@ class Roster:
         self._aged_at = now
 
     def _grow(self) -> bool:
-        """False while someone waits for the blocks of a sequence that is leaving."""
+        """False while someone waits for blocks that will soon be free."""
         index = 0
         while index < len(self.running):
             if self._residency.grow(self.running[index]):
                 index += 1
-            elif self._residency.leaving:
+            elif self._residency.will_free_blocks:
                 return False
             else:
                 self._preempt()
@@ -82,7 +84,7 @@ class Roster:
                 index += 1
             elif self._residency.enter(sequence, match):
                 insort(self.running, self.waiting.pop(index), key=_RANK)
-            elif not self._residency.leaving and self._may_displace(sequence, len(match.shared)):
+            elif not self._residency.leaving and self._may_displace(sequence, match.found):
                 self._preempt()
             else:
                 return
@@ -108,8 +110,11 @@ class Roster:
         return found and room >= self._residency.blocks_for(len(sequence.tokens))
 
     def _preempt(self) -> None:
-        victim = self.running.pop()
-        victim.preemptions += 1
+        self.running[-1].preemptions += 1
         self.preemptions += 1
-        self._residency.leave(victim)
-        insort(self.waiting, victim, key=_RANK)
+        self._send_back(self.running[-1])
+
+    def _send_back(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self._residency.leave(sequence)
+        insort(self.waiting, sequence, key=_RANK)

@@ -18,6 +18,7 @@ from hostler_engine.scheduler.token_budget import TokenBudget
 log = logging.getLogger(__name__)
 
 _ATTEMPTS_AT_ONE_TOKEN = 3
+_MOST_STALLS = 24  # more than the halvings of the largest budget
 _NOT_FINITE = "the model's logits are not finite. Use engine.dtype bfloat16 or float32, or check the weights"
 
 
@@ -68,7 +69,7 @@ class Scheduler:
         self._residency.finish_copies()
         self._compiling = [sequence for sequence in self._compiling if self._still_compiles(sequence)]
         self._roster.update(now)
-        return fill_step(self._roster.running, self._budget.tokens, self._capacity, now)
+        return fill_step(self._roster.running, self._budget.tokens, self._capacity, self._residency, now)
 
     def masks(self, step: Step) -> dict[int, bytes]:
         """The masks of a masked step, by row. Every earlier step must have completed."""
@@ -103,11 +104,14 @@ class Scheduler:
                 self._end(sequence, Output(sequence.request.id, finish="error", error=_NOT_FINITE))
             sequence.broken |= row_output.broken
             output = None if sequence.ended else sequence.absorb(row_output)
+            self._residency.state_copied(sequence)
             if not sequence.broken:
                 # A step planned before the sequence ended may have run a token that the host never kept.
                 # Under speculation the last token's place may hold a wrong draft.
                 known = len(sequence.tokens) - (self._capacity.draft_depth > 0)
                 self._residency.publish(sequence, min(chunk.position + chunk.count, known))
+            if chunk.saves:
+                self._residency.publish_state(sequence, chunk.position + chunk.count, chunk.saves)
             if output is not None and output.finish is not None:
                 self._end(sequence, output)
             elif output is not None:
@@ -122,6 +126,10 @@ class Scheduler:
             sequence.unseen -= chunk.samples + chunk.drafts
             sequence.scheduled -= chunk.count
             sequence.started, sequence.granted = False, 0
+            sequence.stranded = self._capacity.state_blocks > 0
+            self._residency.give_back(chunk.saves)
+            if sequence.stranded and not sequence.ended:
+                self._count_stall(sequence)
             self._residency.settle(sequence)
         self._budget.failed(step.tokens)
         log.warning("A step of %d tokens ran out of memory; trying %d", step.tokens, self._budget.tokens)
@@ -162,6 +170,14 @@ class Scheduler:
     def check(self) -> None:
         """Raises, with the numbers, if a row or block has leaked or is booked twice."""
         self._residency.check(self._roster.running)
+
+    def _count_stall(self, sequence: Sequence) -> None:
+        """A lost state is computed again, which could go on for good."""
+        sequence.stalls = 0 if sequence.scheduled > sequence.furthest else sequence.stalls + 1
+        sequence.furthest = max(sequence.furthest, sequence.scheduled)
+        if sequence.stalls == _MOST_STALLS:
+            error = "the device keeps running out of memory before this request gets any further"
+            self._end(sequence, Output(sequence.request.id, finish="error", error=error))
 
     def _count_draft(self, accepted: int) -> None:
         self._drafts += 1

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """One request, from its arrival to its last token."""
 
+import math
 from collections.abc import Iterable
 from typing import Protocol
 
@@ -52,6 +53,7 @@ class Sequence:
         self.served_at = now  # when it last had a chunk
         self.waited = 0.0
         self.preemptions = 0
+        self.furthest, self.stalls = 0, 0  # where it last ran out of memory, and how often no further on
         self.lone_ooms = 0  # steps in a row that ran out of memory on one token of this sequence alone
 
         self.row: int | None = None
@@ -67,6 +69,11 @@ class Sequence:
         self.steps = 0  # steps in flight
         self.copies = 0  # copies in flight
         self.restore: Copy | None = None
+        self.state: list[
+            int
+        ] = []  # blocks of the saved state that it resumes from, until the row has its copy
+        self.stranded = False  # its recurrent state is not that of its position, so it must enter again
+        self.resumes_before = math.inf  # a position whose state could not be restored
 
         self.cached_tokens = 0
         self.queue_seconds: float | None = None  # None until its first chunk
@@ -79,7 +86,11 @@ class Sequence:
     @property
     def backlog(self) -> int:
         """Tokens that a plan could run now."""
-        if self.restore is not None or self.generated + self.unseen >= self.request.max_tokens:
+        if (
+            self.restore is not None
+            or self.stranded
+            or self.generated + self.unseen >= self.request.max_tokens
+        ):
             return 0
         return len(self.tokens) + self.unseen - self.scheduled
 
@@ -96,7 +107,9 @@ class Sequence:
         if self.generated:
             sampling = replace(sampling, prompt_logprobs=None)
         del self._prompt_logprobs[self.scheduled :]
-        return RowStart(row, self.tokens.copy(), len(self.request.prompt), self.scheduled, sampling)
+        return RowStart(
+            row, self.tokens.copy(), len(self.request.prompt), self.scheduled, sampling, self.state
+        )
 
     def absorb(self, result: RowOutput) -> Output | None:
         """Takes a step's yield, up to the token that ends the sequence."""

@@ -48,9 +48,11 @@ class ServedModel:
         self._chat = ChatModel(folder, settings) if (folder / "tokenizer.json").exists() else None
         self.tokenizer = self._chat.tokenizer if self._chat else None
         self.sampling_defaults = read_json(folder / "generation_config.json")
+        config = read_json(folder / "config.json")
         listed = [
             self.sampling_defaults.get("eos_token_id"),
-            read_json(folder / "config.json").get("eos_token_id"),
+            config.get("eos_token_id"),
+            config.get("text_config", {}).get("eos_token_id"),
         ]
         self.eos_tokens = frozenset(_ids([*listed, self.tokenizer.eos if self.tokenizer else None]))
         if self._chat is None:

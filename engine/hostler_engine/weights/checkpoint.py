@@ -2,6 +2,7 @@
 """A model's weights, from the tensors that a checkpoint has for them."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,7 +16,7 @@ from hostler_engine.weights.exl3_layouts import SlicedExperts, find_matrix
 from hostler_engine.weights.files import TensorFiles, corrupt
 from hostler_engine.weights.layout import FLOATS, BadValuesError, Layout, Leaf, Matrix
 from hostler_engine.weights.scaled_layouts import PLAIN, UNUSED_LEAVES, layout_of
-from hostler_kernels.formats import EXL3, MixedEXL3, Packed, Published
+from hostler_kernels.formats import EXL3, MixedEXL3, Packed, Plain, Published
 from hostler_kernels.formats.trellis import padded
 
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
@@ -25,7 +26,8 @@ class Checkpoint:
     """Opening it checks that no tensor is missing, extra or of the wrong shape, before any weight is read."""
 
     def __init__(self, folder: Path, model: Decoder) -> None:
-        self.files = TensorFiles(folder)
+        self.files = TensorFiles(folder, model.usual_name)
+        model = model.as_stored(self.files.dtypes)
         self._digest = xxhash.xxh3_128()
         self.model = replace(model, tied_head=False) if model.tied_head and self._has_own_head() else model
         drafting = {weight.stored.name for weight in model.weights() if weight.name.startswith("draft.")}
@@ -75,6 +77,11 @@ class Checkpoint:
             return self._sliced.find(weight)
         modules = [weight.stored.modules(expert)[0] for expert in range(weight.stored_count)]
         shape, is_trellis = weight.stored.shape, f"{modules[0]}.trellis" in self.files.dtypes
+        if weight.role == "integers":
+            layout = Layout(
+                Plain(torch.int64), (Leaf("", ("I64", "I32"), lambda _: [shape]),), partial(_integers, weight)
+            )
+            return [[Matrix(layout, shape, [weight.stored.name])]]
         if weight.role not in ("projection", "output"):
             shapes = [shape, (padded(shape[0]),)] if is_trellis else [shape]
             layout = Layout(PLAIN.format, (Leaf("", FLOATS, lambda _: shapes),), PLAIN.convert)
@@ -124,3 +131,14 @@ class Checkpoint:
             return matrix.layout.convert(*(tensor.to(place) for tensor in tensors))
         except BadValuesError as error:
             raise corrupt(f"The tensor {matrix.names[error.place]} {error.fault}") from None
+
+
+def _integers(weight: Weight, values: torch.Tensor) -> Packed:
+    """They become addresses, so none is taken on trust."""
+    if weight.equals and tuple(values.tolist()) != weight.equals:
+        raise BadValuesError(0, "differs from what config.json implies")
+    if limit := weight.distinct_below:
+        ordered = values.sort().values
+        if ordered.min() < 0 or ordered.max() >= limit or (ordered.diff() == 0).any():
+            raise BadValuesError(0, f"must have distinct numbers below {limit} in each row")
+    return (values,)

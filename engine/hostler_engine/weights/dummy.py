@@ -26,6 +26,13 @@ class DummyWeights:
     def read(self, weight: Weight, place: torch.device, dtype: torch.dtype) -> Packed:
         if weight.role == "norm":
             return (torch.ones(weight.shape, device=place),)
+        if weight.equals:
+            return (torch.tensor(weight.equals, device=place),)
+        if weight.distinct_below:
+            scores = Draw(place, dtype, zlib.crc32(weight.name.encode())).normal(
+                weight.shape[0], weight.distinct_below
+            )
+            return (scores.topk(weight.shape[1]).indices,)
         format = self.format_of(weight) if self.model.usual_quantization(weight) else Plain(dtype)
         draw = Draw(place, dtype, seed=zlib.crc32(weight.name.encode()))
         return format.random(draw, weight.shape, self._deviations.get(weight.role, _DEVIATION))

@@ -4,6 +4,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -22,29 +23,34 @@ def corrupt(cause: str) -> HostlerError:
 
 
 class TensorFiles:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, usual_name: Callable[[str], str] = str) -> None:
+        """Tensors are known by their usual names."""
         self.dtypes: dict[str, str] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._folder = folder
         self._homes: dict[str, str] = {}
+        self.stored_names: dict[str, str] = {}
         self._open: tuple[str, Any] | None = None
         index = self._read_index()
         for home in sorted(set(index.values())) or self._unindexed():
             file = self._file(home)
             for name in file.keys():  # noqa: SIM118 (not a mapping)
-                if name in self._homes or (index and index.get(name) != home):
+                usual = usual_name(name)
+                if usual in self.stored_names or (index and index.get(name) != home):
                     raise corrupt(
                         f"The tensor {name} is in {home}, but is listed or stored elsewhere, or not at all"
                     )
                 self._homes[name] = home
-                self.dtypes[name] = file.get_slice(name).get_dtype()
-                self.shapes[name] = tuple(file.get_slice(name).get_shape())
+                self.stored_names[usual] = name
+                self.dtypes[usual] = file.get_slice(name).get_dtype()
+                self.shapes[usual] = tuple(file.get_slice(name).get_shape())
         if lost := sorted(index.keys() - self._homes.keys()):
             raise corrupt(f"{index[lost[0]]} lacks the tensor {lost[0]}, which {_INDEX} lists")
         if (folder / _MANIFEST).exists():
             self._check_sums()
 
     def tensor(self, name: str) -> Tensor:
+        name = self.stored_names[name]
         tensor: Tensor = self._file(self._homes[name]).get_tensor(name)
         return tensor
 

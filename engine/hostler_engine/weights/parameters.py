@@ -13,6 +13,7 @@ from hostler_engine.weights.shares import Shares, unsupported
 from hostler_kernels.device import Device
 from hostler_kernels.formats import Format, Packed, Plain, Published
 from hostler_kernels.formats.layout import Prepacked
+from hostler_kernels.host_table import allocate_table
 
 log = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 5
@@ -32,6 +33,10 @@ class Parameter:
     def value(self) -> Tensor:
         """Of a plain parameter."""
         return self.packed[0]
+
+    @property
+    def is_on_host(self) -> bool:
+        return self.parts[0].held_as == "host"
 
     @property
     def bytes(self) -> int:
@@ -56,7 +61,7 @@ class Parameters:
         stored, held_as = self.shares.format_of(self._weights[name]), self._weights[name].held_as
         if self._device.capability and held_as == "stored" and not isinstance(stored, Plain):
             return stored
-        return Plain(torch.float32 if held_as == "float32" else self._dtype)
+        return Plain({"float32": torch.float32, "int64": torch.int64}.get(held_as, self._dtype))
 
     def can_join(self, *names: str) -> bool:
         format = self.format_of(names[-1])
@@ -81,11 +86,12 @@ class Parameters:
 
     @property
     def bytes(self) -> int:
-        return sum(parameter.bytes for parameter in self._claimed.values())
+        """On the device."""
+        return sum(parameter.bytes for parameter in self._claimed.values() if not parameter.is_on_host)
 
     def load(self) -> None:
         started = reported = time.monotonic()
-        total, loaded = self.bytes, 0
+        total, loaded = sum(parameter.bytes for parameter in self._claimed.values()), 0
         for parameter in self._claimed.values():
             self._fill(parameter)
             loaded += parameter.bytes
@@ -97,7 +103,10 @@ class Parameters:
     def _fill(self, parameter: Parameter) -> None:
         format, place, first = parameter.format, self._device.place, 0
         packed = tuple(
-            torch.empty(shape, dtype=dtype, device=place) for shape, dtype in format.tensors(parameter.shape)
+            allocate_table(shape, dtype, self._device)
+            if parameter.is_on_host
+            else torch.empty(shape, dtype=dtype, device=place)
+            for shape, dtype in format.tensors(parameter.shape)
         )
         for part in parameter.parts:
             values, rows = self.shares.read(part, place, self._dtype), self._local_rows(part)

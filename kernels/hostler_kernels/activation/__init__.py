@@ -14,11 +14,16 @@ from hostler_kernels.routes import Operator, Problem, Route, needs_gpu
 @dataclass(frozen=True)
 class ActivationProblem(Problem):
     width: int  # of the result
+    limit: float | None = None  # caps the gates, and the size of the values
 
 
-def reference(problem: Problem, gate_up: Tensor) -> Tensor:
+def swiglu(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:
+    return silu(gate.clamp(max=limit)) * up.clamp(-limit, limit) if limit else silu(gate) * up
+
+
+def reference(problem: ActivationProblem, gate_up: Tensor) -> Tensor:
     gate, up = gate_up.float().chunk(2, dim=-1)
-    return (silu(gate) * up).to(problem.dtype)
+    return swiglu(gate, up, problem.limit).to(problem.dtype)
 
 
 def _example(problem: ActivationProblem, rows: int, draw: Draw) -> tuple[Any, ...]:

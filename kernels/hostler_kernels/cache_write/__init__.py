@@ -24,6 +24,8 @@ class CacheWriteProblem(Problem):
 
 def reference(problem: CacheWriteProblem, entries: Tensor, cache: Tensor, slots: Tensor) -> None:
     real, format = slots >= 0, problem.format
+    if not real.any():
+        return
     pages, places = slots[real] // problem.block_size, slots[real] % problem.block_size
     planes = format.planes(cache, problem.head_dim) if format else (cache,)
     for plane, written in zip(

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from hostler_kernels import activation
+from hostler_kernels.activation import ActivationProblem
 from hostler_kernels.draw import Draw
 from hostler_kernels.formats import SCALED, Format, Packed, Plain
 from hostler_kernels.formats.qpn import QPN4
@@ -30,6 +31,11 @@ class ExpertsProblem(Problem):
     width: int
     format: Format
     topology: Topology = ALONE
+    limit: float | None = None  # of the activation
+
+    @property
+    def activation(self) -> ActivationProblem:
+        return ActivationProblem(self.device, self.dtype, self.width, self.limit)
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
@@ -45,7 +51,7 @@ def reference(
     out = torch.zeros_like(rows, dtype=torch.float32)
     for expert in chosen.unique().tolist():
         tokens, places = torch.where(chosen == expert)
-        inner = activation.reference(problem, linear(rows[tokens], matrix(gate_up, expert)))
+        inner = activation.reference(problem.activation, linear(rows[tokens], matrix(gate_up, expert)))
         out[tokens] += linear(inner, matrix(down, expert)) * shares[tokens, places, None]
     return out.to(problem.dtype)
 

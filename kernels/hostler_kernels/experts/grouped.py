@@ -67,6 +67,7 @@ def _multiply_grouped(
     FORMAT: tl.constexpr,
     PAIRED: tl.constexpr,
     UP: tl.constexpr,
+    LIMIT: tl.constexpr,
     TOP_K: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -89,7 +90,7 @@ def _multiply_grouped(
         pairs = tl.load(lists + expert * count + entries, live, 0)
         multiply_tile(
             inputs, weights, scales, factors, outputs, expert, pairs, live, tl.program_id(0),
-            FORMAT, PAIRED, UP, TOP_K, COLUMNS, DEPTH, BLOCK_ROWS, BLOCK_COLUMNS, BLOCK_DEPTH,
+            FORMAT, PAIRED, UP, LIMIT, TOP_K, COLUMNS, DEPTH, BLOCK_ROWS, BLOCK_COLUMNS, BLOCK_DEPTH,
         )  # fmt: skip
 
 

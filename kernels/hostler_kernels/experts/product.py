@@ -50,6 +50,7 @@ def multiply_tile(
     FORMAT: tl.constexpr,
     PAIRED: tl.constexpr,
     UP: tl.constexpr,
+    LIMIT: tl.constexpr,
     TOP_K: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -88,7 +89,7 @@ def multiply_tile(
         gate, up = tl.split(tl.reshape(sums, [BLOCK_ROWS, BLOCK_COLUMNS // 2, 2]))
         inner = (column_tile * (BLOCK_COLUMNS // 2) + tl.arange(0, BLOCK_COLUMNS // 2))[None, :]
         stored = live[:, None] & (inner < COLUMNS // 2)
-        tl.store(outputs + pairs[:, None] * (COLUMNS // 2) + inner, swiglu(gate, up), stored)
+        tl.store(outputs + pairs[:, None] * (COLUMNS // 2) + inner, swiglu(gate, up, LIMIT), stored)
     else:
         stored = live[:, None] & (columns < COLUMNS)[None, :]
         tl.store(outputs + pairs[:, None] * COLUMNS + columns[None, :], sums, stored)
@@ -129,6 +130,7 @@ def run_passes(
         outputs = rows.new_empty(count * problem.top_k, problem.width if up else problem.hidden)
         constants = decoder_constants(problem, problem.format) | {
             "UP": up,
+            "LIMIT": problem.limit,
             "TOP_K": problem.top_k,
             "COLUMNS": columns,
             "DEPTH": depth,

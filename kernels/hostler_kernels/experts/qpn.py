@@ -4,7 +4,6 @@
 from torch import Tensor
 
 from hostler_kernels import blocks
-from hostler_kernels.activation import ActivationProblem
 from hostler_kernels.activation.fused import activate
 from hostler_kernels.experts import ExpertsProblem
 from hostler_kernels.experts.product import sum_pairs
@@ -34,6 +33,5 @@ def _run(
         out = rows.new_empty(shares.numel(), columns)
         return multiply(problem.device, problem.format, inputs, weight, None, cut, out)
 
-    activation = ActivationProblem(problem.device, problem.dtype, problem.width)
-    inner = activate(activation, product(rows, weights[0], 2 * problem.width))
+    inner = activate(problem.activation, product(rows, weights[0], 2 * problem.width))
     return sum_pairs(problem, product(inner, weights[1], problem.hidden), shares)

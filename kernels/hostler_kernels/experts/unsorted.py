@@ -28,6 +28,7 @@ def _multiply_unsorted(
     FORMAT: tl.constexpr,
     PAIRED: tl.constexpr,
     UP: tl.constexpr,
+    LIMIT: tl.constexpr,
     TOP_K: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -48,7 +49,7 @@ def _multiply_unsorted(
     if tl.min(pairs) == pair:
         multiply_tile(
             inputs, weights, scales, factors, outputs, expert, pairs, pairs < none, tl.program_id(0),
-            FORMAT, PAIRED, UP, TOP_K, COLUMNS, DEPTH, BLOCK_ROWS, BLOCK_COLUMNS, BLOCK_DEPTH,
+            FORMAT, PAIRED, UP, LIMIT, TOP_K, COLUMNS, DEPTH, BLOCK_ROWS, BLOCK_COLUMNS, BLOCK_DEPTH,
         )  # fmt: skip
 
 

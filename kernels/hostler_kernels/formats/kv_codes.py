@@ -61,8 +61,13 @@ def read_entries(
     BLOCK_DIM: tl.constexpr,
 ) -> tl.tensor:
     """From each slab, the token at its place."""
-    codes, group_scales, scales = _planes(slabs, places, FORMAT, DIM, PAGE)
-    return read_vectors(codes, group_scales, scales, live, FORMAT, DIM, BLOCK_DIM)
+    if FORMAT is None:
+        dims = tl.arange(0, BLOCK_DIM)[None, :]
+        entries = tl.load((slabs + places * DIM)[:, None] + dims, live[:, None] & (dims < DIM), 0)
+    else:
+        codes, group_scales, scales = _planes(slabs, places, FORMAT, DIM, PAGE)
+        entries = read_vectors(codes, group_scales, scales, live, FORMAT, DIM, BLOCK_DIM)
+    return entries
 
 
 @kernel()

@@ -41,12 +41,7 @@ def _score(
     for first in range(tl.program_id(1) * BLOCK_KEYS, length, tl.num_programs(1) * BLOCK_KEYS):
         at = first + tl.arange(0, BLOCK_KEYS)
         slabs = cache + tl.load(pages + at // PAGE, at < length, 0).to(tl.int64) * page_stride
-        if FORMAT is None:
-            keys = tl.load(
-                (slabs + at % PAGE * DIM)[:, None] + dims, (at < length)[:, None] & (dims < DIM), 0
-            )
-        else:
-            keys = read_entries(slabs, at % PAGE, at < length, FORMAT, DIM, PAGE, BLOCK_DIM).to(query.dtype)
+        keys = read_entries(slabs, at % PAGE, at < length, FORMAT, DIM, PAGE, BLOCK_DIM).to(query.dtype)
         products = tl.maximum(tl.dot(keys, tl.trans(query), input_precision="ieee"), 0)
         tl.store(out + token * out_stride + at, tl.sum(products * weight[None, :], 1), at < length)
 

@@ -3,16 +3,19 @@
 
 A layer's cache is [pages, entries, record]. A slot is page x entries + place; a negative one stands for none.
 Queries are [tokens, heads, body + tail]. A record is the key, and its body is the value.
+
+With a window, a token also attends to the records of its last few and to a sink, and the tail is value too.
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hostler_kernels.draw import Draw
 from hostler_kernels.formats.records import Record
+from hostler_kernels.recent.places import Places, random_places, recall
 from hostler_kernels.routes import Operator, Problem, Route, needs_gpu, needs_tensor_cores
 
 _SCORES_AT_ONCE = 2**24  # bounds the reference's memory
@@ -29,23 +32,53 @@ class LatentProblem(RecordProblem):
     heads: int
     chosen: int
     scale: float
+    window: int = 0
+    ring_length: int = 0
+
+    @property
+    def value_size(self) -> int:
+        return self.record.size if self.window else self.record.body
+
+
+class Window(NamedTuple):
+    new: Tensor  # the step's own records
+    ring: Tensor
+    places: Places
+    sinks: Tensor  # each head's score for attending to nothing
 
 
 def write(problem: RecordProblem, values: Tensor, cache: Tensor, slots: Tensor) -> None:
     real = slots >= 0
+    if not real.any():
+        return
     cache[slots[real] // problem.entries, slots[real] % problem.entries] = problem.record.encode(values[real])
 
 
-def attend(problem: LatentProblem, queries: Tensor, cache: Tensor, slots: Tensor) -> Tensor:
+def attend(
+    problem: LatentProblem,
+    queries: Tensor,
+    cache: Tensor | None,
+    slots: Tensor | None,
+    window: Window | None = None,
+) -> Tensor:
     record, results = problem.record, []
-    slots = slots[:, : max(1, int((slots >= 0).sum(1).max()))]
-    at_once = max(1, _SCORES_AT_ONCE // (slots.shape[1] * record.size))
-    for own, chosen in zip(queries.split(at_once), slots.split(at_once), strict=True):
-        real, safe = chosen >= 0, chosen.clamp(min=0)
-        keys = record.decode(cache[safe // problem.entries, safe % problem.entries]).to(problem.dtype).float()
-        keys = keys.masked_fill(~real[..., None], 0)
-        scores = (own.float() @ keys.mT * problem.scale).masked_fill(~real[:, None], -torch.inf)
-        results.append(scores.softmax(-1).masked_fill(~real[:, None], 0) @ keys[..., : record.body])
+    longest = 0 if slots is None else int((slots >= 0).sum(1).max())
+    at_once = max(1, _SCORES_AT_ONCE // ((longest + problem.window + 1) * record.size))
+    for tokens in torch.arange(len(queries), device=queries.device).split(at_once):
+        found = [recall(*window[:3], range(problem.window), tokens)] if window else []
+        if cache is not None and slots is not None:
+            chosen = slots[tokens, : max(1, longest)]
+            found.append(
+                (cache[chosen.clamp(min=0) // problem.entries, chosen % problem.entries], chosen >= 0)
+            )
+        records, real = (torch.cat(parts, 1) for parts in zip(*found, strict=True))
+        keys = record.decode(records).to(problem.dtype).float().masked_fill(~real[..., None], 0)
+        scores = (queries[tokens].float() @ keys.mT * problem.scale).masked_fill(~real[:, None], -torch.inf)
+        scores = (
+            torch.cat([scores, window.sinks[:, None].expand(len(tokens), -1, 1)], -1) if window else scores
+        )
+        weights = scores.softmax(-1)[..., : keys.shape[1]].masked_fill(~real[:, None], 0)
+        results.append(weights @ keys[..., : problem.value_size])
     return torch.cat(results).to(problem.dtype)
 
 
@@ -63,12 +96,20 @@ def _for_attending(problem: LatentProblem, rows: int, draw: Draw) -> tuple[Any, 
     values = draw.normal(pages, problem.entries, size)
     values[0] = torch.nan
     slots = draw.integers(problem.entries, pages * problem.entries, rows, problem.chosen)
-    counts = draw.integers(0, problem.chosen, rows, 1)
+    counts = draw.integers(0, problem.chosen + 1, rows, 1)
     counts[0], counts[2::9] = problem.chosen, 0
     slots.masked_fill_(torch.arange(problem.chosen, device=slots.device) >= counts, -1)
     # Scores spread over a few units, so that a key read from the wrong place shows.
     queries = draw.normal(rows, problem.heads, size, scale=2 / (problem.scale * size**0.5))
-    return queries, problem.record.encode(values), slots
+    far = (problem.record.encode(values), slots) if problem.chosen else (None, None)
+    if not problem.window:
+        return queries, *far
+    places, plan = random_places(rows, 3 * problem.window, draw)
+    new, ring = (
+        problem.record.encode(draw.normal(*shape, size))
+        for shape in ((rows,), (len(plan), problem.ring_length))
+    )
+    return queries, *far, Window(new, ring, places, draw.normal(problem.heads, scale=4, dtype=torch.float32))
 
 
 def _contract(problem: LatentProblem) -> str | None:

@@ -7,17 +7,18 @@ device. Many are bound by the tensor cores. Scores are in units of log 2.
 
 import math
 
-import torch
 import triton.language as tl
 from torch import Tensor
 
 from hostler_kernels.attention.online_softmax import NO_SCORE
-from hostler_kernels.attention.spans import choose_span, merge_spans
+from hostler_kernels.attention.spans import Spans, absorb_scores, store_span
 from hostler_kernels.formats.record_codes import read_records, record_constants
-from hostler_kernels.jit import await_inputs, ceil_div, kernel, launch
-from hostler_kernels.latent import LatentProblem
+from hostler_kernels.jit import await_inputs, ceil_div, kernel, launch, next_power_of_two
+from hostler_kernels.latent import LatentProblem, Window
+from hostler_kernels.recent.rings import recall
 
 _HEADS = 16
+_LOG2_E = tl.constexpr(1 / math.log(2))
 
 
 @kernel()
@@ -25,9 +26,18 @@ def _attend(
     queries: tl.tensor,
     cache: tl.tensor,
     slots: tl.tensor,
+    new: tl.tensor,
+    ring: tl.tensor,
+    rows: tl.tensor,
+    positions: tl.tensor,
+    before: tl.tensor,
+    sinks: tl.tensor,
     partials: tl.tensor,
     log_totals: tl.tensor,
     page_stride: tl.tensor,
+    row_stride: tl.tensor,
+    WINDOW: tl.constexpr,
+    LENGTH: tl.constexpr,
     SCALE: tl.constexpr,
     HEADS: tl.constexpr,
     CHOSEN: tl.constexpr,
@@ -47,64 +57,92 @@ def _attend(
     BLOCK_SPAN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    token, span = tl.program_id(0).to(tl.int64), tl.program_id(2)
+    token, begin = tl.program_id(0).to(tl.int64), tl.program_id(2) * SPAN
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
     in_body, in_tail = tl.arange(0, BLOCK_BODY)[None, :], tl.arange(0, BLOCK_TAIL)[None, :]
-    own, real = queries + (token * HEADS + heads)[:, None] * (BODY + TAIL), (heads < HEADS)[:, None]
-    listed, places = slots + token * CHOSEN + span * SPAN, tl.arange(0, BLOCK_SPAN)
+    own, real = queries + (token * HEADS + heads)[:, None] * (BODY + TAIL), heads < HEADS
     await_inputs(OVERLAP)
-    query = tl.load(own + in_body, real & (in_body < BODY), 0)
-    turned = tl.load(own + BODY + in_tail, real & (in_tail < TAIL), 0)
-    count = tl.sum(
-        (tl.load(listed + places, places < tl.minimum(SPAN, CHOSEN - span * SPAN), -1) >= 0).to(tl.int32)
+    query = tl.load(own + in_body, real[:, None] & (in_body < BODY), 0)
+    turned = tl.load(own + BODY + in_tail, real[:, None] & (in_tail < TAIL), 0)
+    # A token's keys are its window, and then those that were chosen.
+    end = tl.maximum(begin, tl.minimum(begin + SPAN, WINDOW))
+    if CHOSEN:
+        listed, keys = slots + token * CHOSEN - WINDOW, begin + tl.arange(0, BLOCK_SPAN)
+        among = (keys >= WINDOW) & (keys < tl.minimum(begin + SPAN, WINDOW + CHOSEN))
+        end += tl.sum((tl.load(listed + keys, among, -1) >= 0).to(tl.int32))
+
+    mixed, mixed_tail = (
+        tl.zeros([BLOCK_HEADS, BLOCK_BODY], tl.float32),
+        tl.zeros([BLOCK_HEADS, BLOCK_TAIL], tl.float32),
     )
-
-    mixed = tl.zeros([BLOCK_HEADS, BLOCK_BODY], tl.float32)
     top, total = tl.full([BLOCK_HEADS], NO_SCORE, tl.float32), tl.zeros([BLOCK_HEADS], tl.float32)
-    for first in range(0, count, BLOCK_KEYS):
+    if WINDOW:
+        top = tl.where(begin == 0, tl.load(sinks + heads, real, 0) * _LOG2_E, top)
+        total = tl.where(begin == 0, 1.0, total)
+    for first in range(begin, end, BLOCK_KEYS):
         at = first + tl.arange(0, BLOCK_KEYS)
-        slot = tl.load(listed + at, at < count, 0).to(tl.int64)
+        live = at < end
+        if CHOSEN:
+            slot = tl.load(listed + at, live & (at >= WINDOW), 0).to(tl.int64)
+            records = cache + slot // ENTRIES * page_stride + slot % ENTRIES * WIDTH
+        if WINDOW:
+            recent, is_there = recall(
+                new, ring, rows, positions, before, WIDTH, row_stride, token, at, LENGTH, WIDTH
+            )
+            records = tl.where(at < WINDOW, recent, records) if CHOSEN else recent
+            live &= is_there | (at >= WINDOW)
         body, tail = read_records(
-            cache + slot // ENTRIES * page_stride + slot % ENTRIES * WIDTH, at < count,
-            FORMAT, BODY, TAIL, TOGETHER, SCALES_AT, TAIL_AT, BLOCK_BODY, BLOCK_TAIL,
-        )  # fmt: skip
-        body = body.to(query.dtype)
+            records, live, FORMAT, BODY, TAIL, TOGETHER, SCALES_AT, TAIL_AT, BLOCK_BODY, BLOCK_TAIL
+        )
+        body, tail = body.to(query.dtype), tail.to(query.dtype)
         scores = tl.dot(query, tl.trans(body), input_precision="ieee")
-        scores = tl.dot(turned, tl.trans(tail.to(query.dtype)), scores, input_precision="ieee")
-        scores = tl.where((at < count)[None, :], scores * SCALE, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        total = total * decay + tl.sum(weights, 1)
-        mixed = tl.dot(weights.to(query.dtype), body, mixed * decay[:, None], input_precision="ieee")
-        top = new_top
+        scores = tl.dot(turned, tl.trans(tail), scores, input_precision="ieee")
+        weights, decay, top, total = absorb_scores(
+            tl.where(live[None, :], scores * SCALE, float("-inf")), top, total
+        )
+        mixed = tl.dot(weights.to(query.dtype), body, mixed * decay, input_precision="ieee")
+        if WINDOW:
+            mixed_tail = tl.dot(weights.to(query.dtype), tail, mixed_tail * decay, input_precision="ieee")
 
-    results, total = (token * HEADS + heads) * tl.num_programs(2) + span, tl.where(total == 0, 1, total)
-    tl.store(partials + results[:, None] * BODY + in_body, mixed / total[:, None], real & (in_body < BODY))
-    if log_totals is not None:
-        tl.store(log_totals + results, top + tl.log2(total), heads < HEADS)
+    results = token * HEADS + heads
+    store_span(
+        partials, log_totals, results, real, mixed, top, total, 0, BODY, BODY + TAIL if WINDOW else BODY
+    )
+    if WINDOW:
+        store_span(partials, None, results, real, mixed_tail, top, total, BODY, TAIL, BODY + TAIL)
 
 
-def attend(problem: LatentProblem, queries: Tensor, cache: Tensor, slots: Tensor) -> Tensor:
-    rows, groups = len(queries), ceil_div(problem.heads, _HEADS)
-    span = choose_span(problem.device, rows, groups, problem.chosen)
-    spans, out = ceil_div(problem.chosen, span), queries.new_empty(rows, problem.heads, problem.record.body)
-    logs = out.new_empty(rows, problem.heads, spans, dtype=torch.float32) if spans > 1 else None
-    partials = out if logs is None else logs.new_empty(*logs.shape, problem.record.body)
+def attend(
+    problem: LatentProblem,
+    queries: Tensor,
+    cache: Tensor | None,
+    slots: Tensor | None,
+    window: Window | None = None,
+) -> Tensor:
+    out, groups = (
+        queries.new_empty(len(queries), problem.heads, problem.value_size),
+        ceil_div(problem.heads, _HEADS),
+    )
+    spans = Spans.plan(problem.device, out, groups, problem.window + problem.chosen)
+    recent = (window.new, window.ring, *window.places[:3], window.sinks) if window else (None,) * 6
     launch(
         _attend,
-        (rows, groups, spans),
+        (len(queries), groups, spans.total),
         problem.device,
-        *(queries, cache, slots, partials, logs, cache.stride(0)),
+        *(queries, cache, slots, *recent, spans.partials, spans.log_totals),
+        *(0 if cache is None else cache.stride(0), window.ring.stride(0) if window else 0),
+        WINDOW=problem.window,
+        LENGTH=problem.ring_length,
         SCALE=problem.scale / math.log(2),
         HEADS=problem.heads,
         CHOSEN=problem.chosen,
-        SPAN=span,
+        SPAN=spans.size,
         ENTRIES=problem.entries,
         **record_constants(problem.record),
         BLOCK_HEADS=_HEADS,
         BLOCK_KEYS=32 if problem.dtype.itemsize == 2 else 16,
-        BLOCK_SPAN=1 << (span - 1).bit_length(),
+        BLOCK_SPAN=next_power_of_two(spans.size),
         num_warps=8 if problem.record.format else 4,
         num_stages=3 if problem.device.shared_memory > 200 * 1024 else 1,
     )
-    return out if logs is None else merge_spans(problem.device, partials, logs, out)
+    return spans.merged(problem.device)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
+from hostler_kernels.activation import swiglu
 from hostler_kernels.arena import Arena
 from hostler_kernels.draw import Draw
 from hostler_kernels.experts import random_routing
@@ -27,6 +27,7 @@ class MixedExpertsProblem(Problem):
     decode_window: int
     arena_rows: int
     arena: Arena
+    limit: float | None = None  # of the activation
 
     @property
     def slices(self) -> int:
@@ -47,7 +48,9 @@ def reference(
             format.unstack(packed, expert) for format, packed in zip(problem.formats, weights, strict=True)
         )
         for (gate, gate_packed), (up, up_packed), (down, down_packed) in zip(*parts, strict=True):
-            inner = silu(gate.multiply(rows[tokens], gate_packed)) * up.multiply(rows[tokens], up_packed)
+            inner = swiglu(
+                gate.multiply(rows[tokens], gate_packed), up.multiply(rows[tokens], up_packed), problem.limit
+            )
             out[tokens] += down.multiply(inner, down_packed) * shares[tokens, places, None]
     return out.to(problem.dtype)
 

@@ -93,6 +93,8 @@ def _run(
     inputs = scratch.down_sums.view(torch.float16).view(-1, slices, pairs, hidden)[:2]
     trellis.rotate_inputs(device, rows, chosen, [gate[1], up[1]], inputs)
     multiply(inputs, slice(2), scratch.up_sums)
-    trellis.rotate_inner(device, scratch.up_sums, chosen, [gate[2], up[2], down[1]], scratch.inner)
+    trellis.rotate_inner(
+        device, scratch.up_sums, chosen, [gate[2], up[2], down[1]], scratch.inner, problem.limit
+    )
     multiply(scratch.inner, slice(2, 3), scratch.down_sums)
     trellis.rotate_outputs(device, scratch.down_sums, down[2], out, chosen=chosen, shares=shares)

@@ -4,6 +4,7 @@
 A linear layer is the case of one expert that every row chooses. Each source's header gives its shapes.
 """
 
+import struct
 from collections.abc import Collection, Sequence
 
 import torch
@@ -69,10 +70,17 @@ def multiply(
     cuda.launch(program, grid, device, inputs, *matrices[0], *matrices[-1], blocks.listing, sums, rows)
 
 
-def rotate_inner(device: Device, sums: Tensor, chosen: Tensor, scales: Sequence[Tensor], out: Tensor) -> None:
+def rotate_inner(
+    device: Device, sums: Tensor, chosen: Tensor, scales: Sequence[Tensor], out: Tensor, limit: float | None
+) -> None:
     _, slices, spans, pairs, size = sums.shape
     program = cuda.Program.of(
-        "trellis/rotate_inner.cu", _THREADS, SIZE=scales[0].shape[-1], SLICES=slices, SPANS=spans
+        "trellis/rotate_inner.cu",
+        _THREADS,
+        SIZE=scales[0].shape[-1],
+        LIMIT_BITS=struct.unpack("i", struct.pack("f", limit or 0))[0],
+        SLICES=slices,
+        SPANS=spans,
     )
     cuda.launch(program, (_warp_blocks(pairs, size), slices), device, sums, chosen, *scales, out, pairs)
 

@@ -3,6 +3,11 @@
 //   sums [2, SLICES, SPANS, pairs, padded SIZE]    scales [experts, SLICES, SIZE]    out [SLICES, pairs, padded SIZE]
 #include <trellis/stretch.cuh>
 
+// LIMIT_BITS is a float, or 0 for none.
+INLINE float capped(float value) {
+  return LIMIT_BITS && value > __uint_as_float(LIMIT_BITS) ? __uint_as_float(LIMIT_BITS) : value;
+}
+
 KERNEL rotate_inner(const float* sums, const int* chosen, const Half* gate_scales, const Half* up_scales,
                     const Half* down_scales, Half* out, int pairs) {
   const Place<SIZE> at;
@@ -14,9 +19,12 @@ KERNEL rotate_inner(const float* sums, const int* chosen, const Half* gate_scale
     return Stretch::gather<SIZE, SPANS>(sums, part * SLICES + slice, pairs, at.row, at.column).rotated() *
            Stretch::load<SIZE>(scales, matrix, at.column);
   };
-  Stretch gate = finished(0, gate_scales);
+  const Stretch gates = finished(0, gate_scales), values = finished(1, up_scales);
+  Stretch inner = Stretch::load<SIZE>(down_scales, matrix, at.column);
 #pragma unroll
-  for (float& value : gate.values) value /= 1 + __expf(-value);
-  const Stretch inner = gate * finished(1, up_scales) * Stretch::load<SIZE>(down_scales, matrix, at.column);
+  for (int each = 0; each < 4; ++each) {
+    const float gate = capped(gates.values[each]);
+    inner.values[each] *= gate / (1 + __expf(-gate)) * -capped(-capped(values.values[each]));
+  }
   inner.rotated().store<padded(SIZE)>(out, i64(slice) * pairs + at.row, at.column);
 }

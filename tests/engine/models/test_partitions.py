@@ -50,7 +50,7 @@ def logits(folder, ranges, parallel):
         parameters.load()
         regions = list(description.page_regions(16, "auto", parallel.ranks))
         caches = carve(torch.zeros(3, total_bytes(regions, 4), dtype=torch.uint8), regions, torch.float32)
-        stream = model(stream or model.embed(batch.tokens), Context(batch, caches))
+        stream = model(stream or model.embed(batch.tokens), Context(batch, caches, batch.tokens))
     return model.logits(model.features(stream).for_head)
 
 

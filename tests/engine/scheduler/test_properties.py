@@ -27,7 +27,7 @@ def random_request(random, number, room):
     )
 
 
-@settings(max_examples=400, deadline=None, derandomize=True)
+@settings(max_examples=700, deadline=None, derandomize=True)
 @given(
     random=st.randoms(use_true_random=True),
     sizes=st.builds(
@@ -37,11 +37,13 @@ def random_request(random, number, room):
         st.integers(1, 6),
         st.integers(2, 20),
         depth=st.sampled_from([0, 0, 1, 3]),
+        state_blocks=st.sampled_from([0, 0, 1, 2]),
     ),
     overlaps=st.booleans(),
     tiers=st.booleans(),
 )
 def test_every_request_ends_with_the_answer_that_it_has_alone(random, sizes, overlaps, tiers):
+    sizes = sizes.model_copy(update={"resume_blocks": random.randint(1, 2) if sizes.state_blocks else 1})
     world = Simulation(sizes, overlaps=overlaps, tiers=tiers)
     requests, masked, aborted = [], set(), set()
     for action in random.choices(ACTIONS, k=120):

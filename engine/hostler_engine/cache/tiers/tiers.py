@@ -68,12 +68,16 @@ class Tiers:
         self._recomputed: Counter[str] = Counter()
         self._dropped = 0
 
+    def holds(self, hashes: Sequence[bytes]) -> int:
+        lacking = (
+            at
+            for at, key in enumerate(hashes)
+            if key not in self.dram and (self.nvme is None or key not in self.nvme)
+        )
+        return next(lacking, len(hashes))
+
     def restorable(self, hashes: Sequence[bytes]) -> int:
-        places = []
-        for key in hashes:
-            if key not in self.dram and (self.nvme is None or key not in self.nvme):
-                break
-            places.append("dram" if key in self.dram else "nvme")
+        places = ["dram" if key in self.dram else "nvme" for key in hashes[: self.holds(hashes)]]
         if self._settings.restore == "Always":
             return len(places)
         count = worth_reading([self._speeds[place] for place in places], self._prefill)
@@ -144,10 +148,11 @@ class Tiers:
     def _restore(self, copy: Copy, copier: Copier) -> Copy:
         began = reported = time.monotonic()
         found: Counter[str] = Counter()
+        pages = len(copy.blocks) - copy.first - copy.state_blocks
         for tier, count in restore(copy, copier, self.dram, self.nvme, self._batch):
             found[tier] += count
             with self._hits_lock:
-                self._hits[tier] += count
+                self._hits[tier] += count - min(count, max(0, found.total() - pages))
                 self.progress += 1
             if (now := time.monotonic()) - reported > _REPORT_SECONDS:
                 reported = now

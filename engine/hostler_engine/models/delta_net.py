@@ -1,0 +1,51 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Linear attention by the gated delta rule: a fixed state for each sequence, in place of a cache."""
+
+import torch
+from torch import Tensor
+
+from hostler_api.models.qwen4 import HybridDecoder
+from hostler_engine.models.context import Context
+from hostler_engine.models.layers import Heads, Linear
+from hostler_engine.models.recent import Convolution, Ring
+from hostler_engine.models.workshop import Workshop
+from hostler_kernels.delta_rule import DELTA_RULE, DeltaProblem, DeltaStep
+from hostler_kernels.norm_rotate import Norm
+
+
+class DeltaNet:
+    def __init__(self, shop: Workshop, model: HybridDecoder, layer: int) -> None:
+        delta, self._region, self._drafts = model.delta, f"{layer}.state", shop.draft_depth > 0
+        self._sizes = [delta.convolved, delta.heads * delta.value_dim, 2 * delta.heads]
+        self._inputs = Linear(shop, *(f"{layer}.{part}" for part in ("qkv", "z", "b", "a")))
+        self._convolve = Convolution(shop, f"{layer}.convolution", f"{layer}.convolved")
+        self._pending = Ring(shop, f"{layer}.pending")
+        self._rates = [shop.parameters.claim(f"{layer}.{part}") for part in ("log_rates", "time_bias")]
+        problem = DeltaProblem(
+            shop.device,
+            shop.dtype,
+            delta.key_heads,
+            delta.heads,
+            delta.key_dim,
+            delta.value_dim,
+            shop.draft_depth,
+        )
+        self._run = shop.library.bind(DELTA_RULE, problem, shop.max_tokens)
+        self._norm = Heads(
+            shop,
+            delta.heads,
+            delta.value_dim,
+            f"{layer}.value_norm",
+            Norm(delta.value_dim, model.norm_epsilon),
+        )
+        self._output = Linear(shop, f"{layer}.o")
+
+    def __call__(self, rows: Tensor, context: Context) -> Tensor:
+        qkv, gates, rates = self._inputs(rows).split(self._sizes, 1)
+        inputs, batch = torch.cat([self._convolve(qkv, context), rates], 1), context.batch
+        lag = context.caches["lag"].view(torch.int32)
+        step = DeltaStep(batch.plan, batch.singles, batch.positions, self._pending.of(context), lag)
+        mixed = self._run(inputs, context.caches[self._region], step, *(each.value for each in self._rates))
+        if self._drafts:
+            self._pending.remember(inputs, context)
+        return self._output(self._norm(mixed).flatten(1) * gates.sigmoid())

@@ -1,0 +1,69 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Qwen's sparse attention: an indexer ranks groups of tokens by their mean key, and results are gated."""
+
+import torch
+from torch import Tensor
+
+from hostler_api.models.qwen4 import HybridDecoder
+from hostler_engine.models.context import Context
+from hostler_engine.models.indexer import Chooser
+from hostler_engine.models.layers import Heads, Linear
+from hostler_engine.models.recent import Compressor
+from hostler_engine.models.workshop import Workshop
+from hostler_kernels.cache_write import CACHE_WRITE, CacheWriteProblem
+from hostler_kernels.formats.kv import KV_FORMATS
+from hostler_kernels.grouped_attention import CHOSEN_GROUPS_ATTENTION, ChosenGroupsProblem
+from hostler_kernels.norm_rotate import Norm, Turn
+
+
+class GroupAttention:
+    def __init__(self, shop: Workshop, model: HybridDecoder, layer: int, angles: Tensor) -> None:
+        def heads_of(name: str, count: int, size: int) -> Heads:
+            norm, turn = Norm(size, model.norm_epsilon, offset=1), Turn(0, angles.shape[1], adjacent=False)
+            return Heads(shop, count, size, f"{layer}.{name}_norm", norm, turn, angles)
+
+        heads, kv_heads = model.heads // shop.parallel.ranks, model.kv_heads // shop.parallel.ranks
+        size, indexer, format = model.head_dim, model.indexer, KV_FORMATS.get(shop.kv_dtype)
+        self._size, self._region = size, f"{layer}.kv"
+        self._sizes = [
+            2 * heads * size,
+            kv_heads * size,
+            kv_heads * size,
+            indexer.heads * indexer.head_dim,
+            indexer.head_dim,
+        ]
+        self._inputs = Linear(shop, *(f"{layer}.{part}" for part in ("q", "k", "v", "index_qk")))
+        self._queries, self._keys = heads_of("q", heads, size), heads_of("k", kv_heads, size)
+        self._index_queries = heads_of("index_q", indexer.heads, indexer.head_dim)
+        finish = heads_of("index_k", 1, indexer.head_dim)
+        self._compress = Compressor(shop, f"{layer}.index_group", indexer.head_dim, indexer.ratio, finish)
+        self._choose = Chooser(shop, indexer, layer)
+        writing = CacheWriteProblem(shop.device, shop.dtype, (2, kv_heads), size, shop.block_size, format)
+        self._write = shop.library.bind(CACHE_WRITE, writing, shop.max_tokens)
+        problem = ChosenGroupsProblem(
+            shop.device,
+            shop.dtype,
+            heads,
+            kv_heads,
+            size,
+            shop.block_size,
+            indexer.ratio,
+            indexer.top_k,
+            format,
+        )
+        self._attend = shop.library.bind(CHOSEN_GROUPS_ATTENTION, problem, shop.max_tokens)
+        self._output = Linear(shop, f"{layer}.o")
+
+    def __call__(self, rows: Tensor, context: Context) -> Tensor:
+        batch, cache = context.batch, context.caches[self._region]
+        gated, keys, values, index_queries, index_keys = self._inputs(rows).split(self._sizes, 1)
+        queries, gates = gated.unflatten(1, (-1, 2, self._size)).unbind(2)
+        keys = self._keys(keys, batch.positions)
+        self._write(torch.stack([keys, values.view_as(keys)], 1), cache, batch.slots)
+        self._choose.keep(*self._compress(index_keys, context), context)
+        index_queries = self._index_queries(index_queries, batch.positions)
+        groups = self._choose(index_queries, index_queries.new_ones(index_queries.shape[:2]), context)
+        mixed = self._attend(
+            self._queries(queries, batch.positions), cache, groups, batch.slots, context.lengths
+        )
+        return self._output(mixed.mul_(gates.sigmoid()).flatten(1))

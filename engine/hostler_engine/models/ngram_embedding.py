@@ -1,0 +1,58 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Adds to each stream an embedding of the token's last few, as far as the stream asks for it."""
+
+import torch
+from torch import Tensor
+
+from hostler_api.models.ngrams import NGrams
+from hostler_api.models.qwen4 import HybridDecoder
+from hostler_engine.models.context import Context
+from hostler_engine.models.layers import Heads, Linear
+from hostler_engine.models.recent import Convolution
+from hostler_engine.models.workshop import Workshop
+from hostler_kernels.host_table import HOST_TABLE, TableProblem
+from hostler_kernels.norm_rotate import Norm
+
+
+class NGramEmbedding:
+    def __init__(self, shop: Workshop, model: HybridDecoder, ngrams: NGrams) -> None:
+        name, hidden, self._ngrams = f"{ngrams.layer}.ngram", model.hidden_size, ngrams
+        self._hashing = [
+            shop.parameters.claim(f"{name}_{part}") for part in ("multipliers", "head_rows", "head_starts")
+        ]
+        self._table = shop.parameters.claim(*ngrams.shard_names)
+        self._read = shop.library.bind(
+            HOST_TABLE, TableProblem(shop.device, shop.dtype, ngrams.head_dim), shop.max_tokens
+        )
+        self._keys_and_value = Linear(shop, f"{name}_key", f"{name}_value")
+        norm = Norm(hidden, model.norm_epsilon, offset=1, by_head=True)
+        self._key_norm, self._query_norm, self._value_norm = (
+            Heads(shop, model.streams, hidden, f"{name}_{part}_norm", norm)
+            for part in ("key", "query", "conv")
+        )
+        self._convolve = Convolution(shop, f"{name}_convolution", name, dilation=ngrams.size)
+
+    def __call__(self, streams: Tensor, context: Context) -> Tensor:
+        hidden = streams.shape[-1]
+        projected = self._keys_and_value(self._read(self.ids(context), self._table.value).flatten(1))
+        keys, value = self._key_norm(projected[:, :-hidden]), projected[:, None, -hidden:]
+        scores = (keys.float() * self._query_norm(streams)).sum(-1, keepdim=True) * hidden**-0.5
+        values = (scores.abs().clamp(min=1e-6).sqrt() * scores.sign()).sigmoid().to(value.dtype) * value
+        return (
+            streams + values + self._convolve(self._value_norm(values).flatten(1), context).view_as(streams)
+        )
+
+    def ids(self, context: Context) -> Tensor:
+        """They are read from the row's own tokens, so neither the batch nor a wrong draft can change them."""
+        (multipliers, head_rows, head_starts), end = (
+            (each.value for each in self._hashing),
+            self._ngrams.end_token,
+        )
+        rows, positions = context.rows.clamp(min=0), context.batch.positions
+        mixed, ended, hashes = context.batch.tokens.long() * multipliers[0], positions < 0, []
+        for back in range(1, self._ngrams.size):
+            earlier = context.history[rows, (positions - back).clamp(min=0)].long()
+            ended = ended | (positions < back) | (earlier == end)
+            mixed = mixed ^ earlier.masked_fill(ended, end) * multipliers[back]
+            hashes.append(mixed)
+        return (torch.stack(hashes, 1)[..., None] % head_rows.view(len(hashes), -1)).flatten(1) + head_starts

@@ -1,0 +1,66 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Layers that read a token's last few, which a ring in the row's state keeps between steps."""
+
+import torch
+from torch import Tensor
+
+from hostler_engine.models.context import Context
+from hostler_engine.models.layers import Heads
+from hostler_engine.models.workshop import Workshop
+from hostler_kernels.recent import CONVOLUTION, POOL, REMEMBER, ConvolutionProblem, PoolProblem, RingProblem
+
+
+class Ring:
+    def __init__(self, shop: Workshop, region: str) -> None:
+        self._region, own = region, shop.state_regions[region]
+        self.length, self.width = own.shape
+        problem = RingProblem(shop.device, shop.dtype, self.width, self.length, holds_bytes=own.itemsize == 1)
+        self._remember = shop.library.bind(REMEMBER, problem, shop.max_tokens)
+
+    def of(self, context: Context) -> Tensor:
+        return context.caches[self._region]
+
+    def remember(self, values: Tensor, context: Context) -> None:
+        """Comes after the step's last read of it."""
+        self._remember(values, self.of(context), context.places)
+
+
+class Convolution:
+    def __init__(self, shop: Workshop, weight: str, region: str, dilation: int = 1) -> None:
+        self._weight, self._ring = shop.parameters.claim(weight), Ring(shop, region)
+        problem = ConvolutionProblem(
+            shop.device, shop.dtype, self._ring.width, self._ring.length, self._weight.shape[-1], dilation
+        )
+        self._convolve = shop.library.bind(CONVOLUTION, problem, shop.max_tokens)
+
+    def __call__(self, values: Tensor, context: Context) -> Tensor:
+        result: Tensor = self._convolve(values, self._ring.of(context), context.places, self._weight.value)
+        self._ring.remember(values, context)
+        return result
+
+
+class Compressor:
+    """Pools each group of tokens into one entry, which `finish` norms and turns by the group's start."""
+
+    def __init__(
+        self, shop: Workshop, region: str, size: int, ratio: int, finish: Heads, gate_bias: str | None = None
+    ) -> None:
+        self._ring, self._ratio, self._finish = Ring(shop, region), ratio, finish
+        self._bias = shop.parameters.claim(gate_bias) if gate_bias else None
+        overlaps = self._ring.width == 4 * size
+        problem = PoolProblem(
+            shop.device, shop.dtype, size, self._ring.length, ratio, bool(gate_bias), overlaps
+        )
+        self._pool = shop.library.bind(POOL, problem, shop.max_tokens)
+
+    def __call__(self, values: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        """An entry and its slot for each token. Only those that complete a group have a slot."""
+        pooled = self._pool(values, self._ring.of(context), context.places, self._bias and self._bias.value)
+        self._ring.remember(values, context)
+        starts, slots = context.once(("groups", self._ratio), lambda: self._groups(context))
+        return self._finish(pooled, starts), slots
+
+    def _groups(self, context: Context) -> tuple[Tensor, Tensor]:
+        positions, slots = context.batch.positions, context.batch.slots
+        within = positions % self._ratio
+        return positions - within, torch.where(within == self._ratio - 1, slots // self._ratio, -1)

@@ -1,0 +1,49 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Reads rows of a table that stays in host memory."""
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hostler_kernels.device import Device
+from hostler_kernels.draw import Draw
+from hostler_kernels.routes import Operator, Problem, Route, needs_gpu
+
+
+@dataclass(frozen=True)
+class TableProblem(Problem):
+    width: int
+
+
+def allocate_table(shape: tuple[int, ...], dtype: torch.dtype, device: Device) -> Tensor:
+    """Pinned, so that a GPU reads it directly. torch's own pinning would round up to a power of two."""
+    table = torch.empty(shape, dtype=dtype)
+    if device.place.type != "cpu":
+        runtime = torch.cuda.cudart()
+        if int(runtime.cudaHostRegister(table.data_ptr(), table.nbytes, 0)):
+            raise MemoryError(f"{table.nbytes} bytes of host memory cannot be pinned")
+        weakref.finalize(table, runtime.cudaHostUnregister, table.data_ptr())
+    return table
+
+
+def reference(problem: TableProblem, ids: Tensor, table: Tensor) -> Tensor:
+    return table[ids.cpu()].to(ids.device)
+
+
+def _example(problem: TableProblem, rows: int, draw: Draw) -> tuple[Any, ...]:
+    table = allocate_table((999, problem.width), problem.dtype, problem.device).copy_(
+        draw.normal(999, problem.width)
+    )
+    return draw.integers(0, 999, rows, 3).long(), table
+
+
+HOST_TABLE = Operator[TableProblem](
+    "host_table",
+    reference,
+    (Route("table.direct", f"{__name__}.direct:read", needs_gpu, batch_invariant=True),),
+    _example,
+    reference_captures=False,
+)

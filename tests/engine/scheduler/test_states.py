@@ -1,0 +1,53 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Where prefill stops, and where a hit ends, for a model with recurrent state. Its grid is 816 tokens."""
+
+import itertools
+
+import pytest
+
+from tests.support.fake_executor import capacity
+from tests.support.simulation import Simulation, request
+
+
+def world_of(budget, depth=0):
+    return Simulation(
+        capacity(400, 16, max_batch_tokens=budget, depth=depth, state_blocks=2, resume_blocks=51)
+    )
+
+
+@pytest.mark.parametrize(
+    ("length", "budget", "ends"),
+    [
+        (2448, 2048, [816, 1632, 2448]),
+        (2449, 2048, [816, 1632, 2448, 2449]),
+        (1700, 500, [500, 816, 1316, 1632, 1700]),
+    ],
+)
+def test_prefill_stops_at_every_boundary(length, budget, ends):
+    world = world_of(budget)
+    world.run(request(0, [1] * length, 1))
+    assert [chunk.position + chunk.count for plan in world.executor.plans for chunk in plan.chunks] == ends
+
+
+@pytest.mark.parametrize(
+    ("matched", "length", "hits"),
+    [
+        (2448, 2448, (1632, 816)),
+        (2449, 2449, (2448, 1632)),
+        (1700, 1700, (1632, 816)),
+        (2000, 3000, (1632, 816)),
+    ],
+)
+def test_a_hit_ends_at_a_state_and_a_draft_layer_drops_one(matched, length, hits):
+    for depth, hit in zip((0, 3), hits, strict=True):
+        world = world_of(2048, depth)
+        world.run(request(0, [1] * matched, 1))
+        world.run(request(1, [1] * matched + [2] * (length - matched), 1))
+        assert world.cached_tokens(1) == hit
+
+
+def test_a_request_that_keeps_losing_its_state_ends_with_an_error():
+    world, steps = world_of(8), itertools.count()
+    world.executor.runs_out = lambda plan: next(steps) % 5 == 4
+    world.run(request(0, [1] * 100))
+    assert "keeps running out of memory" in world.outputs[0][-1].error
