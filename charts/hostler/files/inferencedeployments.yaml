@@ -105,6 +105,9 @@ spec:
             - fieldPath: .engine.kernels
               message: cannot be honoured by runtime VLLM; leave it out, and use vllm.args for vLLM's own
               rule: '!(self.?runtime.orValue('''') == ''VLLM'') || !self.?engine.kernels.hasValue()'
+            - fieldPath: .kvCache.stateInterval
+              message: cannot be honoured by runtime VLLM; leave it out, and use vllm.args for vLLM's own
+              rule: '!(self.?runtime.orValue('''') == ''VLLM'') || !self.?kvCache.stateInterval.hasValue()'
             - fieldPath: .kvCache.restore
               message: cannot be honoured by runtime VLLM; leave it out, and use vllm.args for vLLM's own
               rule: '!(self.?runtime.orValue('''') == ''VLLM'') || !self.?kvCache.restore.hasValue()'
@@ -496,7 +499,7 @@ spec:
                     - nvfp4
                     type: string
                   blockSize:
-                    description: 'Tokens in one block. Default: 64.'
+                    description: 'Tokens in one block. Default: 64, or what one entry of the model''s cache stands for.'
                     enum:
                     - 16
                     - 32
@@ -509,6 +512,13 @@ spec:
                     minimum: 1
                     type: integer
                     description: 'Blocks on each device. Default: what fits.'
+                  stateInterval:
+                    description: 'Tokens between the saved states of a recurrent model, where a prefix hit can end. Default:
+                      2048.'
+                    maximum: 1048576
+                    minimum: 16
+                    multipleOf: 16
+                    type: integer
                   dram:
                     description: 'A tier in host memory. Default: none, or 256Mi for blocks on their way to and from `nvme`.'
                     required:

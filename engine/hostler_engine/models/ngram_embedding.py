@@ -37,7 +37,9 @@ class NGramEmbedding:
         projected = self._keys_and_value(self._read(self.ids(context), self._table.value).flatten(1))
         keys, value = self._key_norm(projected[:, :-hidden]), projected[:, None, -hidden:]
         scores = (keys.float() * self._query_norm(streams)).sum(-1, keepdim=True) * hidden**-0.5
-        values = (scores.abs().clamp(min=1e-6).sqrt() * scores.sign()).sigmoid().to(value.dtype) * value
+        values: Tensor = (scores.abs().clamp(min=1e-6).sqrt() * scores.sign()).sigmoid().to(
+            value.dtype
+        ) * value
         return (
             streams + values + self._convolve(self._value_norm(values).flatten(1), context).view_as(streams)
         )
