@@ -49,7 +49,7 @@ test-vllm-gpu: ## Start real vLLM from rendered arguments, on a GPU, in the Pyth
 
 test-gpu: ## Run the GPU tests in the Python at hand; FILTER is a pytest -k expression
 	$(FROM_SOURCE) $(PYTHON) -m pytest -rP --show-capture=stdout -m gpu -k "$$FILTER" \
-	  tests/gpu tests/kernels tests/engine/runner
+	  tests/gpu tests/kernels tests/engine/models tests/engine/runner
 
 sanitize: ## Run the CUDA kernels' GPU tests under compute-sanitizer
 	for tool in memcheck racecheck; do \

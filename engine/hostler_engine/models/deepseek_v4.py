@@ -11,7 +11,7 @@ from hostler_engine.models.compressed_attention import CompressedAttention
 from hostler_engine.models.context import Context
 from hostler_engine.models.experts import Experts
 from hostler_engine.models.layers import Heads, Linear
-from hostler_engine.models.model import Features, Model, Stream
+from hostler_engine.models.model import Features, Model, StreamsModel
 from hostler_engine.models.workshop import Workshop
 from hostler_kernels.norm_rotate import Norm
 from hostler_kernels.streams import STREAM_WEIGHTS, StreamsProblem
@@ -67,28 +67,15 @@ class Block:
         return streams
 
 
-class CompressedModel(Model):
+class CompressedModel(StreamsModel):
     def __init__(self, shop: Workshop, model: CompressedDecoder, layers: range) -> None:
         super().__init__(shop, model, layers)
         near, far = angle_table(shop, model.rotary), angle_table(shop, model.compressed_rotary)
-        self._streams = model.streams
         self._blocks = [Block(shop, model, layer, far if model.ratios[layer] else near) for layer in layers]
         if self.is_last:
             self._final = _Reader(shop, model, "final")
         if self.is_last and model.drafts:
             self.draft = DraftLayer(shop, model, self, near)
-
-    def embed(self, tokens: Tensor) -> Stream:
-        return (self.embedding(tokens)[:, None].repeat(1, self._streams, 1),)
-
-    def __call__(self, stream: Stream, context: Context) -> Stream:
-        (streams,) = stream
-        for block in self._blocks:
-            streams = block(streams, context)
-        return (streams,)
-
-    def features(self, stream: Stream) -> Features:
-        return Features(self._final(stream[0]), stream[0])
 
 
 class DraftLayer:

@@ -2,7 +2,7 @@
 """What the runner asks of a model, and the ends that every family shares."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -54,3 +54,26 @@ class Model(ABC):
     def logits(self, features: Tensor, out: Tensor | None = None) -> Tensor:
         logits = self._head(features)
         return torch.mul(logits if out is None else logits.view(out.shape), self._logit_scale, out=out)
+
+
+class StreamsModel(Model):
+    """Its residual is [tokens, streams, hidden], and each stream starts as the embedding."""
+
+    _blocks: Sequence[Callable[[Tensor, Context], Tensor]]
+    _final: Callable[[Tensor], Tensor]
+
+    def __init__(self, shop: Workshop, model: Decoder, layers: range) -> None:
+        super().__init__(shop, model, layers)
+        self._streams = model.streams
+
+    def embed(self, tokens: Tensor) -> Stream:
+        return (self.embedding(tokens)[:, None].repeat(1, self._streams, 1),)
+
+    def __call__(self, stream: Stream, context: Context) -> Stream:
+        (streams,) = stream
+        for block in self._blocks:
+            streams = block(streams, context)
+        return (streams,)
+
+    def features(self, stream: Stream) -> Features:
+        return Features(self._final(stream[0]), stream[0])

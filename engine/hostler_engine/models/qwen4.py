@@ -12,7 +12,7 @@ from hostler_engine.models.delta_net import DeltaNet
 from hostler_engine.models.experts import Experts
 from hostler_engine.models.group_attention import GroupAttention
 from hostler_engine.models.layers import Heads, Linear
-from hostler_engine.models.model import Features, Model, Stream
+from hostler_engine.models.model import Features, Model, StreamsModel
 from hostler_engine.models.ngram_embedding import NGramEmbedding
 from hostler_engine.models.workshop import Workshop
 from hostler_kernels.norm_rotate import Norm
@@ -60,27 +60,16 @@ class Block:
         return streams
 
 
-class HybridModel(Model):
+class HybridModel(StreamsModel):
     def __init__(self, shop: Workshop, model: HybridDecoder, layers: range) -> None:
         super().__init__(shop, model, layers)
-        angles, self._streams = angle_table(shop, model.rotary), model.streams
+        angles = angle_table(shop, model.rotary)
         self._blocks = [Block(shop, model, layer, angles) for layer in layers]
         if self.is_last:
-            self._final = Mixer(shop, model, "final")
+            final = Mixer(shop, model, "final")
+            self._final = lambda streams: final(streams)[0]
         if self.is_last and model.drafts:
             self.draft = DraftLayer(shop, model, self, angles)
-
-    def embed(self, tokens: Tensor) -> Stream:
-        return (self.embedding(tokens)[:, None].repeat(1, self._streams, 1),)
-
-    def __call__(self, stream: Stream, context: Context) -> Stream:
-        (streams,) = stream
-        for block in self._blocks:
-            streams = block(streams, context)
-        return (streams,)
-
-    def features(self, stream: Stream) -> Features:
-        return Features(self._final(stream[0])[0], stream[0])
 
 
 class DraftLayer:

@@ -17,13 +17,13 @@ from hostler_engine.runner.startup import start_runner
 from hostler_engine.runner.transfer import upload
 from hostler_kernels.device import Device
 
-_BLOCK = 16
+_BLOCK = 256  # no model needs a larger one
 
 
 def predictions(folder: Path, tokens: Sequence[int], device: Device) -> Tensor:
     """The log-probabilities after each token, on the host."""
     blocks = len(tokens) // _BLOCK + 1
-    length = max(len(tokens) + 1, _BLOCK)
+    length = max(len(tokens) + 1, 16)
     config = {
         "version": 1,
         "model": {"source": f"file://{folder}", "names": ["model"]},

@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """Writes each sequence's drafts after its last token. Any tokens will do: a bad draft costs only time."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -12,7 +11,7 @@ from hostler_engine.models.workshop import Workshop
 from hostler_engine.protocol.step import PageGrant
 from hostler_engine.runner.phases import Phases
 from hostler_kernels.lookup import LOOKUP, LookupProblem
-from hostler_kernels.rows import COUNT, FIRST, MASKED, ROW
+from hostler_kernels.rows import COUNT, FIRST, MASKED, ROW, Batch
 from hostler_kernels.step.problem import StepShape
 
 
@@ -21,7 +20,8 @@ class Verified(NamedTuple):
 
     plan: Tensor
     rows: Tensor  # of each chunk, or -1 where it yielded nothing
-    context: Context
+    batch: Batch
+    drafts: int
     hidden: Tensor
     last: Tensor  # the place of the token that each chunk's newest was sampled from
 
@@ -56,11 +56,11 @@ class LayerDrafter:
     def __call__(self, step: Verified) -> None:
         phases, rows, model = self._phases, self._phases.rows, self._phases.model
         context, width, chunks = (
-            replace(step.context, chosen=None),
+            Context(step.batch, phases.caches, rows.tokens, step.drafts),
             rows.tokens.shape[1],
             len(step.plan),
         )
-        following = rows.tokens[step.context.rows.clamp(min=0), context.batch.positions + 1]
+        following = rows.tokens[context.rows.clamp(min=0), context.batch.positions + 1]
         features, hidden = (
             each.index_select(0, step.last) for each in model.draft(step.hidden, following, context)
         )

@@ -17,12 +17,13 @@ from hostler_engine.models.workshop import Workshop
 from hostler_engine.protocol.step import PageGrant
 from hostler_engine.runner.drafting import LayerDrafter, LookupDrafter, Verified
 from hostler_engine.runner.phases import Phases, Sampler
-from hostler_kernels.rows import COUNT, NOT_YIELDED, ROW, YIELDS
+from hostler_kernels.rows import COUNT, NOT_YIELDED, ROW, YIELDS, Batch
 from hostler_kernels.step.problem import StepShape
 
 
 class _Pending(NamedTuple):
-    context: Context
+    batch: Batch
+    drafts: int
     hidden: Tensor
     places: Tensor  # of each chunk's first sampled token
 
@@ -56,7 +57,7 @@ class SpeculativePhases(Phases):
         first = batch.last - _drafts(plan)
         places = (first + self._steps[:, None]).minimum(batch.last)
         self.model.logits(features.for_head.index_select(0, places.flatten()), out=self._rounds[:, :chunks])
-        self.pending = _Pending(context, features.for_draft, first)
+        self.pending = _Pending(batch, shape.drafts, features.for_draft, first)
         return features.for_head
 
     def finish(self, chunks: int, sample: Sampler) -> Tensor:
@@ -74,12 +75,14 @@ class SpeculativePhases(Phases):
                 turn[:, ROW].masked_fill_(~going, -1)
                 turn[:, COUNT].fill_(1)
         tokens = torch.stack(yielded, 1)
-        context, hidden, places = self.pending
+        batch, verified, hidden, places = self.pending
         accepted = (tokens[:, 1:] != NOT_YIELDED).sum(1)
         if (lags := self.caches.get("lag")) is not None:
             _set_by_row(lags.view(torch.int32)[:, 0], rows, accepted)
         last = places + accepted
-        self._drafter(Verified(plan, rows.masked_fill(plan[:, YIELDS] == 0, -1), context, hidden, last))
+        self._drafter(
+            Verified(plan, rows.masked_fill(plan[:, YIELDS] == 0, -1), batch, verified, hidden, last)
+        )
         return torch.cat([tokens, self._read_drafts(rows)], 1)
 
     def _read_drafts(self, rows: Tensor) -> Tensor:

@@ -65,6 +65,21 @@ def start_runner(config: EngineConfig, model_dir: Path, device: Device | None = 
         ) from None
 
 
+def _check_room(shop: Workshop, sizing: Sizing, memory: Memory) -> None:
+    table = host_table_bytes(sizing.model, shop.dtype.itemsize)
+    host_left = max(0, usable_host_memory() - sizing.config.kv_cache.dram_bytes)
+    if table > host_left:
+        message = f"The n-gram table needs {gib(table)}, but the host has {gib(host_left)} left. Add memory."
+        raise HostlerError(Reason.INSUFFICIENT_MEMORY, message)
+    weights, left = shop.parameters.bytes, max(0, memory.total - memory.used())
+    if weights > left:
+        raise HostlerError(
+            Reason.INSUFFICIENT_MEMORY,
+            f"The weights need {gib(weights)}, but the {shop.device.name} has {gib(left)} left. "
+            "Add memory, or use a smaller model or engine.dtype.",
+        )
+
+
 def _load_and_warm_up(shop: Workshop, sizing: Sizing) -> Runner:
     memory: Memory = (
         GPUMemory(shop.device) if sizing.on_gpu else HostMemory(sizing.config.kv_cache.dram_bytes)
@@ -72,21 +87,8 @@ def _load_and_warm_up(shop: Workshop, sizing: Sizing) -> Runner:
     phases = (SpeculativePhases if shop.draft_depth else Phases)(shop, sizing.model, sizing.sequences)
     itemsize, block_bytes = shop.dtype.itemsize, sizing.block_bytes(shop.dtype.itemsize)
     states = States(sizing.sequences, sizing.state_blocks(itemsize), block_bytes, shop.device.place)
-    row_state = phases.state_bytes + states.live.nbytes
-    if (needed := host_table_bytes(sizing.model, itemsize)) > (
-        usable := usable_host_memory() - sizing.config.kv_cache.dram_bytes
-    ):
-        message = (
-            f"The n-gram table needs {gib(needed)} of host memory, not {gib(max(0, usable))}. Add memory."
-        )
-        raise HostlerError(Reason.INSUFFICIENT_MEMORY, message)
-    weights, left = shop.parameters.bytes, memory.total - memory.used()
-    if weights > left:
-        raise HostlerError(
-            Reason.INSUFFICIENT_MEMORY,
-            f"The weights need {gib(weights)}, but the {shop.device.name} has {gib(max(0, left))} left. "
-            "Add memory, or use a smaller model or engine.dtype.",
-        )
+    weights, row_state = shop.parameters.bytes, phases.state_bytes + states.live.nbytes
+    _check_room(shop, sizing, memory)
     started = time.monotonic()
     shop.library.settle(usable_cores())
     log.info("Compiled and screened the routes in %.1f s", time.monotonic() - started)
