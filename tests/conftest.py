@@ -1,5 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 import functools
+import gc
 import os
 import shutil
 import sys
@@ -25,6 +26,24 @@ def _emulated_cuda(monkeypatch):
         from tests.support import emulator
 
         monkeypatch.setattr("hostler_kernels.cuda.launcher_for", emulator.launcher_for)
+
+
+@pytest.fixture(autouse=True)
+def _small_heap():
+    """Each start of a runner collects garbage several times, which would walk all that was imported.
+
+    What is frozen may never be freed, which a GPU could not afford.
+    """
+    if os.environ.get("TRITON_INTERPRET"):
+        gc.collect()
+        gc.freeze()
+
+
+@pytest.fixture
+def unscreened(monkeypatch):
+    """For a whole model in the interpreter, where the screen takes minutes. test_routes.py runs it."""
+    if os.environ.get("TRITON_INTERPRET"):
+        monkeypatch.setattr("hostler_kernels.kernel.screen", lambda *_: None)
 
 
 @pytest.fixture

@@ -46,6 +46,7 @@ def test_random_chunks_and_batches(family, tmp_path):
 @pytest.mark.slow
 @on_either_device
 @each_family
+@pytest.mark.usefixtures("unscreened")
 def test_through_the_kernels(family, device, tmp_path):
     target, _ = sparse_model(family, tmp_path)
     sizes = {"max_batch_tokens": 32, "max_sequences": 2, "max_model_len": 48}

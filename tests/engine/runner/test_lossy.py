@@ -127,6 +127,7 @@ def test_a_head_size_that_the_cache_cannot_quantize_is_refused(tmp_path):
 
 @pytest.mark.slow
 @on_either_device
+@pytest.mark.usefixtures("unscreened")
 def test_both_through_the_kernels_match_the_references(folder, device):
     settings = {"dtype": "float32", "max_batch_tokens": 32, "max_sequences": 1, "max_model_len": 64}
     settings["kv_cache"] = {"block_size": 16, "blocks": 4, "dtype": "fp8"}
@@ -140,6 +141,7 @@ def test_both_through_the_kernels_match_the_references(folder, device):
 
 @pytest.mark.slow
 @on_either_device
+@pytest.mark.usefixtures("unscreened")
 def test_a_renamed_model_gets_the_same_routes(device, tmp_path):
     def routes(name, change):
         folder = tiny_model("llama", tmp_path / name, num_hidden_layers=1)
