@@ -44,7 +44,6 @@ def test_rank_slices_match_transformers(shared, tmp_path):
 @pytest.mark.slow
 @on_either_device
 @pytest.mark.parametrize("layout", [exl3.standard, exl3.rank_sliced])
-@pytest.mark.usefixtures("unscreened")
 def test_packed_through_the_kernels(layout, device, tmp_path):
     folder = layout(tiny_model("qwen3_moe", tmp_path / "model"), tmp_path / "twin")
     off = [*SLOW_TO_INTERPRET, "linear.cublas"]  # a CPU's product cannot keep wider sums than its inputs

@@ -141,7 +141,6 @@ def test_both_through_the_kernels_match_the_references(folder, device):
 
 @pytest.mark.slow
 @on_either_device
-@pytest.mark.usefixtures("unscreened")
 def test_a_renamed_model_gets_the_same_routes(device, tmp_path):
     def routes(name, change):
         folder = tiny_model("llama", tmp_path / name, num_hidden_layers=1)
