@@ -18,7 +18,7 @@ from hostler_engine.quantize.conversion import Conversion
 from hostler_engine.quantize.divergence import divergence, predictions
 from hostler_engine.quantize.output import Output
 from hostler_engine.quantize.prose import PROSE
-from hostler_engine.runner.cache_folder import open_compile_cache
+from hostler_engine.runner.compile_cache import open_compile_cache
 from hostler_engine.runner.hardware import choose_device
 from hostler_engine.server.model_files import read_json
 from hostler_engine.server.text.tokenizer import Tokenizer

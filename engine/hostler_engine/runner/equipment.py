@@ -7,9 +7,9 @@ from hostler_api.errors import HostlerError
 from hostler_api.models.online import ONLINE_NAMES, ONLINE_QPN8, OnlineQuantization
 from hostler_api.reasons import Reason
 from hostler_api.sizing import Sizing
+from hostler_engine.cache.location import cache_folder
 from hostler_engine.models.workshop import Workshop
 from hostler_engine.parallel import ParallelContext
-from hostler_engine.runner.cache_folder import cache_folder
 from hostler_engine.runner.hardware import choose_dtype
 from hostler_engine.weights.encoder import Encoder
 from hostler_engine.weights.encoding_cache import EncodingCache

@@ -19,7 +19,7 @@ from hostler_engine.models.context import carve
 from hostler_engine.models.workshop import Workshop
 from hostler_engine.protocol.step import StepOutOfMemoryError
 from hostler_engine.runner.cache_abi import cache_abi
-from hostler_engine.runner.cache_folder import open_compile_cache
+from hostler_engine.runner.compile_cache import open_compile_cache
 from hostler_engine.runner.equipment import equip_workshop
 from hostler_engine.runner.graphs import graph_sizes
 from hostler_engine.runner.hardware import choose_device, usable_cores, usable_host_memory

@@ -90,7 +90,7 @@ class Residency:
             sequence.offered = full
 
     def room_for_state(self) -> list[int]:
-        """None if the pool has no room: a saved state is only a cache."""
+        """Empty if the pool has no room: a saved state is only a cache."""
         blocks = self.pool.take(self._capacity.state_blocks) or []
         self._lent.update(blocks)
         return blocks

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
 from hostler_engine.runner import hardware, memory
-from hostler_engine.runner.cache_folder import open_compile_cache
+from hostler_engine.runner.compile_cache import open_compile_cache
 from tests.support.driving import INTERPRETED_H100, generate, runner_for
 from tests.support.models import tiny_model
 
@@ -147,7 +147,7 @@ def test_threads_follow_the_cgroup_quota(tmp_path, monkeypatch, files, cores):
 
 
 def test_the_compile_cache_moves_with_the_toolchain_and_survives_an_unwritable_folder(tmp_path, monkeypatch):
-    monkeypatch.setattr("hostler_engine.runner.cache_folder.keep_compiled_in", lambda _: None)
+    monkeypatch.setattr("hostler_engine.runner.compile_cache.keep_compiled_in", lambda _: None)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setenv("HOSTLER_CACHE_DIR", str(tmp_path))
     first = open_compile_cache(INTERPRETED_H100)

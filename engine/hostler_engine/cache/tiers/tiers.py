@@ -2,7 +2,6 @@
 """The tiers as the scheduler sees them: an `Offload` whose copies run on worker threads."""
 
 import logging
-import os
 import threading
 import time
 from collections import Counter, deque
@@ -17,6 +16,7 @@ from hostler_api.errors import HostlerError
 from hostler_api.kv_cache_settings import KVCacheSettings, NVMeSettings
 from hostler_api.quantity import to_bytes
 from hostler_api.reasons import Reason
+from hostler_engine.cache.location import cache_folder
 from hostler_engine.cache.offload import Copy
 from hostler_engine.cache.restore_policy import Speed, worth_reading
 from hostler_engine.cache.tiers.copier import Copier
@@ -170,8 +170,8 @@ class Tiers:
 
 
 def _folder(settings: NVMeSettings, entries: EntryFormat) -> Folder:
-    cache = Path(os.environ.get("HOSTLER_CACHE_DIR") or "~/.cache/hostler")
-    folder = Folder(Path(settings.path or cache.expanduser() / "kv"), to_bytes(settings.size), entries)
+    path = Path(settings.path or cache_folder().expanduser() / "kv")
+    folder = Folder(path, to_bytes(settings.size), entries)
     if not folder.slots:
         raise HostlerError(
             Reason.INVALID_CONFIG,

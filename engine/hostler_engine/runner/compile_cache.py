@@ -1,19 +1,15 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Where compiled kernels and quantized weights outlive the process."""
+"""Where compiled kernels outlive the process."""
 
 import logging
-import os
 import tempfile
 from pathlib import Path
 
+from hostler_engine.cache.location import cache_folder
 from hostler_kernels.compilation import cache_namespace, keep_compiled_in
 from hostler_kernels.device import Device
 
 log = logging.getLogger(__name__)
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("HOSTLER_CACHE_DIR") or Path.home() / ".cache/hostler")
 
 
 def open_compile_cache(device: Device) -> Path:
