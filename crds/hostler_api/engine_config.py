@@ -7,6 +7,7 @@ from pydantic import Field
 
 from hostler_api.engine_settings import EngineSettings
 from hostler_api.kv_cache_settings import KVCacheSettings
+from hostler_api.parallelism import Parallelism
 from hostler_api.restart_settings import RestartPolicy
 from hostler_api.schema import Schema
 from hostler_api.server_settings import ServerSettings
@@ -30,6 +31,7 @@ class EngineConfig(Schema):
     model: ModelConfig
     device: Literal["Auto", "GPU", "CPU"] = "Auto"
     """Auto takes a GPU where there is one. GPU fails without one."""
+    parallelism: Parallelism = Parallelism()
     engine: EngineSettings = EngineSettings()
     kv_cache: KVCacheSettings = KVCacheSettings()
     server: ServerSettings = ServerSettings()
