@@ -45,7 +45,7 @@ test-vllm: $(INSTALLED) ## Check the rendered arguments against vLLM's parser; d
 	hack/check-vllm
 
 test-vllm-gpu: ## Start real vLLM from rendered arguments, on a GPU, in the Python at hand
-	$(FROM_SOURCE) $(PYTHON) -m pytest -m gpu tests/vllm/check_on_gpu.py
+	$(FROM_SOURCE) $(PYTHON) -m pytest -rP -m gpu tests/vllm/check_on_gpu.py
 
 test-gpu: ## Run the GPU tests in the Python at hand; FILTER is a pytest -k expression
 	$(FROM_SOURCE) $(PYTHON) -m pytest -rP --show-capture=stdout -m gpu -k "$$FILTER" \

@@ -4,7 +4,6 @@
 import json
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from hack.generated import CHART
 from hack.testcluster import lifecycle
 from hack.testcluster.commands import ClusterError, run
 from tests.support.deployments import manifest, merged
+from tests.support.waiting import eventually
 
 _SMALL = {
     "engine": {"maxModelLen": 1024, "maxSequences": 2, "maxBatchTokens": 128},
@@ -30,20 +30,6 @@ import psutil
 core.kill()
 """
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
-
-
-def eventually(check, seconds=240):
-    """Retries until `check` returns something true, and raises nothing."""
-    deadline = time.monotonic() + seconds
-    while True:
-        try:
-            result = check()
-            assert result, f"{check} stayed false"
-            return result
-        except Exception:
-            if time.monotonic() > deadline:
-                raise
-        time.sleep(0.5)
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ def write_files(folder, port, **changes):
 
 @contextmanager
 def vllm_pod(folder, is_fake=True, **changes):
-    """Yields the supervisor's process, and a client with the key. Its last words go to `folder/end`."""
+    """Yields the supervisor's process, and a client with the key. It writes `log` and `end` in `folder`."""
     port, environment = free_port(), {"LMCACHE_TRACK_USAGE": "false", "VLLM_NO_USAGE_STATS": "1"}
     package = write_files(folder, port, **changes)
     settings = json.loads((package / "settings.json").read_text())
@@ -53,7 +53,8 @@ def vllm_pod(folder, is_fake=True, **changes):
     command = [sys.executable, *supervisor_command(package)[1:], folder / "end"]
     headers = {"Authorization": f"Bearer {KEY}"}
     with (
-        subprocess.Popen(command, env=os.environ | environment, cwd=folder) as process,
+        (folder / "log").open("wb") as log,
+        subprocess.Popen(command, env=os.environ | environment, stdout=log, stderr=log) as process,
         httpx.Client(
             base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=60, trust_env=False
         ) as http,
@@ -62,3 +63,4 @@ def vllm_pod(folder, is_fake=True, **changes):
             yield process, http
         finally:
             process.terminate()
+            print((folder / "log").read_text(errors="replace"))

@@ -108,6 +108,8 @@ def test_the_audit_counts_faults_during_the_run_and_any_compilation():
         (f"ERROR server: key {KEY} \x1b[31m", "failed"),
         ("Traceback (most recent call last):", "failed"),
         ("WARNING scheduler: A step of 64 tokens ran out of memory", "failed"),
+        ("ERROR Failed to import Triton kernels.\nINFO:     Application startup complete.", "passed"),
+        ("INFO:     Application startup complete.\nERROR died\nApplication startup complete.", "failed"),
     ],
 )
 def test_the_audit_reads_the_log_and_quotes_no_key(line, status):

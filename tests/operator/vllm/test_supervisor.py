@@ -13,8 +13,8 @@ from hostler_api.reasons import Reason
 from hostler_operator.health.history import parse_metrics
 from hostler_operator.vllm.hostler_vllm.child import CAUSES
 from hostler_operator.vllm.hostler_vllm.disk import disk_adapter
-from tests.support.cluster import eventually
 from tests.support.vllm_pod import KEY, vllm_pod
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.slow
 AT_ONCE = {"drainDelay": "0s"}

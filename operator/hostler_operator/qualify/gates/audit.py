@@ -24,6 +24,7 @@ _FAULT_LINE = re.compile(
     r"\b(ERROR|CRITICAL)\b|Traceback \(most recent call last\)|Segmentation fault|\bXid\b|CUDA error"
     r"|NCCL (error|WARN)|Failed to advance FSM|(?i:out of memory|illegal memory access)"
 )
+_VLLM_STARTED = "Application startup complete."
 
 
 async def read_counters(server: Server, names: Collection[str]) -> dict[str, float]:
@@ -53,7 +54,9 @@ async def audit(server: Server, at_start: Mapping[str, float]) -> Outcome:
             faults.append(f"{FAULT_COUNTERS[name]}: {items[-1].value:g}")
     seen = ["the counters"] if items else []
     if (read_log := server.target.read_log) is not None:
-        lines = [line for line in (await read_log()).split("\n") if _FAULT_LINE.search(line)]
+        # A sound vLLM starts with an error or a traceback for each optional module that it cannot import.
+        before, started, after = (await read_log()).partition(_VLLM_STARTED)
+        lines = [line for line in (after if started else before).split("\n") if _FAULT_LINE.search(line)]
         items.append(Item(id="log", value=len(lines), excerpt=server.excerpt(lines[0]) if lines else None))
         faults += [f"the log says: {items[-1].excerpt}"] if lines else []
         seen.append("the log")
