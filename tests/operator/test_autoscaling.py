@@ -69,6 +69,19 @@ def test_a_new_operator_keeps_the_number_for_a_whole_window():
     assert choices([IDLE] * 7, chosen=3) == [*[3] * 6, 1]
 
 
+def test_a_time_with_no_replica_is_no_window():
+    scaler, history = Autoscaler(lambda: None), History()
+    history.add(0, parse_metrics("vllm:num_requests_running 0\n"))
+    status = DeploymentStatus(desired_replicas=3)
+    asked = deployment(autoscaling=SETTINGS).model_copy(update={"status": status})
+    for moment in (0, 900):
+        scaler.desired(asked)
+        scaler.follow({"a"}, max_sequences=8)
+        scaler.observe(moment, {"a": history})
+        assert scaler.desired(asked) == 3
+        scaler.follow(set(), max_sequences=8)
+
+
 def test_a_replica_that_gives_no_metrics_prevents_only_the_way_down():
     assert set(choices([IDLE] * 20, chosen=2, serving=("a", "silent"))) == {2}
     assert choices([BUSY] * 3, chosen=2, serving=("a", "silent"))[-1] == 3

@@ -166,3 +166,15 @@ def test_the_command_reports_how_it_ended_and_never_the_token(origin, tmp_path, 
     assert (done.returncode, done.stderr) == (status, "")
     assert report.get("reason", report.get("commit")) == ("ModelAccessDenied" if status else FIRST)
     assert token.strip() not in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [("SSL_CERT_FILE", "/absent"), ("HF_TOKEN", "secrét"), ("https_proxy", "ftp://a:secrét@127.0.0.1")],
+)
+def test_a_setting_that_no_client_can_use_is_a_refusal(monkeypatch, variable, value):
+    monkeypatch.setenv(variable, value)
+    monkeypatch.delenv("no_proxy", raising=False)
+    with pytest.raises(HostlerError, match="cannot begin") as refusal:
+        Hub("owner/model")
+    assert "secrét" not in refusal.value.message

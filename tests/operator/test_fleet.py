@@ -1,6 +1,11 @@
 # SPDX-License-Identifier: Apache-2.0
+import asyncio
 import json
 
+import pytest
+
+from hostler_operator.cluster import session
+from hostler_operator.cluster.api import ApiError
 from hostler_operator.control.fleet import fleet_document, fleet_of, fleet_screen
 from tests.support.deployments import manifest
 
@@ -40,3 +45,21 @@ def test_the_screen_has_figures_problems_and_a_sum():
     assert lines[5].startswith("team calm Healthy 2/2 - 70 0% 0 hf://")
     assert "team/sick It [2Jcrashed twice." in lines
     assert lines[-1] == "5 in all: 1 Degraded, 2 Unseen, 1 Progressing, 1 Healthy"
+
+
+def test_a_watch_outlasts_a_busy_api_server_but_not_a_refusal(monkeypatch):
+    monkeypatch.setattr(session, "_WATCH_SECONDS", 0)
+    answers, seen = iter([200, 503, 429, 200, 403]), []
+
+    async def read():
+        if (status := next(answers)) != 200:
+            raise ApiError(status, f"HTTP {status}")
+        return status
+
+    async def watch():
+        async for reading in session.readings(read, watch=True):
+            seen.append(reading)
+
+    with pytest.raises(ApiError, match="403"):
+        asyncio.run(watch())
+    assert seen == [200, 200]

@@ -74,6 +74,11 @@ CASES = {
         [],
     ),
     "what cannot fit never starts": (Observation(1, "new", rejection=REJECTED, may_start=False), []),
+    "the old one scales during a download": (
+        rolling(OLD, desired=2, may_start=False),
+        ["start old 1 admitted"],
+    ),
+    "and is repaired": (rolling(lost_slots=frozenset({0}), may_start=False), ["start old 1 admitted"]),
     "new terms give another try": (rolling(OLD, failed=FAILED, terms="other"), ["start new 1"]),
     "a baseline is measured before it stops": (rolling(OLD, strategy="StopFirst", may_stop_first=False), []),
     "the last replica waits for approval": (

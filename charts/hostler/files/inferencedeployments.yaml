@@ -93,6 +93,9 @@ spec:
             - fieldPath: .pod.image
               message: must name an image of vLLM, since the chart's is Hostler's engine
               rule: '!(self.?runtime.orValue('''') == ''VLLM'') || self.?pod.image.hasValue()'
+            - fieldPath: .model.names
+              message: cannot begin with a hyphen under runtime VLLM, which would take such a name for an option
+              rule: '!(self.?runtime.orValue('''') == ''VLLM'') || !has(self.model.names) || self.model.names.all(name, !name.startsWith(''-''))'
             - fieldPath: .server.toolSyntax
               message: cannot be Auto under runtime VLLM; name the syntax, or leave it out to serve no tools
               rule: '!(self.?runtime.orValue('''') == ''VLLM'') || self.?server.toolSyntax.orValue('''') != ''Auto'''
@@ -373,8 +376,8 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .args
-                  message: must not set the address, the key, the model or its names; use auth and model for those
-                  rule: '!has(self.args) || self.args.all(word, !word.matches(''^--(host|port|uds|api[-_]key|model|served[-_]model[-_]name|root[-_]path)(=|$)''))'
+                  message: must not set the address, TLS, a key, the model or its names; use auth and model for those
+                  rule: '!has(self.args) || self.args.all(word, !word.matches(''^--(host|port|uds|headless|root[-_]path|ssl[-_](key|cert)file|api[-_]key|hf[-_]token|model|served[-_]model[-_]name)(=|$)''))'
                 - fieldPath: .lmcacheArgs
                   message: must not set LMCache's addresses
                   rule: '!has(self.lmcacheArgs) || self.lmcacheArgs.all(word, !word.matches(''^--(host|port|http-host|http-port)(=|$)''))'

@@ -17,7 +17,10 @@ from hostler_api.spec.kv_cache import KVCacheSpec
 Arguments = Annotated[list[Annotated[str, Field(max_length=4096)]], Field(max_length=256)]
 
 IS_VLLM = "self.?runtime.orValue('') == 'VLLM'"
-_OWN_OPTIONS = "^--(host|port|uds|api[-_]key|model|served[-_]model[-_]name|root[-_]path)(=|$)"
+_OWN_OPTIONS = (
+    "^--(host|port|uds|headless|root[-_]path|ssl[-_](key|cert)file|api[-_]key|hf[-_]token"
+    "|model|served[-_]model[-_]name)(=|$)"
+)
 _OWN_LMCACHE_OPTIONS = "^--(host|port|http-host|http-port)(=|$)"
 # Any other field of these groups is refused, so one that the engine gains is never passed over in silence.
 _HONOURED: dict[str, tuple[type[Schema], set[str]]] = {
@@ -50,7 +53,7 @@ class VLLMSettings(RuledSchema):
             "args",
             "args",
             _OWN_OPTIONS,
-            "must not set the address, the key, the model or its names; use auth and model for those",
+            "must not set the address, TLS, a key, the model or its names; use auth and model for those",
         ),
         _keeps_out("lmcacheArgs", "lmcache_args", _OWN_LMCACHE_OPTIONS, "must not set LMCache's addresses"),
     )
@@ -84,6 +87,12 @@ RUNTIME_RULES = (
         "must name an image of vLLM, since the chart's is Hostler's engine",
         f"!({IS_VLLM}) || self.?pod.image.hasValue()",
         lambda spec: spec.runtime != "VLLM" or spec.pod.image is not None,
+    ),
+    Rule(
+        "model.names",
+        "cannot begin with a hyphen under runtime VLLM, which would take such a name for an option",
+        f"!({IS_VLLM}) || !has(self.model.names) || self.model.names.all(name, !name.startsWith('-'))",
+        lambda spec: spec.runtime != "VLLM" or all(name[0] != "-" for name in spec.model.names or []),
     ),
     Rule(
         "server.toolSyntax",

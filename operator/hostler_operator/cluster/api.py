@@ -42,6 +42,10 @@ class ApiError(Exception):
         super().__init__(message)
         self.status = status
 
+    @property
+    def may_pass(self) -> bool:
+        return self.status == HTTPStatus.TOO_MANY_REQUESTS or self.status >= HTTPStatus.INTERNAL_SERVER_ERROR
+
 
 class Api:
     def __init__(self, client: ApiClient, on_write: OnWrite = lambda kind, version: None) -> None:

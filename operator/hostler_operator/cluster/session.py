@@ -12,7 +12,7 @@ import aiohttp
 from hostler_api.deployment import KIND, InferenceDeployment
 from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
-from hostler_operator.cluster.api import Api
+from hostler_operator.cluster.api import Api, ApiError
 from hostler_operator.cluster.connection import connect, default_namespace
 from hostler_operator.control.snapshot import Annotations, Snapshot
 from hostler_operator.manifests import parse
@@ -30,7 +30,7 @@ async def look(name: str, namespace: str | None, watch: bool) -> AsyncIterator[S
         async def read() -> Snapshot:
             return await _snapshot(api, await _find(api, name, namespace))
 
-        async for snapshot in _readings(read, watch):
+        async for snapshot in readings(read, watch):
             yield snapshot
 
 
@@ -39,18 +39,20 @@ async def survey(
 ) -> AsyncIterator[list[Manifest]]:
     async with connect() as api:
         scope = None if everywhere else namespace or default_namespace()
-        async for documents in _readings(partial(api.find, KIND, scope, labelSelector=selector or ""), watch):
+        async for documents in readings(partial(api.find, KIND, scope, labelSelector=selector or ""), watch):
             yield documents
 
 
-async def _readings(read: Callable[[], Awaitable[Seen]], watch: bool) -> AsyncIterator[Seen]:
+async def readings(read: Callable[[], Awaitable[Seen]], watch: bool) -> AsyncIterator[Seen]:
     """Once the first has succeeded, a watch outlasts a restart of the API server."""
     yield await read()
     while watch:
         await asyncio.sleep(_WATCH_SECONDS)
         try:
             yield await read()
-        except (aiohttp.ClientError, TimeoutError) as error:
+        except (aiohttp.ClientError, TimeoutError, ApiError) as error:
+            if isinstance(error, ApiError) and not error.may_pass:
+                raise
             print(f"hostler: Cannot reach the API server, and will try again: {error}", file=sys.stderr)
 
 

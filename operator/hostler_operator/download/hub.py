@@ -33,12 +33,18 @@ class Hub:
     def __init__(self, repository: str) -> None:
         self.repository = repository
         token = os.environ.get("HF_TOKEN", "").strip()
-        self._http = httpx.Client(
-            base_url=os.environ.get("HF_ENDPOINT") or HUB,
-            headers={"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {token}"} if token else {}),
-            follow_redirects=True,  # The token is not sent on to another host.
-            timeout=30,
-        )
+        headers = {"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {token}"} if token else {})
+        try:
+            self._http = httpx.Client(
+                base_url=os.environ.get("HF_ENDPOINT") or HUB,
+                headers=headers,
+                follow_redirects=True,  # The token is not sent on to another host.
+                timeout=30,
+            )
+        except (OSError, ValueError, ImportError, httpx.InvalidURL) as error:
+            fields = "model.tokenSecretRef, model.mirror, pod.proxy, pod.caBundle or pod.env"
+            message = f"The download cannot begin ({type(error).__name__}). Mend {fields}."
+            raise HostlerError(Reason.INVALID_CONFIG, message) from None
 
     def commit_of(self, revision: str) -> str:
         if re.fullmatch("[0-9a-f]{40}", revision):

@@ -20,6 +20,8 @@ def make_plan(seen: Observation) -> Plan:
         _make_room(seen, plan)
     if not plan.stops and (seen.may_start or wanted != seen.target):
         _start_missing(seen, plan)
+    elif not plan.stops and plan.current not in (None, wanted):
+        _keep_serving(seen, plan, str(plan.current))
     if not plan.old and any(replica.serving for replica in plan.new):
         plan.current = wanted
     plan.admissions = [
@@ -106,9 +108,20 @@ def _start_missing(seen: Observation, plan: Plan) -> None:
         most = seen.desired + (seen.strategy != "StopFirst")
         one_more = len(plan.kept) < most and all(replica.serving for replica in plan.new)
         missing = min(missing, int(one_more))
+    _start(seen, plan, plan.wanted, missing, why)
+
+
+def _keep_serving(seen: Observation, plan: Plan, current: str) -> None:
+    """A download can take hours, in which the serving revision must still scale and be repaired."""
+    if not seen.draining_slots:
+        why = f"{len(plan.kept)} of {seen.desired} replicas exist, and {plan.wanted} cannot start yet"
+        _start(seen, plan, current, max(0, seen.desired - len(plan.kept)), why)
+
+
+def _start(seen: Observation, plan: Plan, revision: str, number: int, why: str) -> None:
     taken = {replica.slot for replica in seen.replicas} | seen.draining_slots | seen.lost_slots
-    for slot in islice(_free_slots(taken, first_choice=plan.warm_slot), missing):
-        plan.starts.append(Start(plan.wanted, slot, admitted=plan.wanted == plan.current, why=why))
+    for slot in islice(_free_slots(taken, first_choice=plan.warm_slot), number):
+        plan.starts.append(Start(revision, slot, admitted=revision == plan.current, why=why))
 
 
 def _free_slots(taken: set[int], first_choice: int | None) -> Iterator[int]:

@@ -47,6 +47,8 @@ class Autoscaler:
     def follow(self, serving: Set[str], max_sequences: int) -> None:
         """`serving` holds the uids of the pods that take traffic."""
         self._serving, self._max_sequences = serving, max_sequences
+        if not serving:  # Nothing may be scraped then, and the gap would pass for a window.
+            self._readings.clear()
 
     def observe(self, now: float, fresh: Mapping[str, History]) -> None:
         """Takes the histories that a round of scrapes has added to."""
