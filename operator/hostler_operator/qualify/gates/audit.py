@@ -55,8 +55,8 @@ async def audit(server: Server, at_start: Mapping[str, float]) -> Outcome:
     seen = ["the counters"] if items else []
     if (read_log := server.target.read_log) is not None:
         # A sound vLLM starts with an error or a traceback for each optional module that it cannot import.
-        before, started, after = (await read_log()).partition(_VLLM_STARTED)
-        lines = [line for line in (after if started else before).split("\n") if _FAULT_LINE.search(line)]
+        log = (await read_log()).split(_VLLM_STARTED, 1)[-1]
+        lines = [line for line in log.split("\n") if _FAULT_LINE.search(line)]
         items.append(Item(id="log", value=len(lines), excerpt=server.excerpt(lines[0]) if lines else None))
         faults += [f"the log says: {items[-1].excerpt}"] if lines else []
         seen.append("the log")
