@@ -12,20 +12,26 @@ from typing import NamedTuple
 
 from hostler_api.engine_config import EngineConfig
 from hostler_api.errors import HostlerError
+from hostler_api.layouts import check_layout, cut_under
 from hostler_api.models import Decoder
 from hostler_api.models.online import OnlineQuantization
+from hostler_api.models.stages import Stage
+from hostler_api.models.weight import Weight
+from hostler_api.parallelism import Parallelism
 from hostler_api.reports import Capacity, MemoryBudget
 from hostler_api.sizing import (
     GPU_SHARE,
     HOST_WORKSPACE,
     Sizing,
     gpu_workspace,
-    host_table_bytes,
+    host_room,
     scored_at_once,
 )
 
 _GPU_RUNTIME = 1300 * 2**20  # 1.1 to 1.3 GiB on an H100: the driver's context, libraries and kernels
 _CPU_RUNTIME = 512 * 2**20
+_NCCL_RUNTIME = 512 * 2**20  # an allowance for its kernels and buffers, not a measurement
+_FORKED_RUNTIME = 128 * 2**20  # a further rank on a CPU shares the first one's libraries
 _LEAST_RUNTIME = 128 * 2**20  # less than any CUDA context, and than torch's import
 _STEP_SLACK = 1.4  # the allocator's peak over the live tensors, fitted to the benchmark's shapes on an H100
 _FLOATS = ("BF16", "F16", "F32")  # these are cast to the engine's type as they load
@@ -47,7 +53,7 @@ class Hardware:
 @dataclass(frozen=True)
 class Fit:
     budget: MemoryBudget
-    """If it does not fit, the cache is the least that the settings allow."""
+    """Of the fullest device. If it does not fit, the cache is the least that the settings allow."""
     capacity: Capacity | None
     """None if it does not fit."""
     block_bytes: int
@@ -95,9 +101,21 @@ class ModelFacts:
         packed = {weight.name: target.bytes(weight.shape) for weight, target in targets if target}
         return ModelFacts(self.model, packed | dict(self.packed))
 
-    def weights_bytes(self, itemsize: int) -> int:
+    def cut(self, weight: Weight) -> int:
+        quantization = self.model.usual_quantization(weight) or self.model.quantization
+        return cut_under(quantization if weight.name in self.packed else None, weight)
+
+    def check_layout(self, layout: Parallelism) -> None:
+        """Raises `HostlerError`, with the layouts that would work."""
+        check_layout(layout, self.model, self.cut)
+
+    def weights_bytes(self, itemsize: int, ranks: int = 1, stage: Stage | None = None) -> int:
+        """On the first of a stage's tensor ranks."""
         return sum(
-            self.packed.get(weight.name, weight.device_bytes(itemsize)) for weight in self.model.weights()
+            self.packed.get(weight.name, weight.device_bytes(itemsize))
+            // weight.among(ranks, self.cut(weight)).shares(ranks)
+            for weight in (stage or self.model).weights()
+            if weight.is_on(0, ranks)
         )
 
 
@@ -107,22 +125,25 @@ def predict(config: EngineConfig, facts: ModelFacts, hardware: Hardware, *, at_b
     Raises `HostlerError` for settings that no amount of memory would mend.
     """
     facts = replace(facts, model=facts.model.speculating(config.engine.speculation))
+    layout, dtype = config.parallelism, config.engine.dtype
+    facts.check_layout(layout)
     sizing = Sizing(config, facts.model, hardware.is_gpu)
-    dtype = config.engine.dtype
     itemsize = 4 if dtype == "float32" or (dtype == "auto" and not hardware.is_gpu) else 2
     if hardware.is_gpu:
-        total, runtime = int(hardware.memory * GPU_SHARE), _GPU_RUNTIME
+        total, runtime = int(hardware.memory * GPU_SHARE), _GPU_RUNTIME + _NCCL_RUNTIME * (layout.ranks > 1)
         online = OnlineQuantization.of(config.engine.kernels)
         workspace = gpu_workspace(0 if at_best else _step_bytes(sizing, itemsize))
         workspace += 0 if at_best else _arena_bytes(sizing, facts, online)
         facts = facts.quantized_online(online)
     else:
-        total, runtime, workspace = hardware.memory - config.kv_cache.dram_bytes, _CPU_RUNTIME, HOST_WORKSPACE
-        total -= host_table_bytes(facts.model, itemsize)
+        sharing = layout.ranks_per_node
+        total = host_room(config, facts.model, itemsize, hardware.memory) // sharing
+        runtime = (_CPU_RUNTIME + _FORKED_RUNTIME * (sharing - 1)) // sharing
+        workspace = HOST_WORKSPACE // sharing
         facts = ModelFacts(facts.model, packed={})  # a CPU expands quantized weights as they load
     fixed = {
         "runtime": _LEAST_RUNTIME if at_best else runtime,
-        "weights": facts.weights_bytes(itemsize),
+        "weights": max(facts.weights_bytes(itemsize, layout.tensor, stage) for stage in sizing.stages),
         "row_state": _row_state_bytes(sizing)
         + sizing.sequences * sizing.state_blocks(itemsize) * sizing.block_bytes(itemsize),
         "workspace": workspace,
@@ -147,13 +168,13 @@ def _row_state_bytes(sizing: Sizing) -> int:
 
 def _step_bytes(sizing: Sizing, itemsize: int) -> int:
     """One layer's activations over the largest batch, and the sampler's copies of the logits."""
-    model, mixture = sizing.model, sizing.model.mixture
-    attention = model.attention_values()
+    model, mixture, sharers = sizing.share, sizing.share.mixture, sizing.config.parallelism.decode_context
+    attention = model.attention_values() * sharers  # ranks that divide the cache each attend for all
     dense = 3 * model.width if mixture is None or len(mixture.layers) < model.layers else 0
     experts = mixture.top_k * (mixture.width + model.hidden_size) if mixture else 0
     activations = sizing.tokens * (3 * model.hidden_size + attention + max(dense, experts)) * itemsize
     if model.indexer:
-        entries = max(1, sizing.length // model.indexer.ratio)
+        entries = max(1, sizing.length // model.indexer.ratio // sharers)
         activations += 4 * (
             min(sizing.tokens, scored_at_once(entries)) * entries + 2 * sizing.tokens * model.indexer.top_k
         )
@@ -164,10 +185,10 @@ def _step_bytes(sizing: Sizing, itemsize: int) -> int:
 
 def _arena_bytes(sizing: Sizing, facts: ModelFacts, online: OnlineQuantization) -> int:
     """EXL3 experts keep float32 sums of every pair's products, and the rows between them in float16."""
-    model, mixture = facts.model, facts.model.mixture
+    model, mixture, ranks = facts.model, sizing.share.mixture, sizing.config.parallelism.tensor
     for weight in model.weights():
         quantization = model.quantization if weight.name in facts.packed else online.target(weight)
         if mixture and len(weight.shape) == 3 and quantization and quantization.format == "exl3":
-            pair = 10 * mixture.width + 4 * model.hidden_size * (weight.stored.slices or 1)
+            pair = 10 * mixture.width + 4 * model.hidden_size * (weight.stored.slices // ranks or 1)
             return sizing.arena_rows * mixture.top_k * pair
     return 0

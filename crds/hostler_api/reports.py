@@ -52,6 +52,7 @@ class Capacity(Report):
 
     blocks: int
     block_size: int
+    """Tokens in a block, over all the ranks that divide the cache by token."""
     max_model_len: int
     max_sequences: int
     max_batch_tokens: int
@@ -63,6 +64,8 @@ class Capacity(Report):
     """The blocks that a saved recurrent state takes."""
     resume_blocks: int = 1
     """A prefix hit ends at a multiple of this many blocks."""
+    stages: int = 1
+    """Of the pipeline."""
 
 
 class EngineReport(Report):
@@ -76,6 +79,9 @@ class EngineReport(Report):
     """The identity of the loaded weights: a hash of their bytes, or how dummy ones were drawn."""
     capacity: Capacity
     budget: MemoryBudget
+    """Of the fullest device."""
+    rank_weights: list[int] = Field(default=[])
+    """Bytes of weights on each device, if there are several."""
     routes: list[RouteReport]
     fallbacks: dict[str, str] = Field(default={})
     """Routes that their contracts admitted but that cannot serve here, each with the reason."""

@@ -2,11 +2,14 @@
 """The engine's sizes: what was asked for, the defaults, and what fits. `hostler plan` uses the same."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from hostler_api.engine_config import EngineConfig
 from hostler_api.errors import HostlerError
+from hostler_api.layouts import check_layout
 from hostler_api.models import Decoder
 from hostler_api.models.region import Region, total_bytes
+from hostler_api.models.stages import Stage, split_into_stages
 from hostler_api.reasons import Reason
 from hostler_api.reports import Capacity
 
@@ -31,19 +34,32 @@ def host_table_bytes(model: Decoder, itemsize: int) -> int:
     return sum(weight.size * itemsize for weight in model.weights() if weight.held_as == "host")
 
 
+def host_room(config: EngineConfig, model: Decoder, itemsize: int, memory: int) -> int:
+    """What a node with that much memory has beside its share of the DRAM tier and of the n-gram table."""
+    layout = config.parallelism
+    table_nodes = -(-layout.tensor // layout.ranks_per_node)  # the table lies on one stage
+    return (
+        memory - config.kv_cache.dram_bytes // layout.nodes - host_table_bytes(model, itemsize) // table_nodes
+    )
+
+
 def gib(size: int) -> str:
     return f"{size / 2**30:.2f} GiB"
 
 
 @dataclass(frozen=True)
 class Sizing:
-    """The bounds that are known before any memory is measured."""
+    """The bounds that are known before any memory is measured, for one device."""
 
     config: EngineConfig
     model: Decoder
     on_gpu: bool
+    stage_number: int = 0
 
     def __post_init__(self) -> None:
+        check_layout(
+            self.config.parallelism, self.model, cut=lambda _: 1
+        )  # formats are the caller's to check
         odd = [size for size in self.model.quantized_sizes if size % 16]
         if self.config.kv_cache.dtype != "auto" and odd:
             message = (
@@ -51,7 +67,7 @@ class Sizing:
                 f"but the model's is {odd[0]}. Use auto."
             )
             raise HostlerError(Reason.INVALID_CONFIG, message)
-        if self.block_size < self.model.least_block:
+        if self.page_size < self.model.least_block:
             message = (
                 f"The model needs a kvCache.blockSize of {self.model.least_block} or more. Leave it out."
             )
@@ -65,8 +81,25 @@ class Sizing:
             return
         raise HostlerError(Reason.INVALID_CONFIG, f"engine.maxModelLen is {length}, but {cause}.")
 
+    @cached_property
+    def share(self) -> Decoder:
+        return self.model.divided(self.config.parallelism.tensor)
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        return split_into_stages(self.model, self.config.parallelism.pipeline)
+
+    @property
+    def stage(self) -> Stage:
+        return self.stages[self.stage_number]
+
     @property
     def block_size(self) -> int:
+        """Tokens in a block, of which each device holds one page."""
+        return self.page_size * self.config.parallelism.decode_context
+
+    @property
+    def page_size(self) -> int:
         settings = self.config.kv_cache
         return (
             settings.block_size
@@ -110,17 +143,19 @@ class Sizing:
 
     @property
     def page_regions(self) -> list[Region]:
-        return list(self.model.page_regions(self.block_size, self.config.kv_cache.dtype))
+        return self._page_regions(self.stage)
 
     def block_bytes(self, itemsize: int) -> int:
-        return total_bytes(self.page_regions, itemsize)
+        """The same on every stage, so that their pools and tiers fill alike."""
+        return max(total_bytes(self._page_regions(stage), itemsize) for stage in self.stages)
 
     @property
     def state_regions(self) -> list[Region]:
-        return list(self.model.state_regions(self.draft_depth, self.config.kv_cache.dtype))
+        return self._state_regions(self.stage)
 
     def state_blocks(self, itemsize: int) -> int:
-        return -(-total_bytes(self.state_regions, itemsize) // self.block_bytes(itemsize))
+        largest = max(total_bytes(self._state_regions(stage), itemsize) for stage in self.stages)
+        return -(-largest // self.block_bytes(itemsize))
 
     def capacity(self, room: int, itemsize: int) -> Capacity:
         """Sizes the cache from the bytes that are left for it."""
@@ -153,4 +188,11 @@ class Sizing:
             draft_layer=self.model.drafts,
             state_blocks=state_blocks,
             resume_blocks=-(-self.config.kv_cache.state_interval // self.block_size) if state_blocks else 1,
+            stages=len(self.stages),
         )
+
+    def _page_regions(self, stage: Stage) -> list[Region]:
+        return stage.own(self.share.page_regions(self.page_size, self.config.kv_cache.dtype))
+
+    def _state_regions(self, stage: Stage) -> list[Region]:
+        return stage.own(self.share.state_regions(self.draft_depth, self.config.kv_cache.dtype))

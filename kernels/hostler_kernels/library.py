@@ -14,6 +14,7 @@ from hostler_kernels.experts import EXPERTS
 from hostler_kernels.grouped_attention import CHOSEN_GROUPS_ATTENTION
 from hostler_kernels.host_table import HOST_TABLE
 from hostler_kernels.indexer import INDEX_CHOICE, INDEX_SCORES
+from hostler_kernels.interleaved import MERGE_RANKS, OFFER, WINNERS
 from hostler_kernels.kernel import Kernel
 from hostler_kernels.latent import LATENT_ATTENTION, RECORD_WRITE
 from hostler_kernels.linear import LINEAR
@@ -42,7 +43,10 @@ OPERATORS: tuple[Operator[Any], ...] = (
     RECORD_WRITE,
     INDEX_SCORES,
     INDEX_CHOICE,
+    OFFER,
+    WINNERS,
     LATENT_ATTENTION,
+    MERGE_RANKS,
     CHOSEN_GROUPS_ATTENTION,
     REMEMBER,
     CONVOLUTION,

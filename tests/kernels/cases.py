@@ -20,6 +20,7 @@ from hostler_kernels.formats.records import Record
 from hostler_kernels.grouped_attention import CHOSEN_GROUPS_ATTENTION, ChosenGroupsProblem
 from hostler_kernels.host_table import HOST_TABLE, TableProblem
 from hostler_kernels.indexer import INDEX_CHOICE, INDEX_SCORES, ChoiceProblem, ScoringProblem
+from hostler_kernels.interleaved import MERGE_RANKS, OFFER, WINNERS, ContestProblem, MergeProblem
 from hostler_kernels.latent import LATENT_ATTENTION, RECORD_WRITE, LatentProblem, RecordProblem
 from hostler_kernels.linear import LINEAR, LinearProblem
 from hostler_kernels.lookup import LOOKUP, LookupProblem
@@ -99,6 +100,13 @@ SMALL = [
     (INDEX_SCORES, ScoringProblem, (5, 24, 16, None), (1, 4)),
     (INDEX_SCORES, ScoringProblem, (20, 32, 4, FP8Entries()), (3,)),
     (INDEX_CHOICE, ChoiceProblem, (37, 16), (1, 7)),
+    (OFFER, ContestProblem, (37, 16, 1, 3), (7,)),
+    (WINNERS, ContestProblem, (37, 16, 1, 3), (7,)),
+    (MERGE_RANKS, MergeProblem, (3, 2, 48), (7,)),
+    *(
+        (LATENT_ATTENTION, LatentProblem, (Record(48, 8), 16, 5, chosen, 0.2, 0, 0, True), (3,))
+        for chosen in (9, 70)
+    ),
     (LATENT_ATTENTION, LatentProblem, (Record(48, 8), 4, 3, 70, 0.2, 9, 11), (1, 11)),
     (LATENT_ATTENTION, LatentProblem, (Record(32, 8, "fp8"), 1, 3, 0, 0.2, 5, 5), (21,)),
     (CHOSEN_GROUPS_ATTENTION, ChosenGroupsProblem, (6, 2, 48, 16, 4, 20, None), (3,)),
@@ -167,6 +175,10 @@ REAL = [
     ),
     (INDEX_SCORES, ScoringProblem, (32, 128, 64, FP8Entries()), (97,)),
     (INDEX_CHOICE, ChoiceProblem, (2048, 64), (97,)),
+    (OFFER, ContestProblem, (2048, 64, 1, 4), (97,)),
+    (WINNERS, ContestProblem, (2048, 64, 1, 4), (97,)),
+    (MERGE_RANKS, MergeProblem, (4, 16, 512), (97,)),
+    (LATENT_ATTENTION, LatentProblem, (Record(512, 64, "nvfp4"), 64, 64, 2048, 0.0625, 0, 0, True), (4,)),
     (LATENT_ATTENTION, LatentProblem, (Record(448, 64), 32, 64, 512, 0.044, 128, 131), (25,)),
     (CHOSEN_GROUPS_ATTENTION, ChosenGroupsProblem, (24, 2, 256, 64, 4, 512, None), (97,)),
     (REMEMBER, RingProblem, (10240, 7), (777,)),

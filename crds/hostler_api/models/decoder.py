@@ -3,7 +3,7 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from hostler_api.engine_settings import Speculation
 from hostler_api.errors import HostlerError
@@ -11,7 +11,7 @@ from hostler_api.kv_cache_settings import KVDType
 from hostler_api.models.quantization import Quantization
 from hostler_api.models.region import Region, slabs
 from hostler_api.models.rotary import Rotary
-from hostler_api.models.weight import Role, Stored, Weight, whole
+from hostler_api.models.weight import Role, Stored, Weight, token_table, whole
 from hostler_api.reasons import Reason
 
 
@@ -75,6 +75,8 @@ class Decoder:
     has_draft_layer: bool = False
     drafts: bool = False  # that layer runs, as the one after the last
 
+    interleaves: ClassVar[bool] = False  # ranks can divide its cache by token
+
     @property
     def all_layers(self) -> range:
         return range(self.layers + self.drafts)
@@ -109,9 +111,25 @@ class Decoder:
             raise HostlerError(Reason.INVALID_CONFIG, message)
         return replace(self, drafts=drafts)
 
-    def page_regions(self, block_size: int, dtype: KVDType, ranks: int = 1) -> Iterator[Region]:
+    def divisible(self) -> dict[str, int]:
+        """What tensor ranks deal out, and how many there are."""
+        return {"attention heads": self.heads}
+
+    def divided(self, ranks: int) -> Self:
+        """The sizes that one tensor rank computes and caches with. Ask the whole model for its weights."""
+        mixture = self.mixture and replace(
+            self.mixture, width=self.mixture.width // ranks, shared_width=self.mixture.shared_width // ranks
+        )
+        heads, kv_heads = self.heads // ranks, max(1, self.kv_heads // ranks)
+        return replace(self, heads=heads, kv_heads=kv_heads, width=self.width // ranks, mixture=mixture)
+
+    def choice_entering(self, layer: int) -> int:
+        """How many cache entries an earlier layer chose for this one to attend to."""
+        return 0
+
+    def page_regions(self, block_size: int, dtype: KVDType) -> Iterator[Region]:
         for layer in self.all_layers:
-            yield slabs(f"{layer}.kv", (2, self.kv_heads // ranks, block_size), self.head_dim, dtype)
+            yield slabs(f"{layer}.kv", (2, self.kv_heads, block_size), self.head_dim, dtype)
 
     def state_regions(self, draft_depth: int, dtype: KVDType) -> Iterator[Region]:
         """What a sequence keeps apart from its pages."""
@@ -132,19 +150,21 @@ class Decoder:
 
     def weights(self) -> Iterator[Weight]:
         table = (self.vocab_size, self.hidden_size)
-        yield whole("embedding", "model.embed_tokens.weight", table, "embedding")
+        yield token_table("embedding", "model.embed_tokens.weight", table, "embedding")
         for layer in self.all_layers:
             yield _norm(layer, "attention_norm", "input_layernorm", self.hidden_size)
             yield from self._attention(layer)
             yield from self._feed_forward(layer)
         yield whole("final_norm", "model.norm.weight", (self.hidden_size,), "norm")
         if not self.tied_head:
-            yield whole("head", "lm_head.weight", table, "projection")
+            yield token_table("head", "lm_head.weight", table, "projection")
 
     def _attention(self, layer: int) -> Iterator[Weight]:
         hidden, queries, keys = self.hidden_size, self.heads * self.head_dim, self.kv_heads * self.head_dim
-        for part, rows in (("q", queries), ("k", keys), ("v", keys)):
-            yield from self._projection(layer, "self_attn", part, (rows, hidden), "projection")
+        yield from self._projection(layer, "self_attn", "q", (queries, hidden), "projection")
+        for part in "kv":
+            for weight in self._projection(layer, "self_attn", part, (keys, hidden), "projection"):
+                yield replace(weight, kv_heads=self.kv_heads)
         yield from self._projection(layer, "self_attn", "o", (hidden, queries), "output")
         if self.qk_norm:
             yield _norm(layer, "q_norm", "self_attn.q_norm", self.head_dim)

@@ -4,13 +4,14 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 from hostler_api.kv_cache_settings import KVDType
 from hostler_api.models.decoder import Decoder, Indexer, Mixture, gated_layer
 from hostler_api.models.quantization import MXFP4, Quantization
 from hostler_api.models.region import Region, records, ring, slabs
 from hostler_api.models.rotary import Rotary
-from hostler_api.models.weight import Role, Stored, Weight, whole
+from hostler_api.models.weight import Stored, Weight, token_table, whole
 
 # From the names that `transformers` saves to the published ones.
 _RENAMED = (
@@ -61,7 +62,13 @@ class CompressedDecoder(Decoder):
         quantization = super().usual_quantization(weight)
         return MXFP4 if quantization and self.four_bit_experts and len(weight.shape) == 3 else quantization
 
-    def page_regions(self, block_size: int, dtype: KVDType, ranks: int = 1) -> Iterator[Region]:
+    def divisible(self) -> dict[str, int]:
+        return super().divisible() | {"output groups": self.output_groups}
+
+    def divided(self, ranks: int) -> Self:
+        return replace(super().divided(ranks), output_groups=self.output_groups // ranks)
+
+    def page_regions(self, block_size: int, dtype: KVDType) -> Iterator[Region]:
         for layer in self.all_layers:
             if ratio := self.ratios[layer]:
                 yield records(
@@ -98,7 +105,7 @@ class CompressedDecoder(Decoder):
 
     def weights(self) -> Iterator[Weight]:
         hidden, table = self.hidden_size, (self.vocab_size, self.hidden_size)
-        yield whole("embedding", "embed.weight", table, "embedding")
+        yield token_table("embedding", "embed.weight", table, "embedding")
         for layer in self.all_layers:
             stem = self._stem(layer)
             for name, stored in (("attention", "attn"), ("feed_forward", "ffn")):
@@ -109,7 +116,7 @@ class CompressedDecoder(Decoder):
             yield from self._feed_forward(layer)
         yield from self._mixer("final", "hc_head", "norm", feeds=False)
         if not self.tied_head:
-            yield whole("head", "head.weight", table, "projection")
+            yield token_table("head", "head.weight", table, "projection")
         if self.drafts:
             yield from self._mixer("draft.final", "mtp.0.hc_head", "mtp.0.norm", feeds=False)
             for part in ("embedding", "hidden"):
@@ -137,14 +144,15 @@ class CompressedDecoder(Decoder):
         for part, module, rows in (("q", "wq_a", self.query_rank), ("kv", "wkv", size)):
             yield _copied(f"{layer}.{part}_down", f"{stem}.{module}", rows, hidden)
             yield whole(f"{layer}.{part}_norm", f"{stem}.{part}_norm.weight", (rows,), "norm")
-        yield _copied(f"{layer}.q_up", f"{stem}.wq_b", self.heads * size, self.query_rank)
-        yield _precise(f"{layer}.sinks", f"{stem}.attn_sink", self.heads)
+        yield whole(
+            f"{layer}.q_up", f"{stem}.wq_b.weight", (self.heads * size, self.query_rank), "projection", -2
+        )
+        yield replace(_precise(f"{layer}.sinks", f"{stem}.attn_sink", self.heads), split=-1)
         for group in range(groups):
             stored = Stored(f"{stem}.wo_a.weight", (groups * rank, self.heads * size // groups), group * rank)
-            yield Weight(
-                f"{layer}.o_down.{group}", (rank, stored.shape[1]), "projection", stored, quantizable=True
-            )
-        yield _copied(f"{layer}.o", f"{stem}.wo_b", hidden, groups * rank, "output")
+            weight = Weight(f"{layer}.o_down.{group}", (rank, stored.shape[1]), "projection", stored)
+            yield replace(weight, one_of=(group, groups), quantizable=True)
+        yield whole(f"{layer}.o", f"{stem}.wo_b.weight", (hidden, groups * rank), "output", -1)
         for name, own, halves in self._compressors(layer):
             module = f"{stem}.indexer.compressor" if name == "index" else f"{stem}.compressor"
             for part, stored_name in (("values", "wkv"), ("gates", "wgate")):
@@ -191,8 +199,8 @@ class CompressedDecoder(Decoder):
             yield replace(each, shape=(mixture.experts, *each.shape))
 
 
-def _copied(name: str, module: str, outputs: int, inputs: int, role: Role = "projection") -> Weight:
-    return replace(whole(name, f"{module}.weight", (outputs, inputs), role), quantizable=True)
+def _copied(name: str, module: str, outputs: int, inputs: int) -> Weight:
+    return replace(whole(name, f"{module}.weight", (outputs, inputs), "projection"), quantizable=True)
 
 
 def _precise(name: str, stored: str, *shape: int) -> Weight:

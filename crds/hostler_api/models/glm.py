@@ -3,7 +3,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -26,6 +26,8 @@ class LatentDecoder(Decoder):
     indexed_layers: frozenset[int]  # the others attend to the tokens that the last of these chose
     drafts_share_choice: bool
 
+    interleaves: ClassVar[bool] = True
+
     @property
     def quantized_sizes(self) -> tuple[int, ...]:
         return self.latent_rank, self.indexer.head_dim
@@ -35,13 +37,16 @@ class LatentDecoder(Decoder):
         stem = f"model.layers.{self.layers}."
         return (f"{stem}embed_tokens.", f"{stem}shared_head.head.") if self.drafts else (stem,)
 
-    def page_regions(self, block_size: int, dtype: KVDType, ranks: int = 1) -> Iterator[Region]:
+    def page_regions(self, block_size: int, dtype: KVDType) -> Iterator[Region]:
         for layer in self.all_layers:
             yield records(f"{layer}.latent", block_size, self.latent_rank, self.rotary_dim, dtype)
             if layer in self.indexed_layers:
                 yield slabs(
                     f"{layer}.index", (1, block_size), self.indexer.head_dim, self.indexer.dtype(dtype)
                 )
+
+    def choice_entering(self, layer: int) -> int:
+        return 0 if layer in self.indexed_layers else self.indexer.top_k
 
     def attention_values(self) -> int:
         return self.heads * (self.head_dim + 3 * self.latent_rank + self.value_dim)

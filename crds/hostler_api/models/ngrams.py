@@ -27,10 +27,6 @@ class NGrams:
     def head_starts(self) -> tuple[int, ...]:
         return tuple(itertools.accumulate(self.head_rows[:-1], initial=0))
 
-    @property
-    def shard_names(self) -> list[str]:
-        return [f"{self.layer}.ngram_table.{shard}" for shard in range(self.shards)]
-
     def weights(self, streams: int, hidden: int) -> Iterator[Weight]:
         name, stem, width = (
             f"{self.layer}.ngram",
@@ -44,11 +40,12 @@ class NGrams:
         ):
             weight = whole(f"{name}_{part}", f"{stem}.ple_embedding.{stored}", (len(values),), "integers")
             yield replace(weight, held_as="int64", equals=values)
-        for shard, own in enumerate(self.shard_names):
+        for shard in range(self.shards):
             stored = f"{stem}.ple_embedding.ngram_embedding.shard_{shard}.weight"
-            yield replace(
-                whole(own, stored, (self.rows // self.shards, self.head_dim), "embedding"), held_as="host"
+            weight = whole(
+                f"{name}_table.{shard}", stored, (self.rows // self.shards, self.head_dim), "embedding"
             )
+            yield replace(weight, held_as="host", one_of=(shard, self.shards))
         yield whole(f"{name}_key", f"{stem}.key_proj.weight", (streams * hidden, width), "projection")
         yield whole(f"{name}_value", f"{stem}.value_proj.weight", (hidden, width), "projection")
         for part in ("key", "query", "conv"):

@@ -20,6 +20,11 @@ class Quantization:
     codebook: Codebook = "3inst"
     slices: RankSlices | None = None  # then only the routed experts are quantized
 
+    @property
+    def cuts(self) -> tuple[int, int]:
+        """A matrix divides at multiples of these outputs and inputs."""
+        return (128, 128) if self.format in ("exl3", "fp8") else (1, 32)
+
     def bytes(self, shape: tuple[int, ...]) -> int:
         """Of a matrix with its scales, or of a stack of them."""
         count, outputs, inputs = (1, *shape)[-3:]

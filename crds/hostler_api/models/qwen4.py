@@ -10,7 +10,7 @@ from hostler_api.models.decoder import Decoder, Indexer, Mixture, gated_layer
 from hostler_api.models.ngrams import NGrams
 from hostler_api.models.quantization import Quantization
 from hostler_api.models.region import Region, ring, slabs
-from hostler_api.models.weight import Role, Stored, Weight, whole
+from hostler_api.models.weight import Role, Stored, Weight, token_table, whole
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,13 @@ class DeltaNet:
     taps: int
 
     @property
+    def sections(self) -> tuple[int, ...]:
+        """The queries, keys and values of a token."""
+        return *[self.key_heads * self.key_dim] * 2, self.heads * self.value_dim
+
+    @property
     def convolved(self) -> int:
-        return 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
+        return sum(self.sections)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,10 +72,18 @@ class HybridDecoder(Decoder):
             else quantization
         )
 
-    def page_regions(self, block_size: int, dtype: KVDType, ranks: int = 1) -> Iterator[Region]:
+    def divisible(self) -> dict[str, int]:
+        shards = {"n-gram shards": self.ngrams[0].shards} if self.ngrams else {}
+        return super().divisible() | {"linear key heads": self.delta.key_heads} | shards
+
+    def divided(self, ranks: int) -> Self:
+        delta = replace(self.delta, key_heads=self.delta.key_heads // ranks, heads=self.delta.heads // ranks)
+        return replace(super().divided(ranks), delta=delta)
+
+    def page_regions(self, block_size: int, dtype: KVDType) -> Iterator[Region]:
         indexer = self.indexer
         for layer in sorted(set(self.all_layers) - self.delta_layers):
-            yield slabs(f"{layer}.kv", (2, self.kv_heads // ranks, block_size), self.head_dim, dtype)
+            yield slabs(f"{layer}.kv", (2, self.kv_heads, block_size), self.head_dim, dtype)
             yield slabs(
                 f"{layer}.index", (1, block_size // indexer.ratio), indexer.head_dim, indexer.dtype(dtype)
             )
@@ -98,7 +111,7 @@ class HybridDecoder(Decoder):
 
     def weights(self) -> Iterator[Weight]:
         hidden, table = self.hidden_size, (self.vocab_size, self.hidden_size)
-        yield whole("embedding", "model.embed_tokens.weight", table, "embedding")
+        yield token_table("embedding", "model.embed_tokens.weight", table, "embedding")
         for layer in self.all_layers:
             yield from self._mixer(f"{layer}.attention", f"{self._stem(layer)}.attn_hyper_connection")
             yield from self._delta_net(layer) if layer in self.delta_layers else self._attention(layer)
@@ -108,7 +121,7 @@ class HybridDecoder(Decoder):
             yield from each.weights(self.streams, hidden)
         yield from self._mixer("final", "model.hyper_connection_mixer", feeds=False)
         if not self.tied_head:
-            yield whole("head", "lm_head.weight", table, "projection")
+            yield token_table("head", "lm_head.weight", table, "projection")
         if self.drafts:
             yield from self._mixer("draft.final", "mtp.hyper_connection_mixer", feeds=False)
             for part, size in (("embedding", hidden), ("hidden", self.streams * hidden)):
@@ -132,26 +145,28 @@ class HybridDecoder(Decoder):
         delta, hidden, stem = self.delta, self.hidden_size, f"{self._stem(layer)}.linear_attn"
         values = delta.heads * delta.value_dim
         for part, rows in (("qkv", delta.convolved), ("z", values), ("b", delta.heads), ("a", delta.heads)):
-            weight = whole(f"{layer}.{part}", f"{stem}.in_proj_{part}.weight", (rows, hidden), "projection")
-            yield replace(weight, quantizable=part in ("qkv", "z"))
-        yield whole(
-            f"{layer}.convolution", f"{stem}.conv1d.weight", (delta.convolved, 1, delta.taps), "vector"
-        )
+            weight = whole(
+                f"{layer}.{part}", f"{stem}.in_proj_{part}.weight", (rows, hidden), "projection", -2
+            )
+            sections = delta.sections if part == "qkv" else ()
+            yield replace(weight, sections=sections, quantizable=part in ("qkv", "z"))
+        shape = (delta.convolved, 1, delta.taps)
+        weight = whole(f"{layer}.convolution", f"{stem}.conv1d.weight", shape, "vector", -3)
+        yield replace(weight, sections=delta.sections)
         for name, stored in (("log_rates", "A_log"), ("time_bias", "dt_bias")):
             yield replace(
-                whole(f"{layer}.{name}", f"{stem}.{stored}", (delta.heads,), "vector"), held_as="float32"
+                whole(f"{layer}.{name}", f"{stem}.{stored}", (delta.heads,), "vector", -1), held_as="float32"
             )
         yield whole(f"{layer}.value_norm", f"{stem}.norm.weight", (delta.value_dim,), "norm")
-        yield replace(
-            whole(f"{layer}.o", f"{stem}.out_proj.weight", (hidden, values), "output"), quantizable=True
-        )
+        yield whole(f"{layer}.o", f"{stem}.out_proj.weight", (hidden, values), "output", -1)
 
     def _attention(self, layer: int) -> Iterator[Weight]:
         hidden, size, stem = self.hidden_size, self.head_dim, f"{self._stem(layer)}.self_attn"
         for part, heads in (("q", 2 * self.heads), ("k", self.kv_heads), ("v", self.kv_heads)):
-            yield whole(
+            weight = whole(
                 f"{layer}.{part}", f"{stem}.{part}_proj.weight", (heads * size, hidden), "projection", -2
             )
+            yield weight if part == "q" else replace(weight, kv_heads=heads)
         yield whole(f"{layer}.o", f"{stem}.o_proj.weight", (hidden, self.heads * size), "output", -1)
         shape = ((self.indexer.heads + 1) * self.indexer.head_dim, hidden)
         yield whole(f"{layer}.index_qk", f"{stem}.indexer.index_qk_proj.weight", shape, "projection")

@@ -33,8 +33,8 @@ class Attention:
         ]
         self._angles, self._region = angles, f"{layer}.kv"
 
-        ranks, window = shop.parallel.ranks, model.windows[layer]
-        shape = (model.heads // ranks, model.kv_heads // ranks, model.head_dim, shop.block_size)
+        window = model.windows[layer]
+        shape = (model.heads, model.kv_heads, model.head_dim, shop.block_size)
         format, epsilon = KV_FORMATS.get(shop.kv_dtype), model.norm_epsilon if model.qk_norm else None
         window = window if window and window < shop.max_length else None
         problem = AttentionProblem(

@@ -135,7 +135,7 @@ class CompressedAttention:
             self._window.length,
         )
         self._attend = shop.library.bind(LATENT_ATTENTION, problem, shop.max_tokens)
-        self._groups = [Linear(shop, f"{layer}.o_down.{group}") for group in range(model.output_groups)]
+        self._groups = [Linear(shop, name) for name in shop.parameters.named(f"{layer}.o_down.")]
         self._output = Linear(shop, f"{layer}.o")
 
     def __call__(self, rows: Tensor, context: Context) -> Tensor:

@@ -43,6 +43,7 @@ class Block:
 class DecoderModel(Model):
     def __init__(self, shop: Workshop, model: Decoder, layers: range) -> None:
         super().__init__(shop, model, layers)
+        self.stream_shapes = ((model.hidden_size,),) * 2
         angles = angle_table(shop, model.rotary)
         self._blocks = [Block(shop, model, layer, angles) for layer in layers]
         if self.is_last:

@@ -40,21 +40,27 @@ class Experts:
             shop.parameters.claim(name) if name in shop.parameters else None
             for name in (f"{layer}.expert_bias", f"{layer}.experts_by_token")
         )
-        self._shared = FeedForward(shop, f"{layer}.shared_", mixture.limit) if mixture.shared_width else None
+        self._shared = (
+            FeedForward(shop, f"{layer}.shared_", mixture.limit, summed=False)
+            if mixture.shared_width
+            else None
+        )
         self._share = (
             Linear(shop, f"{layer}.shared_share") if f"{layer}.shared_share" in shop.parameters else None
         )
-        self._parallel = shop.parallel
+        self._sum_shares = shop.parallel.sum
 
     def __call__(self, rows: Tensor, context: Context) -> Tensor:
         guide = (
             self._table.value[context.batch.tokens].int() if self._table else self._bias and self._bias.value
         )
         chosen, shares = self._route(self._router(rows), guide)
-        routed = self._parallel.sum(self._run(rows, chosen, shares, *(each.packed for each in self._weights)))
+        routed = self._run(rows, chosen, shares, *(each.packed for each in self._weights))
         if self._shared and self._share:
-            return routed.addcmul_(self._shared(rows, context), self._share(rows).sigmoid())
-        return routed.add_(self._shared(rows, context)) if self._shared else routed
+            routed.addcmul_(self._shared(rows, context), self._share(rows).sigmoid())
+        elif self._shared:
+            routed.add_(self._shared(rows, context))
+        return self._sum_shares(routed)
 
 
 def _bind(shop: Workshop, mixture: Mixture, weights: list[Parameter]) -> Kernel[Any]:

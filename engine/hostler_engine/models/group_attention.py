@@ -22,7 +22,7 @@ class GroupAttention:
             norm, turn = Norm(size, model.norm_epsilon, offset=1), Turn(0, angles.shape[1], adjacent=False)
             return Heads(shop, count, size, f"{layer}.{name}_norm", norm, turn, angles)
 
-        heads, kv_heads = model.heads // shop.parallel.ranks, model.kv_heads // shop.parallel.ranks
+        heads, kv_heads = model.heads, model.kv_heads
         size, indexer, format = model.head_dim, model.indexer, KV_FORMATS.get(shop.kv_dtype)
         self._size, self._region = size, f"{layer}.kv"
         self._sizes = [

@@ -10,10 +10,9 @@ from torch import Tensor
 from hostler_api.models.glm import LatentDecoder
 from hostler_engine.models.context import Context
 from hostler_engine.models.indexer import Chooser
+from hostler_engine.models.latent_cache import LatentCache
 from hostler_engine.models.layers import Heads, Linear
 from hostler_engine.models.workshop import Workshop
-from hostler_kernels.formats.records import Record
-from hostler_kernels.latent import LATENT_ATTENTION, RECORD_WRITE, LatentProblem, RecordProblem
 from hostler_kernels.norm_rotate import Norm, Turn
 
 _EPSILON = 1e-6  # of the norms inside attention, whatever the config says of the others
@@ -40,9 +39,8 @@ class LatentIndexer:
 
 class LatentAttention:
     def __init__(self, shop: Workshop, model: LatentDecoder, layer: int, angles: Tensor) -> None:
-        heads, rank, turned = model.heads // shop.parallel.ranks, model.latent_rank, model.rotary_dim
+        heads, rank, turned = model.heads, model.latent_rank, model.rotary_dim
         self._heads, self._plain, self._query_rank = heads, model.head_dim - turned, model.query_rank
-        self._region = f"{layer}.latent"
         self._down = Linear(shop, f"{layer}.q_down", f"{layer}.kv_down")
         self._query_norm = Heads(
             shop, 1, model.query_rank, f"{layer}.q_norm", Norm(model.query_rank, _EPSILON)
@@ -57,28 +55,19 @@ class LatentAttention:
         self._up = shop.parameters.claim(f"{layer}.kv_up")
         self._output = Linear(shop, f"{layer}.o")
         self._indexer = LatentIndexer(shop, model, layer, angles) if layer in model.indexed_layers else None
-
-        cache = (
-            shop.device,
-            shop.dtype,
-            Record(rank, turned, None if shop.kv_dtype == "auto" else shop.kv_dtype),
-            shop.block_size,
-        )
-        self._write = shop.library.bind(RECORD_WRITE, RecordProblem(*cache), shop.max_tokens)
-        problem = LatentProblem(*cache, heads, model.indexer.top_k, model.attention_scale)
-        self._attend = shop.library.bind(LATENT_ATTENTION, problem, shop.max_tokens)
+        self._cache = LatentCache(shop, model, layer)
 
     def __call__(self, rows: Tensor, context: Context) -> Tensor:
-        batch, cache, down = context.batch, context.caches[self._region], self._down(rows)
+        batch, down = context.batch, self._down(rows)
         query_latent = self._query_norm(down[:, : self._query_rank])[:, 0]
-        self._write(self._turn_keys(down[:, self._query_rank :], batch.positions)[:, 0], cache, batch.slots)
+        self._cache.keep(self._turn_keys(down[:, self._query_rank :], batch.positions)[:, 0], context)
         if self._indexer and not context.keeps_choice:
             self._indexer(rows, query_latent, context)
 
         up = self._up.value.unflatten(0, (self._heads, -1))
         queries = self._turn_queries(self._queries(query_latent), batch.positions)
         absorbed = (queries[..., : self._plain].transpose(0, 1) @ up[:, : self._plain]).transpose(0, 1)
-        mixed = self._attend(torch.cat([absorbed, queries[..., self._plain :]], -1), cache, context.chosen)
+        mixed = self._cache.attend(torch.cat([absorbed, queries[..., self._plain :]], -1), context)
         return self._output(
             (mixed.transpose(0, 1) @ up[:, self._plain :].mT)
             .transpose(0, 1)

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The layers that every family shares. Each binds its kernels and claims its weights when it is built."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -16,14 +16,15 @@ from hostler_kernels.norm_rotate import NORM_ROTATE, Norm, NormRotateProblem, Tu
 
 class _Product:
     def __init__(
-        self, shop: Workshop, parts: Sequence[str], result_dtype: torch.dtype, max_rows: int
+        self, shop: Workshop, parts: Sequence[str], result_dtype: torch.dtype, max_rows: int, summed: bool
     ) -> None:
         self._weight = shop.parameters.claim(*parts)
         self.outputs, inputs = self._weight.shape
         # Ranks that divide the inputs each hold a share of every output, and one of them adds the bias.
-        self._parallel = shop.parallel if self._weight.parts[0].split == -1 else None
+        is_share = self._weight.parts[0].split == -1
+        self._parallel = shop.parallel if is_share and summed else None
         biases = [f"{part}.bias" for part in parts]
-        biased = biases[0] in shop.parameters and not (self._parallel and self._parallel.rank)
+        biased = biases[0] in shop.parameters and not (is_share and shop.parallel.rank)
         self._bias = shop.parameters.claim(*biases) if biased else None
         problem = LinearProblem(
             shop.device,
@@ -44,15 +45,23 @@ class _Product:
 
 
 class Linear:
-    """The products of one input with several named parts, side by side; as one where their formats allow."""
+    """The products of one input with several named parts, side by side; as one where their formats allow.
+
+    Unless it is `summed`, the result is this rank's share, for a caller that adds more before ranks sum.
+    """
 
     def __init__(
-        self, shop: Workshop, *parts: str, precise: bool = False, max_rows: int | None = None
+        self,
+        shop: Workshop,
+        *parts: str,
+        precise: bool = False,
+        max_rows: int | None = None,
+        summed: bool = True,
     ) -> None:
         groups = [parts] if shop.parameters.can_join(*parts) else [(part,) for part in parts]
         result_dtype = torch.float32 if precise else shop.dtype
         self._products = [
-            _Product(shop, group, result_dtype, max_rows or shop.max_tokens) for group in groups
+            _Product(shop, group, result_dtype, max_rows or shop.max_tokens, summed) for group in groups
         ]
         self.outputs = sum(product.outputs for product in self._products)
 
@@ -62,11 +71,42 @@ class Linear:
 
 
 class Embedding:
-    def __init__(self, shop: Workshop, name: str) -> None:
-        self._table = shop.parameters.claim(name)
+    """Rows of a table. Where ranks divide it, each looks up those that it holds."""
 
-    def __call__(self, tokens: Tensor) -> Tensor:
-        return self._table.value.index_select(0, tokens)
+    def __init__(
+        self,
+        shop: Workshop,
+        *parts: str,
+        read: Callable[[Tensor, Tensor], Tensor] = lambda ids, table: table.index_select(0, ids),
+    ) -> None:
+        self._table, self._read = shop.parameters.claim(*parts), read
+        weight = self._table.parts[0]
+        self._parallel = (
+            shop.parallel if shop.parallel.ranks > 1 and (weight.split or weight.one_of) else None
+        )
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        if not self._parallel:
+            return self._read(ids, self._table.value)
+        count = self._table.shape[0]
+        rows = self._read(ids % count, self._table.value)
+        return self._parallel.sum(rows.masked_fill_((ids // count != self._parallel.rank)[..., None], 0))
+
+
+class Head:
+    """Every rank gets the same bits for every token of the vocabulary, so all sample alike."""
+
+    def __init__(self, shop: Workshop, name: str, vocab_size: int, max_rows: int) -> None:
+        self._product = Linear(shop, name, precise=True, max_rows=max_rows)
+        self._parallel, self._is_whole = shop.parallel, self._product.outputs == vocab_size
+
+    def __call__(self, features: Tensor) -> Tensor:
+        logits = self._product(features)
+        if self._parallel.ranks == 1:
+            return logits
+        if self._is_whole:
+            return self._parallel.sum(logits.zero_() if self._parallel.rank else logits)
+        return self._parallel.gather(logits).transpose(0, 1).flatten(1)
 
 
 class AddNorm:
@@ -110,9 +150,11 @@ class Heads:
 
 
 class FeedForward:
-    def __init__(self, shop: Workshop, prefix: str, limit: float | None = None) -> None:
+    def __init__(
+        self, shop: Workshop, prefix: str, limit: float | None = None, *, summed: bool = True
+    ) -> None:
         self._gate_up = Linear(shop, f"{prefix}gate", f"{prefix}up")
-        self._down = Linear(shop, f"{prefix}down")
+        self._down = Linear(shop, f"{prefix}down", summed=summed)
         problem = ActivationProblem(shop.device, shop.dtype, self._gate_up.outputs // 2, limit)
         self._activate = shop.library.bind(ACTIVATION, problem, shop.max_tokens)
 

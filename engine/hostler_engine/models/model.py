@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hostler_api.models import Decoder
 from hostler_engine.models.context import Context
-from hostler_engine.models.layers import Embedding, Linear
+from hostler_engine.models.layers import Embedding, Head
 from hostler_engine.models.workshop import Workshop
 
 LOGIT_ROWS = 256  # at once, or the step's decoding tokens if those are more
@@ -29,6 +29,7 @@ class Model(ABC):
 
     # From each token's features and the token after it, to the features that predict the one after that.
     draft: Callable[[Tensor, Tensor, Context], Features]
+    stream_shapes: tuple[tuple[int, ...], ...]  # of one token's stream, in the engine's type
     drafts_share_choice = False  # later drafts attend to the tokens that were chosen for the first
 
     def __init__(self, shop: Workshop, model: Decoder, layers: range) -> None:
@@ -37,8 +38,8 @@ class Model(ABC):
             self.embedding = Embedding(shop, "embedding")
         if self.is_last:
             head = "embedding" if model.tied_head else "head"
-            self._head = Linear(
-                shop, head, precise=True, max_rows=max(LOGIT_ROWS, shop.max_chunks * (1 + shop.draft_depth))
+            self._head = Head(
+                shop, head, model.vocab_size, max(LOGIT_ROWS, shop.max_chunks * (1 + shop.draft_depth))
             )
             self._logit_scale = model.logit_scale
 
@@ -64,7 +65,7 @@ class StreamsModel(Model):
 
     def __init__(self, shop: Workshop, model: Decoder, layers: range) -> None:
         super().__init__(shop, model, layers)
-        self._streams = model.streams
+        self._streams, self.stream_shapes = model.streams, ((model.streams, model.hidden_size),)
 
     def embed(self, tokens: Tensor) -> Stream:
         return (self.embedding(tokens)[:, None].repeat(1, self._streams, 1),)

@@ -7,7 +7,7 @@ from torch import Tensor
 from hostler_api.models.ngrams import NGrams
 from hostler_api.models.qwen4 import HybridDecoder
 from hostler_engine.models.context import Context
-from hostler_engine.models.layers import Heads, Linear
+from hostler_engine.models.layers import Embedding, Heads, Linear
 from hostler_engine.models.recent import Convolution
 from hostler_engine.models.workshop import Workshop
 from hostler_kernels.host_table import HOST_TABLE, TableProblem
@@ -20,10 +20,10 @@ class NGramEmbedding:
         self._hashing = [
             shop.parameters.claim(f"{name}_{part}") for part in ("multipliers", "head_rows", "head_starts")
         ]
-        self._table = shop.parameters.claim(*ngrams.shard_names)
-        self._read = shop.library.bind(
+        read = shop.library.bind(
             HOST_TABLE, TableProblem(shop.device, shop.dtype, ngrams.head_dim), shop.max_tokens
         )
+        self._table = Embedding(shop, *shop.parameters.named(f"{name}_table."), read=read)
         self._keys_and_value = Linear(shop, f"{name}_key", f"{name}_value")
         norm = Norm(hidden, model.norm_epsilon, offset=1, by_head=True)
         self._key_norm, self._query_norm, self._value_norm = (
@@ -34,7 +34,7 @@ class NGramEmbedding:
 
     def __call__(self, streams: Tensor, context: Context) -> Tensor:
         hidden = streams.shape[-1]
-        projected = self._keys_and_value(self._read(self.ids(context), self._table.value).flatten(1))
+        projected = self._keys_and_value(self._table(self.ids(context)).flatten(1))
         keys, value = self._key_norm(projected[:, :-hidden]), projected[:, None, -hidden:]
         scores = (keys.float() * self._query_norm(streams)).sum(-1, keepdim=True) * hidden**-0.5
         values: Tensor = (scores.abs().clamp(min=1e-6).sqrt() * scores.sign()).sigmoid().to(

@@ -8,7 +8,7 @@ import torch
 
 from hostler_api.kv_cache_settings import KVDType
 from hostler_api.models.region import Region
-from hostler_engine.parallel import ParallelContext
+from hostler_engine.parallel import ALONE, ParallelContext
 from hostler_engine.weights.parameters import Parameters
 from hostler_kernels.arena import Arena
 from hostler_kernels.device import Device
@@ -23,7 +23,9 @@ class Workshop:
     library: Library
     parameters: Parameters
     parallel: ParallelContext
-    block_size: int
+    cache_peers: ParallelContext = ALONE  # those of them that divide the cache by token
+    stages: int = 1
+    block_size: int  # tokens in this rank's page of a block
     max_length: int
     max_tokens: int  # in one step
     max_chunks: int
@@ -42,5 +44,8 @@ class Workshop:
     @property
     def topology(self) -> Topology:
         return Topology(
-            tensor=self.parallel.ranks, max_sequences=self.max_chunks, speculates=self.draft_depth > 0
+            tensor=self.parallel.ranks,
+            pipeline=self.stages,
+            max_sequences=self.max_chunks,
+            speculates=self.draft_depth > 0,
         )

@@ -9,8 +9,14 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class ParallelContext:
-    """The default is a rank alone."""
+    """Ranks that run the same layers, and call these together. The default is a rank alone."""
 
     rank: int = 0
     ranks: int = 1
-    sum: Callable[[Tensor], Tensor] = lambda share: share  # of every rank's share
+    sum: Callable[[Tensor], Tensor] = lambda share: share  # of every rank's share, which it may overwrite
+    gather: Callable[[Tensor], Tensor] = lambda share: share[None]  # every rank's share, along a new axis
+    # From an entry for each rank, along the first axis, to an entry from each.
+    exchange: Callable[[Tensor], Tensor] = lambda entries: entries
+
+
+ALONE = ParallelContext()

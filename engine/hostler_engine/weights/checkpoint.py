@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """A model's weights, from the tensors that a checkpoint has for them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,11 +11,12 @@ import xxhash
 
 from hostler_api.errors import HostlerError
 from hostler_api.models import Decoder
-from hostler_api.models.weight import Weight
+from hostler_api.models.weight import Span, Weight
 from hostler_api.reasons import Reason
+from hostler_engine.weights.cutting import cut, join, resized
 from hostler_engine.weights.exl3_layouts import SlicedExperts, find_matrix
 from hostler_engine.weights.files import TensorFiles, corrupt
-from hostler_engine.weights.layout import FLOATS, BadValuesError, Layout, Leaf, Matrix
+from hostler_engine.weights.layout import FLOATS, BadValuesError, Layout, Leaf, Matrix, Shape
 from hostler_engine.weights.scaled_layouts import PLAIN, UNUSED_LEAVES, layout_of
 from hostler_kernels.formats import EXL3, MixedEXL3, Packed, Plain, Published
 from hostler_kernels.formats.trellis import padded
@@ -25,8 +27,8 @@ _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 class Checkpoint:
     """Opening it checks that no tensor is missing, extra or of the wrong shape, before any weight is read."""
 
-    def __init__(self, folder: Path, model: Decoder) -> None:
-        self.files = TensorFiles(folder, model.usual_name)
+    def __init__(self, folder: Path, model: Decoder, checked: slice = slice(None)) -> None:
+        self.files = TensorFiles(folder, model.usual_name, checked)
         model = model.as_stored(self.files.dtypes)
         self._digest = xxhash.xxh3_128()
         self.model = replace(model, tied_head=False) if model.tied_head and self._has_own_head() else model
@@ -51,17 +53,34 @@ class Checkpoint:
     def format_of(self, weight: Weight) -> Published:
         return self._formats[weight.name]
 
-    def read(self, weight: Weight, place: torch.device, dtype: torch.dtype) -> Packed:
-        format, rows = self.format_of(weight), weight.shape[weight.row_axis]
-        experts = [[self._read(matrix, place) for matrix in slices] for slices in self._matrices[weight.name]]
-        if isinstance(format, MixedEXL3):
-            return format.stack(experts)
-        if weight.stored.by_expert:
-            return tuple(map(torch.stack, zip(*(slices[0] for slices in experts), strict=True)))
-        return format.narrow(experts[0][0], weight.row_axis, weight.stored.first_row, rows)
+    def read(
+        self, weight: Weight, place: torch.device, dtype: torch.dtype, spans: Sequence[Span] = ()
+    ) -> Packed:
+        if not spans or weight.split is None:
+            return self._read_span(weight, place, {})
+        pieces = [self._read_span(weight, place, {weight.split: span}) for span in spans]
+        return join(self.format_of(weight), pieces, weight.shape, weight.split)
 
     def identity(self) -> str:
         return self._digest.hexdigest()
+
+    def fingerprint(self) -> str:
+        return self.files.fingerprint()
+
+    def _read_span(self, weight: Weight, place: torch.device, spans: dict[int, Span]) -> Packed:
+        format, stored, matrices = self.format_of(weight), weight.stored, self._matrices[weight.name]
+        rows = spans.get(weight.row_axis, Span(0, weight.shape[weight.row_axis]))
+        if stored.slices and weight.split in spans:  # a share is whole slices
+            size, (start, length) = weight.shape[weight.split] // stored.slices, spans.pop(weight.split)
+            matrices = [slices[start // size : (start + length) // size] for slices in matrices]
+        elif rows.length < stored.shape[weight.row_axis]:
+            spans[weight.row_axis] = Span(stored.first_row + rows.start, rows.length)
+        experts = [[self._read(matrix, place, spans) for matrix in slices] for slices in matrices]
+        if isinstance(format, MixedEXL3):
+            return format.stack(experts)
+        if stored.by_expert:
+            return tuple(map(torch.stack, zip(*(slices[0] for slices in experts), strict=True)))
+        return format.narrow(experts[0][0], weight.row_axis, 0, rows.length)  # EXL3 pads its rows
 
     def _has_own_head(self) -> bool:
         """As in `transformers`, a head that differs from the embedding overrules the config."""
@@ -83,8 +102,8 @@ class Checkpoint:
             )
             return [[Matrix(layout, shape, [weight.stored.name])]]
         if weight.role not in ("projection", "output"):
-            shapes = [shape, (padded(shape[0]),)] if is_trellis else [shape]
-            layout = Layout(PLAIN.format, (Leaf("", FLOATS, lambda _: shapes),), PLAIN.convert)
+            leaf = Leaf("", FLOATS, lambda own: [own, (padded(own[0]),)] if is_trellis else [own])
+            layout = Layout(PLAIN.format, (leaf,), PLAIN.convert)
             return [[Matrix(layout, shape, [weight.stored.name])]]
         if is_trellis and len(shape) == 2:
             return [[find_matrix(module, shape, self.files)] for module in modules]
@@ -122,8 +141,12 @@ class Checkpoint:
                     f"The tensor {name} has the shape {list(shape)}, but config.json implies {implied}"
                 )
 
-    def _read(self, matrix: Matrix, place: torch.device) -> Packed:
-        tensors = [self.files.tensor(name) for name in matrix.names]
+    def _read(self, matrix: Matrix, place: torch.device, spans: dict[int, Span]) -> Packed:
+        """The files are mapped, so only the pages that hold the spans are read."""
+        tensors = [
+            _cut(self.files.tensor(name), leaf, matrix.shape, spans)
+            for name, leaf in zip(matrix.names, matrix.layout.leaves, strict=True)
+        ]
         for name, tensor in zip(matrix.names, tensors, strict=True):
             self._digest.update(f"{name} {tensor.dtype}".encode())
             self._digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
@@ -131,6 +154,13 @@ class Checkpoint:
             return matrix.layout.convert(*(tensor.to(place) for tensor in tensors))
         except BadValuesError as error:
             raise corrupt(f"The tensor {matrix.names[error.place]} {error.fault}") from None
+
+
+def _cut(tensor: torch.Tensor, leaf: Leaf, shape: Shape, spans: dict[int, Span]) -> torch.Tensor:
+    for axis, span in spans.items():
+        tensor = cut(tensor, lambda matrix: leaf.shapes(matrix)[0], shape, axis, span)
+        shape = resized(shape, axis, span.length)
+    return tensor.contiguous()
 
 
 def _integers(weight: Weight, values: torch.Tensor) -> Packed:

@@ -2,11 +2,13 @@
 """Seeded random weights, scaled so that tokens stay distinct and spread over the experts as real ones do."""
 
 import zlib
+from collections.abc import Sequence
 
 import torch
 
 from hostler_api.models import Decoder
-from hostler_api.models.weight import Weight
+from hostler_api.models.weight import Span, Weight
+from hostler_engine.weights.cutting import resized
 from hostler_engine.weights.usual_format import usual_format
 from hostler_kernels.draw import Draw
 from hostler_kernels.formats import Packed, Plain, Published
@@ -23,7 +25,10 @@ class DummyWeights:
         quantization = self.model.usual_quantization(weight)
         return usual_format(quantization, weight) if quantization else Plain(torch.float32)
 
-    def read(self, weight: Weight, place: torch.device, dtype: torch.dtype) -> Packed:
+    def read(
+        self, weight: Weight, place: torch.device, dtype: torch.dtype, spans: Sequence[Span] = ()
+    ) -> Packed:
+        """A share is drawn by itself, so each layout has weights of its own."""
         if weight.role == "norm":
             return (torch.ones(weight.shape, device=place),)
         if weight.equals:
@@ -34,8 +39,16 @@ class DummyWeights:
             )
             return (scores.topk(weight.shape[1]).indices,)
         format = self.format_of(weight) if self.model.usual_quantization(weight) else Plain(dtype)
-        draw = Draw(place, dtype, seed=zlib.crc32(weight.name.encode()))
-        return format.random(draw, weight.shape, self._deviations.get(weight.role, _DEVIATION))
+        seed, shape = zlib.crc32(weight.name.encode()), weight.shape
+        if spans and weight.split:
+            seed, shape = (
+                seed + spans[0].start,
+                resized(shape, weight.split, sum(span.length for span in spans)),
+            )
+        return format.random(Draw(place, dtype, seed), shape, self._deviations.get(weight.role, _DEVIATION))
 
     def identity(self) -> str:
         return f"dummy, drawn by torch {torch.__version__}"
+
+    def fingerprint(self) -> str:
+        return self.identity()

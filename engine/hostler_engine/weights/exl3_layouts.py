@@ -42,10 +42,10 @@ def layout_for(format: EXL3, shape: Shape, *, signs_only: bool = False) -> Layou
     """Older checkpoints keep a bit for each scale's sign."""
     outputs, inputs = shape
 
-    def scales(name: str, size: int) -> Leaf:
+    def scales(name: str, axis: int) -> Leaf:
         if signs_only:
-            return Leaf(name, ("I16",), lambda _: [(padded(size) // 16,)])
-        return Leaf(f"{name}h", ("F16",), lambda _: [(padded(size),), (size,)])
+            return Leaf(name, ("I16",), lambda matrix: [(padded(matrix[axis]) // 16,)])
+        return Leaf(f"{name}h", ("F16",), lambda matrix: [(padded(matrix[axis]),), (matrix[axis],)])
 
     def convert(trellis: Tensor, *others: Tensor) -> Packed:
         if others[2:] and int(others[2]) % 2**32 != MULTIPLIERS[format.codebook]:
@@ -56,8 +56,8 @@ def layout_for(format: EXL3, shape: Shape, *, signs_only: bool = False) -> Layou
                 raise BadValuesError(place, "has a scale that is not a number")
         return trellis, sides[0][:inputs], sides[1][:outputs]
 
-    leaves = [Leaf("trellis", ("I16",), lambda _: [format.tensors(shape)[0][0]])]
-    leaves += scales("su", inputs), scales("sv", outputs)
+    leaves = [Leaf("trellis", ("I16",), lambda matrix: [format.tensors(matrix)[0][0]])]
+    leaves += scales("su", -1), scales("sv", -2)
     if format.codebook in _MARKED:
         leaves.append(Leaf(format.codebook, ("I32", "U32"), lambda _: SCALAR))
     return Layout(format, tuple(leaves), convert)

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -16,6 +17,7 @@ from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
 
 _INDEX, _MANIFEST = "model.safetensors.index.json", "SHA256SUMS"
+_SAMPLES, _SAMPLE_BYTES = 64, 2**16
 
 
 def corrupt(cause: str) -> HostlerError:
@@ -23,8 +25,10 @@ def corrupt(cause: str) -> HostlerError:
 
 
 class TensorFiles:
-    def __init__(self, folder: Path, usual_name: Callable[[str], str] = str) -> None:
-        """Tensors are known by their usual names."""
+    def __init__(
+        self, folder: Path, usual_name: Callable[[str], str] = str, checked: slice = slice(None)
+    ) -> None:
+        """Tensors are known by their usual names. A node's ranks each check the sums of some files."""
         self.dtypes: dict[str, str] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._folder = folder
@@ -47,12 +51,24 @@ class TensorFiles:
         if lost := sorted(index.keys() - self._homes.keys()):
             raise corrupt(f"{index[lost[0]]} lacks the tensor {lost[0]}, which {_INDEX} lists")
         if (folder / _MANIFEST).exists():
-            self._check_sums()
+            self._check_sums(checked)
 
     def tensor(self, name: str) -> Tensor:
         name = self.stored_names[name]
         tensor: Tensor = self._file(self._homes[name]).get_tensor(name)
         return tensor
+
+    def fingerprint(self) -> str:
+        """Of every tensor's type and shape, the manifest, and evenly spread samples of each file's bytes."""
+        digest = xxhash.xxh3_128(repr((self.dtypes, self.shapes)).encode())
+        manifest = [_MANIFEST] if (self._folder / _MANIFEST).exists() else []
+        for home in [*sorted(set(self._homes.values())), *manifest]:
+            size = (self._folder / home).stat().st_size
+            with (self._folder / home).open("rb") as file:
+                for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                    file.seek(start)
+                    digest.update(file.read(_SAMPLE_BYTES))
+        return digest.hexdigest()
 
     def _file(self, home: str) -> Any:
         """One file is mapped at a time, so that a large checkpoint does not count as resident memory."""
@@ -88,7 +104,7 @@ class TensorFiles:
             "or set engine.loadFormat to Dummy to run on random ones.",
         )
 
-    def _check_sums(self) -> None:
+    def _check_sums(self, checked: slice) -> None:
         """The manifest is what `sha256sum` prints, and must cover every weight file."""
         text = (self._folder / _MANIFEST).read_text("utf-8-sig", "replace")
         sums = {home: digest.lower() for digest, home in re.findall(r"(?m)^(\w{64}) [ *](?:\./)?(.+)$", text)}
@@ -105,4 +121,4 @@ class TensorFiles:
                     )
 
         with ThreadPoolExecutor(8) as threads:
-            list(threads.map(check, examples))
+            list(threads.map(check, list(examples)[checked]))

@@ -48,7 +48,7 @@ class Parameters:
 
     def __init__(self, shares: Shares, device: Device, dtype: torch.dtype) -> None:
         self.shares = shares
-        self._weights = {weight.name: weight for weight in shares.source.model.weights()}
+        self._weights = {weight.name: weight for weight in shares.weights()}
         self._device = device
         self._dtype = dtype
         self._ranks = shares.parallel.ranks
@@ -56,6 +56,10 @@ class Parameters:
 
     def __contains__(self, name: str) -> bool:
         return name in self._weights
+
+    def named(self, prefix: str) -> list[str]:
+        """Of several weights alike, those that this rank holds."""
+        return [name for name in self._weights if name.startswith(prefix)]
 
     def format_of(self, name: str) -> Published:
         stored, held_as = self.shares.format_of(self._weights[name]), self._weights[name].held_as

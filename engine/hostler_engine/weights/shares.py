@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """This rank's share of each weight, quantized where that was asked for."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from hostler_api.errors import HostlerError
 from hostler_api.models import Decoder
 from hostler_api.models.online import ONLINE_EXL3, ONLINE_QPN8, OnlineQuantization
-from hostler_api.models.weight import Weight
+from hostler_api.models.weight import Span, Weight
 from hostler_api.reasons import Reason
 from hostler_engine.parallel import ParallelContext
 from hostler_engine.weights.encoder import Encoder
@@ -21,11 +22,22 @@ class Source(Protocol):
 
     def format_of(self, weight: Weight) -> Published: ...
 
-    def read(self, weight: Weight, place: torch.device, dtype: torch.dtype) -> Packed:
-        """The whole weight. Plain numbers may come in any type; `dtype` is the one they will get."""
+    def read(
+        self, weight: Weight, place: torch.device, dtype: torch.dtype, spans: Sequence[Span] = ()
+    ) -> Packed:
+        """Those spans along its split, or all. Plain numbers may come in any type, and will get `dtype`."""
 
     def identity(self) -> str:
         """Differs whenever anything read so far would."""
+
+    def fingerprint(self) -> str:
+        """The same on every rank that has the same model. It needs no weight to have been read."""
+
+
+def cut_of(source: Source, weight: Weight) -> int:
+    """The multiples at which ranks may divide it."""
+    format = source.format_of(weight)
+    return 1 if weight.split is None or isinstance(format, Plain) else format.cuts[weight.split]
 
 
 class Shares:
@@ -34,33 +46,28 @@ class Shares:
         self.parallel = parallel
         self.lossy: set[str] = set()  # the routes that have changed a weight
 
+    def weights(self) -> list[Weight]:
+        rank, ranks = self.parallel.rank, self.parallel.ranks
+        held = (weight for weight in self.source.model.weights() if weight.is_on(rank, ranks))
+        return [weight.among(ranks, cut_of(self.source, weight)) for weight in held]
+
     def format_of(self, weight: Weight) -> Published:
         return self.source.format_of(weight)
 
     def read(self, weight: Weight, place: torch.device, dtype: torch.dtype) -> Packed:
-        whole, (rank, ranks) = (
-            self.source.read(weight, place, dtype),
-            (self.parallel.rank, self.parallel.ranks),
-        )
-        if weight.split is None or ranks == 1:
-            return whole
-        size = weight.shape[weight.split] // ranks
-        return self.source.format_of(weight).narrow(whole, weight.split, size * rank, size)
+        return self.source.read(weight, place, dtype, weight.spans(self.parallel.rank, self.parallel.ranks))
 
     def identity(self) -> str:
         return self.source.identity()
 
     def check_cuts(self, weight: Weight) -> None:
-        format, ranks = self.source.format_of(weight), self.parallel.ranks
+        format = self.source.format_of(weight)
         if weight.shape[-1] % format.input_multiple:
             raise unsupported(
                 weight, f"has {weight.shape[-1]} inputs, not a multiple of {format.input_multiple}"
             )
         if weight.stored.first_row % format.cuts[0]:
             raise unsupported(weight, "holds two matrices that share a block of scales")
-        if weight.split and ranks > 1 and weight.shape[weight.split] % (ranks * format.cuts[weight.split]):
-            stored = f"is one of {weight.stored.slices} slices, which " if weight.stored.slices else ""
-            raise unsupported(weight, f"{stored}cannot be cut into {ranks} shards")
 
 
 class QuantizedShares(Shares):

@@ -54,6 +54,7 @@ def _merge(
     partials: tl.tensor,
     log_totals: tl.tensor,
     out: tl.tensor,
+    out_logs: tl.tensor,
     SPANS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_SPANS: tl.constexpr,
@@ -68,6 +69,8 @@ def _merge(
     parts = tl.load(partials + (head * SPANS + spans)[:, None] * DIM + dims[None, :], live, 0)
     weights = tl.exp2(logs - tl.max(logs))
     tl.store(out + head * DIM + dims, tl.sum(parts * weights[:, None], 0) / tl.sum(weights), dims < DIM)
+    if out_logs is not None:
+        tl.store(out_logs + head, tl.max(logs) + tl.log2(tl.sum(weights)), tl.program_id(1) == 0)
 
 
 class Spans(NamedTuple):
@@ -86,8 +89,9 @@ class Spans(NamedTuple):
         logs = out.new_empty(*out.shape[:2], ceil_div(keys, size), dtype=torch.float32)
         return cls(size, logs.shape[2], out, logs.new_empty(*logs.shape, out.shape[2]), logs)
 
-    def merged(self, device: Device) -> Tensor:
-        if self.log_totals is not None:
+    def merged(self, device: Device, out_logs: Tensor | None = None) -> Tensor:
+        """`out_logs` takes the log of each head's total over its spans."""
+        if self.total > 1:
             tokens, heads, dim = self.out.shape
             sizes = {
                 "SPANS": self.total,
@@ -102,6 +106,7 @@ class Spans(NamedTuple):
                 self.partials,
                 self.log_totals,
                 self.out,
+                out_logs,
                 **sizes,
             )
         return self.out

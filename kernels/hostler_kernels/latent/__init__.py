@@ -5,8 +5,10 @@ A layer's cache is [pages, entries, record]. A slot is page x entries + place; a
 Queries are [tokens, heads, body + tail]. A record is the key, and its body is the value.
 
 With a window, a token also attends to the records of its last few and to a sink, and the tail is value too.
+A partial result comes with the log2 of each head's total weight, by which it merges with other ranks'.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +20,7 @@ from hostler_kernels.formats.records import Record
 from hostler_kernels.recent.places import Places, random_places, recall
 from hostler_kernels.routes import Operator, Problem, Route, needs_gpu, needs_tensor_cores
 
+NO_WEIGHT = -1e30  # the log of an empty total. It is finite, so that merging empty ones gives no NaN.
 _SCORES_AT_ONCE = 2**24  # bounds the reference's memory
 
 
@@ -34,6 +37,7 @@ class LatentProblem(RecordProblem):
     scale: float
     window: int = 0
     ring_length: int = 0
+    partial: bool = False
 
     @property
     def value_size(self) -> int:
@@ -60,8 +64,8 @@ def attend(
     cache: Tensor | None,
     slots: Tensor | None,
     window: Window | None = None,
-) -> Tensor:
-    record, results = problem.record, []
+) -> Tensor | tuple[Tensor, Tensor]:
+    record, results, logs = problem.record, [], []
     longest = 0 if slots is None else int((slots >= 0).sum(1).max())
     at_once = max(1, _SCORES_AT_ONCE // ((longest + problem.window + 1) * record.size))
     for tokens in torch.arange(len(queries), device=queries.device).split(at_once):
@@ -79,7 +83,10 @@ def attend(
         )
         weights = scores.softmax(-1)[..., : keys.shape[1]].masked_fill(~real[:, None], 0)
         results.append(weights @ keys[..., : problem.value_size])
-    return torch.cat(results).to(problem.dtype)
+        if problem.partial:
+            logs.append((scores.logsumexp(-1) / math.log(2)).clamp(min=NO_WEIGHT))
+    mixed = torch.cat(results).to(problem.dtype)
+    return (mixed, torch.cat(logs)) if problem.partial else mixed
 
 
 def _for_writing(problem: RecordProblem, rows: int, draw: Draw) -> tuple[Any, ...]:
@@ -98,6 +105,7 @@ def _for_attending(problem: LatentProblem, rows: int, draw: Draw) -> tuple[Any, 
     slots = draw.integers(problem.entries, pages * problem.entries, rows, problem.chosen)
     counts = draw.integers(0, problem.chosen + 1, rows, 1)
     counts[0], counts[2::9] = problem.chosen, 0
+    counts.clamp_(min=int(problem.partial))  # beside NO_WEIGHT, no error in another log would show
     slots.masked_fill_(torch.arange(problem.chosen, device=slots.device) >= counts, -1)
     # Scores spread over a few units, so that a key read from the wrong place shows.
     queries = draw.normal(rows, problem.heads, size, scale=2 / (problem.scale * size**0.5))

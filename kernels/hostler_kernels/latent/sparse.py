@@ -7,6 +7,7 @@ device. Many are bound by the tensor cores. Scores are in units of log 2.
 
 import math
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -118,12 +119,15 @@ def attend(
     cache: Tensor | None,
     slots: Tensor | None,
     window: Window | None = None,
-) -> Tensor:
+) -> Tensor | tuple[Tensor, Tensor]:
     out, groups = (
         queries.new_empty(len(queries), problem.heads, problem.value_size),
         ceil_div(problem.heads, _HEADS),
     )
     spans = Spans.plan(problem.device, out, groups, problem.window + problem.chosen)
+    logs = out.new_empty(out.shape[:2], dtype=torch.float32) if problem.partial else None
+    if spans.total == 1:
+        spans = spans._replace(log_totals=logs)
     recent = (window.new, window.ring, *window.places[:3], window.sinks) if window else (None,) * 6
     launch(
         _attend,
@@ -145,4 +149,5 @@ def attend(
         num_warps=8 if problem.record.format else 4,
         num_stages=3 if problem.device.shared_memory > 200 * 1024 else 1,
     )
-    return spans.merged(problem.device)
+    mixed = spans.merged(problem.device, logs)
+    return mixed if logs is None else (mixed, logs)

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from hostler_api.errors import HostlerError
 from hostler_api.models import describe
 from hostler_api.models.region import total_bytes
 from hostler_engine.models.context import Context, carve
@@ -32,7 +31,7 @@ def logits(folder, ranges, parallel):
     description = describe(json.loads((folder / "config.json").read_text()))
     problem = StepProblem(CPU, torch.float32, 16, 512)
     batch = gather(problem, *random_step(problem, [1, 20], [0, 0], Draw(CPU.place, torch.float32, 0)))
-    stream = None
+    stream, share = None, description.divided(parallel.ranks)
     for layers in ranges:
         parameters = Parameters(Shares(Checkpoint(folder, description), parallel), CPU, torch.float32)
         sizes = {"block_size": 16, "max_length": 32, "max_tokens": 32, "max_chunks": 2}
@@ -45,10 +44,10 @@ def logits(folder, ranges, parallel):
             parallel=parallel,
             **sizes,
         )
-        model = DecoderModel(shop, description, layers)
+        model = DecoderModel(shop, share, layers)
         shop.library.settle(threads=1)
         parameters.load()
-        regions = list(description.page_regions(16, "auto", parallel.ranks))
+        regions = list(share.page_regions(16, "auto"))
         caches = carve(torch.zeros(3, total_bytes(regions, 4), dtype=torch.uint8), regions, torch.float32)
         stream = model(stream or model.embed(batch.tokens), Context(batch, caches, batch.tokens))
     return model.logits(model.features(stream).for_head)
@@ -58,14 +57,15 @@ def check_two_ranks_of_two_stages(folder):
     shares, barrier = [None, None], threading.Barrier(2, timeout=60)
 
     def run_rank(rank):
-        def add_up(share):
+        def gather(share):
             shares[rank] = share
             barrier.wait()
-            total = shares[0] + shares[1]
+            both = torch.stack(shares)
             barrier.wait()
-            return total
+            return both
 
-        return logits(folder, [range(1), range(1, 2)], ParallelContext(rank, 2, add_up))
+        parallel = ParallelContext(rank, 2, lambda share: gather(share).sum(0), gather)
+        return logits(folder, [range(1), range(1, 2)], parallel)
 
     whole = logits(folder, [range(2)], ParallelContext())
     with ThreadPoolExecutor(2) as pool:
@@ -85,11 +85,6 @@ def test_exl3_is_cut_between_its_rotations(tmp_path):
     check_two_ranks_of_two_stages(exl3.standard(folder, tmp_path / "twin"))
 
 
-def test_ranks_take_whole_slices_or_refuse(tmp_path):
+def test_ranks_take_whole_slices(tmp_path):
     folder = exl3.rank_sliced(tiny_model("qwen3_moe", tmp_path / "four"), tmp_path / "twin")
     check_two_ranks_of_two_stages(folder)
-    folder = exl3.rank_sliced(tiny_model("qwen3_moe", tmp_path / "three"), tmp_path / "other", slices=3)
-    with pytest.raises(
-        HostlerError, match=r"experts\.0\.gate_proj\.rank0 is one of 3 slices, which cannot be cut into 2"
-    ):
-        logits(folder, [range(2)], ParallelContext(0, 2))

@@ -1,0 +1,47 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A layer's records, and attention over those that were chosen, wherever they are held."""
+
+import torch
+from torch import Tensor
+
+from hostler_api.models.glm import LatentDecoder
+from hostler_engine.models.context import Context
+from hostler_engine.models.interleaving import own_slots
+from hostler_engine.models.workshop import Workshop
+from hostler_kernels.formats.records import Record
+from hostler_kernels.interleaved import MERGE_RANKS, MergeProblem
+from hostler_kernels.latent import LATENT_ATTENTION, RECORD_WRITE, LatentProblem, RecordProblem
+
+
+class LatentCache:
+    def __init__(self, shop: Workshop, model: LatentDecoder, layer: int) -> None:
+        self._region, self._peers = f"{layer}.latent", shop.cache_peers
+        ranks, format = self._peers.ranks, None if shop.kv_dtype == "auto" else shop.kv_dtype
+        cache = shop.device, shop.dtype, Record(model.latent_rank, model.rotary_dim, format), shop.block_size
+        self._write = shop.library.bind(RECORD_WRITE, RecordProblem(*cache), shop.max_tokens)
+        problem = LatentProblem(
+            *cache, ranks * model.heads, model.indexer.top_k, model.attention_scale, partial=ranks > 1
+        )
+        self._attend = shop.library.bind(LATENT_ATTENTION, problem, shop.max_tokens)
+        if ranks > 1:
+            merging = MergeProblem(shop.device, shop.dtype, ranks, model.heads, model.latent_rank)
+            self._merge = shop.library.bind(MERGE_RANKS, merging, shop.max_tokens)
+
+    def keep(self, records: Tensor, context: Context) -> None:
+        self._write(
+            records, context.caches[self._region], own_slots(context.batch.slots, self._peers, context)
+        )
+
+    def attend(self, queries: Tensor, context: Context) -> Tensor:
+        cache, peers = context.caches[self._region], self._peers
+        if peers.ranks == 1:
+            mixed: Tensor = self._attend(queries, cache, context.chosen)
+            return mixed
+        # Every rank's heads attend to this rank's tokens, and each result goes back to the head's rank.
+        everyones = peers.gather(queries).transpose(0, 1).flatten(1, 2).contiguous()
+        mixed, log_totals = self._attend(everyones, cache, context.chosen)
+        parts = (mixed, log_totals[..., None].view(mixed.dtype))  # as one message
+        sent = torch.cat([part.unflatten(1, (peers.ranks, -1)).transpose(0, 1) for part in parts], -1)
+        received, size = peers.exchange(sent).transpose(0, 1), mixed.shape[-1]
+        merged: Tensor = self._merge(received[..., :size], received[..., size:].view(torch.float32)[..., 0])
+        return merged
