@@ -388,14 +388,14 @@ spec:
                     items:
                       maxLength: 4096
                       type: string
-                    maxItems: 256
+                    maxItems: 128
                     type: array
                   lmcacheArgs:
                     description: More arguments for `lmcache server`, which runs when kvCache has a tier.
                     items:
                       maxLength: 4096
                       type: string
-                    maxItems: 256
+                    maxItems: 128
                     type: array
               engine:
                 description: How the engine runs the model.

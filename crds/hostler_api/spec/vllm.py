@@ -14,7 +14,7 @@ from hostler_api.schema import Schema
 from hostler_api.server_settings import ServerSettings
 from hostler_api.spec.kv_cache import KVCacheSpec
 
-Arguments = Annotated[list[Annotated[str, Field(max_length=4096)]], Field(max_length=256)]
+Arguments = Annotated[list[Annotated[str, Field(max_length=4096)]], Field(max_length=128)]
 
 IS_VLLM = "self.?runtime.orValue('') == 'VLLM'"
 _OWN_OPTIONS = (
