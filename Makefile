@@ -8,7 +8,7 @@ INSTALLED := .venv/.installed
 # For the targets that use the Python at hand, where the project need not be installed.
 FROM_SOURCE := PYTHONPATH="$(CURDIR)/crds:$(CURDIR)/engine:$(CURDIR)/kernels:$(CURDIR)/operator$${PYTHONPATH:+:$$PYTHONPATH}"
 
-.PHONY: help demo test test-local test-cluster check lint soak bench-fleet bench-routing test-vllm test-vllm-gpu test-gpu sanitize bench
+.PHONY: help demo test test-local test-cluster check lint soak test-layouts bench-fleet bench-routing test-vllm test-vllm-gpu test-gpu sanitize bench
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1	\2/p' Makefile | expand -t 16
@@ -34,6 +34,9 @@ lint: $(INSTALLED) ## Run the linters
 
 soak: $(INSTALLED) ## Qualify one model twenty times on the test cluster
 	.venv/bin/pytest -s tests/cluster/soak_qualification.py
+
+test-layouts: $(INSTALLED) ## Compare every family under every parallel layout with one process
+	OMP_NUM_THREADS=1 .venv/bin/pytest tests/engine/parallel/matrix.py
 
 bench-fleet: $(INSTALLED) ## Measure the operator with 50 and 500 deployments, against a real API server
 	.venv/bin/pytest -s tests/scale/bench_fleet.py

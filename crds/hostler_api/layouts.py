@@ -25,7 +25,7 @@ def cut_under(quantization: Quantization | None, weight: Weight) -> int:
 
 def check_layout(layout: Parallelism, model: Decoder, cut: Cut | None = None) -> None:
     """Raises `HostlerError`, with the layouts that would work. Without `cut`, the config has the formats."""
-    cut = cut or (lambda weight: cut_under(model.usual_quantization(weight), weight))
+    cut = cut or _usual_cut(model)
     if layout.decode_context > 1 and not model.interleaves:
         raise HostlerError(
             Reason.INVALID_CONFIG,
@@ -38,7 +38,9 @@ def check_layout(layout: Parallelism, model: Decoder, cut: Cut | None = None) ->
         cause = f"tensor is {layout.tensor}, but {fault}"
     else:
         return
-    raise HostlerError(Reason.INVALID_CONFIG, f"parallelism.{cause}. {_advice(model, layout.ranks, cut)}")
+    raise HostlerError(
+        Reason.INVALID_CONFIG, f"parallelism.{cause}. {working_layouts(model, layout.ranks, cut)}"
+    )
 
 
 def _faults(model: Decoder, ranks: int, cut: Cut) -> Iterator[str]:
@@ -58,7 +60,8 @@ def _faults(model: Decoder, ranks: int, cut: Cut) -> Iterator[str]:
             yield f"{name} has {size} {'inputs' if weight.role == 'output' else 'outputs'}{blocks}"
 
 
-def _advice(model: Decoder, devices: int, cut: Cut) -> str:
+def working_layouts(model: Decoder, devices: int, cut: Cut | None = None) -> str:
+    cut = cut or _usual_cut(model)
     tensors = [ranks for ranks in range(1, _MOST_TENSOR_RANKS + 1) if not any(_faults(model, ranks, cut))]
     stages = min(model.layers, _MOST_STAGES)
     alike = [
@@ -67,7 +70,15 @@ def _advice(model: Decoder, devices: int, cut: Cut) -> str:
         if devices % ranks == 0 and devices // ranks <= stages
     ]
     rule = f"tensor can be {_either(list(map(str, tensors)))}, and pipeline up to {stages}"
-    return f"On {devices} devices, use {_either(alike)}. In general, {rule}." if alike else f"Here, {rule}."
+    return (
+        f"On {devices} device{'s' * (devices > 1)}, use {_either(alike)}. In general, {rule}."
+        if alike
+        else f"Here, {rule}."
+    )
+
+
+def _usual_cut(model: Decoder) -> Cut:
+    return lambda weight: cut_under(model.usual_quantization(weight), weight)
 
 
 def _either(words: list[str]) -> str:

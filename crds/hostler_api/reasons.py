@@ -16,6 +16,8 @@ class Reason(StrEnum):
     INSUFFICIENT_MEMORY = "InsufficientMemory"
     ENGINE_CRASHED = "EngineCrashed"
     ENGINE_HUNG = "EngineHung"
+    INTERCONNECT_FAILED = "InterconnectFailed"
+    RANKS_DISAGREE = "RanksDisagree"
 
     # Faults that the operator sees from outside the engine.
     HOST_OUT_OF_MEMORY = "HostOutOfMemory"

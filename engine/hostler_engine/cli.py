@@ -39,6 +39,8 @@ def serve(
         int, typer.Option(min=0, max=65535, help="Port to listen on; 0 takes a free one.")
     ] = 8000,
     termination_log: Annotated[Path | None, typer.Option(help="File for the cause of a fatal fault.")] = None,
+    node: Annotated[int, typer.Option(min=0, help="This node's number in its replica. Node 0 leads.")] = 0,
+    leader: Annotated[str | None, typer.Option(help="The host of node 0, for the other nodes.")] = None,
     sockets_fd: Annotated[int | None, typer.Option(hidden=True)] = None,  # for `hostler serve`: see Handover
 ) -> None:
     """Serve one model over HTTP, and restart its engine when it crashes or hangs."""
@@ -48,7 +50,7 @@ def serve(
     configure_logging()
     status = 1
     try:
-        asyncio.run(run(load_config(config), config, host, port, sockets_fd))
+        asyncio.run(run(load_config(config), config, host, port, sockets_fd, node, leader))
         status = 0
     except HostlerError as error:
         logger.error("%s: %s", error.reason, error.message)

@@ -19,10 +19,8 @@ def configure_logging() -> None:
     """
     faulthandler.enable(_STDERR)
     faulthandler.register(signal.SIGUSR1, _STDERR)
-    formatter = logging.Formatter(_FORMAT, datefmt="%Y-%m-%dT%H:%M:%S")
-    formatter.converter = time.gmtime
     handler = logging.StreamHandler()
-    handler.setFormatter(formatter)
+    handler.setFormatter(_formatter(_FORMAT))
 
     name = os.environ.get("HOSTLER_LOG_LEVEL") or "INFO"
     level = logging.getLevelNamesMapping().get(name.upper())
@@ -34,3 +32,15 @@ def configure_logging() -> None:
         logging.getLogger(__name__).warning(
             "HOSTLER_LOG_LEVEL=%r is not DEBUG, INFO, WARNING or ERROR; using INFO", name
         )
+
+
+def name_rank(rank: int) -> None:
+    """The ranks of a node share its log."""
+    for handler in logging.getLogger().handlers:
+        handler.setFormatter(_formatter(_FORMAT.replace("%(message)s", f"Rank {rank}: %(message)s")))
+
+
+def _formatter(format: str) -> logging.Formatter:
+    formatter = logging.Formatter(format, datefmt="%Y-%m-%dT%H:%M:%S")
+    formatter.converter = time.gmtime
+    return formatter

@@ -18,6 +18,7 @@ from hostler_engine.protocol.sampling import Sampling
 class Answer:
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)  # of the five likeliest tokens at each position
+    scored: list = field(default_factory=list)  # the prompt's positions, if asked for, and then the answer's
     cached_tokens: int = 0
     finish: str | None = None
     error: str | None = None
@@ -30,13 +31,15 @@ class CoreProcess:
         self.socket, theirs = socket.socketpair()
         self.socket.settimeout(300)
         with theirs:
-            command = [sys.executable, "-m", "hostler_engine.core", "--config", folder / "engine.json"]
-            command += ["--model-dir", model_dir, "--fd", str(theirs.fileno())]
-            self.process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+            self.process = self._start(["--config", folder / "engine.json", "--model-dir", model_dir], theirs)
         self.stats, self.report, self.failure = Stats(), None, None
         self.answers = defaultdict(Answer)
         self._decoder = Decoder(FromCore)
         self._ids = count()
+
+    def _start(self, flags, theirs):
+        command = [sys.executable, "-m", "hostler_engine.core", *flags, "--fd", str(theirs.fileno())]
+        return subprocess.Popen(command, pass_fds=[theirs.fileno()])
 
     def __enter__(self):
         return self
@@ -50,8 +53,8 @@ class CoreProcess:
     def send(self, message):
         self.socket.sendall(encode(message))
 
-    def submit(self, prompt, max_tokens=4, *, stop_tokens=(), **options):
-        sampling = Sampling(logprobs=5, stop_tokens=stop_tokens)
+    def submit(self, prompt, max_tokens=4, *, stop_tokens=(), sampling=None, **options):
+        sampling = sampling or Sampling(logprobs=5, stop_tokens=stop_tokens)
         self.send(Submit(number := next(self._ids), prompt, max_tokens, sampling, **options))
         return number
 
@@ -81,5 +84,6 @@ class CoreProcess:
                     answer = self.answers[output.id]
                     answer.tokens += output.tokens
                     answer.logprobs += [value for position in output.logprobs for _, value in position.top]
+                    answer.scored += output.prompt_logprobs + output.logprobs
                     answer.cached_tokens += output.cached_tokens
                     answer.finish, answer.error = output.finish, output.error

@@ -159,7 +159,9 @@ class DeepSeekDraft(_StreamsDraft):
     mixer = "hc_head"
 
     def __init__(self, target):
-        super().__init__("deepseek_v4", 1, compress_ratios=[0], num_hash_layers=0)
+        super().__init__(
+            "deepseek_v4", 1, compress_ratios=[0], num_hash_layers=0, o_groups=target.config.o_groups
+        )
 
     def join(self, embedded, hidden):
         embedded = (embedded * (torch.arange(embedded.shape[1]) > 0)[:, None])[:, :, None]

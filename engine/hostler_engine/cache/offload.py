@@ -23,7 +23,9 @@ class Copy:
 class Offload(Protocol):
     """Called from the step loop, so no method waits for memory or a disk."""
 
-    progress: int  # moves while a restore does
+    @property
+    def progress(self) -> int:
+        """Moves while a restore does."""
 
     def holds(self, hashes: Sequence[bytes]) -> int:
         """How many leading blocks are held."""

@@ -4,6 +4,7 @@
 import contextlib
 import select
 import socket
+import threading
 
 from hostler_engine.protocol.framing import Decoder, encode
 from hostler_engine.protocol.messages import FromCore, ToCore
@@ -15,6 +16,7 @@ class Channel:
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(True)
         self._connection = connection
+        self._sending = threading.Lock()
         self._decoder = Decoder[ToCore](ToCore)
         self._bell, self._ringer = socket.socketpair()
         self._ringer.setblocking(False)
@@ -23,7 +25,12 @@ class Channel:
         self._poll.register(self._bell, select.POLLIN)
 
     def send(self, message: FromCore) -> None:
-        self._connection.sendall(encode(message))
+        """Safe from any thread."""
+        with self._sending:
+            self._connection.sendall(encode(message))
+
+    def close(self) -> None:
+        self._connection.close()
 
     def receive(self, timeout: float | None) -> list[ToCore]:
         """What has arrived. It sleeps until bytes come, `wake` is called, or `timeout` seconds pass."""

@@ -17,7 +17,7 @@ class StepLoop:
         self._scheduler = scheduler
         self._executor = executor
         self._tiers = tiers
-        self._depth = MAX_STEPS_IN_FLIGHT if executor.overlaps else 1
+        self._depth = (MAX_STEPS_IN_FLIGHT if executor.overlaps else 1) + executor.report.capacity.stages - 1
         self._in_flight: deque[tuple[Step, float]] = deque()  # with the time each was submitted
         self._collected_at = 0.0
 

@@ -2,12 +2,13 @@
 """Serves the socket between turns of the step loop."""
 
 import time
+from collections.abc import Callable
 
 from hostler_engine.cache.offload import Offload
 from hostler_engine.core.channel import Channel
 from hostler_engine.core.grammar import GrammarCompiler
 from hostler_engine.core.loop import StepLoop
-from hostler_engine.protocol.messages import Abort, Stats, ToCore, Update
+from hostler_engine.protocol.messages import Abort, Draining, Stats, ToCore, Update
 from hostler_engine.protocol.step import Executor
 from hostler_engine.scheduler.scheduler import Scheduler
 
@@ -16,10 +17,16 @@ _IDLE_SECONDS = 1.0  # before the books are checked, which would delay a request
 
 class Service:
     def __init__(
-        self, channel: Channel, executor: Executor, grammars: GrammarCompiler, tiers: Offload | None
+        self,
+        channel: Channel,
+        executor: Executor,
+        grammars: GrammarCompiler,
+        tiers: Offload | None,
+        tell_ranks: Callable[[Draining], None] = lambda _: None,
     ) -> None:
         self._channel = channel
         self._grammars = grammars
+        self._tell_ranks = tell_ranks
         self._scheduler = Scheduler(executor.report.capacity, tiers)
         self._loop = StepLoop(self._scheduler, executor, tiers)
         self._reported: Stats | None = None
@@ -48,6 +55,8 @@ class Service:
     def _handle(self, message: ToCore) -> None:
         if isinstance(message, Abort):
             self._scheduler.abort(message.id)
+        elif isinstance(message, Draining):
+            self._tell_ranks(message)
         elif message.grammar is None:
             self._scheduler.add(message)
         else:

@@ -105,5 +105,9 @@ class Failed(Struct, frozen=True, tag=True):
     message: str
 
 
-ToCore = Submit | Abort
-FromCore = Ready | Update | Failed
+class Draining(Struct, frozen=True, tag=True):
+    """From the leader's server, through the cores, to the other nodes': it is finishing its last requests."""
+
+
+ToCore = Submit | Abort | Draining
+FromCore = Ready | Update | Failed | Draining

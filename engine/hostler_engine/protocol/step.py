@@ -13,7 +13,7 @@ from msgspec import Struct
 from hostler_api.reports import EngineReport
 from hostler_engine.protocol.sampling import Sampling, TokenLogprobs
 
-MAX_STEPS_IN_FLIGHT = 2
+MAX_STEPS_IN_FLIGHT = 2  # and one more for each further pipeline stage
 
 
 class RowStart(Struct, frozen=True):
@@ -63,6 +63,15 @@ class RowOutput(Struct, frozen=True):
     prompt_logprobs: Sequence[TokenLogprobs] = ()  # for the prompt's tokens from `position + 1` on
     broken: bool = False  # the logits were not finite, so `tokens` mean nothing and the sequence must fail
     drafts: Sequence[int] = ()  # what the row's next chunk would verify
+
+
+class RowAdvance(Struct, frozen=True):
+    """What a row yielded on the last pipeline stage, for the earlier ones."""
+
+    row: int
+    first: int  # the position of the first of `tokens`
+    tokens: Sequence[int]  # the new ones, and then the drafts
+    accepted: int  # of the last step's drafts
 
 
 class StepResult(Struct, frozen=True):

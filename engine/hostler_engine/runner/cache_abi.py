@@ -8,24 +8,27 @@ from pathlib import Path
 
 import torch
 
+from hostler_api.models import Decoder
 from hostler_api.reports import EngineReport
 from hostler_api.sizing import Sizing
 from hostler_engine import models, weights
-from hostler_engine.parallel import ParallelContext
 from hostler_kernels.compilation import source_digest
 
 
-def cache_abi(sizing: Sizing, report: EngineReport, parallel: ParallelContext) -> dict[str, str]:
-    model, kv_dtype = sizing.model, sizing.config.kv_cache.dtype
+def model_digest(model: Decoder) -> str:
     # Sets are sorted, since their order differs between processes.
-    description = json.dumps(dataclasses.asdict(model), default=sorted)
+    return hashlib.sha256(json.dumps(dataclasses.asdict(model), default=sorted).encode()).hexdigest()
+
+
+def cache_abi(sizing: Sizing, report: EngineReport, rank: int) -> dict[str, str]:
+    model, kv_dtype, layout = sizing.model, sizing.config.kv_cache.dtype, sizing.config.parallelism
     return {
         "weights": str(report.weights),
-        "model": hashlib.sha256(description.encode()).hexdigest(),  # rotary settings too
+        "model": model_digest(model),  # rotary settings too
         "dtype": report.dtype,
         "kv_dtype": kv_dtype,
         "layout": hashlib.sha256(repr((sizing.page_regions, sizing.state_regions)).encode()).hexdigest(),
-        "rank": f"{parallel.rank} of {parallel.ranks}",
+        "rank": f"{rank} of {layout.tensor} x {layout.pipeline}, in caches of {layout.decode_context}",
         "device": report.device,
         "torch": torch.__version__,
         "kernels": source_digest(),

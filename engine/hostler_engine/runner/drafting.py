@@ -45,7 +45,7 @@ class LayerDrafter:
 
     def __init__(self, shop: Workshop, phases: Phases) -> None:
         self._phases = phases
-        self._block_size, self._max_length = shop.block_size, shop.max_length
+        self._block_size, self._max_length = shop.block_size * shop.cache_peers.ranks, shop.max_length
         self._reach = torch.zeros_like(phases.rows.computed)  # the positions that each row has pages for
 
     def grant(self, grant: PageGrant) -> None:

@@ -9,7 +9,8 @@ from hostler_api.reasons import Reason
 from hostler_api.sizing import Sizing
 from hostler_engine.cache.location import cache_folder
 from hostler_engine.models.workshop import Workshop
-from hostler_engine.parallel import ParallelContext
+from hostler_engine.parallel.seat import ONLY_SEAT, Seat
+from hostler_engine.parallel.stage_transfer import STATIC
 from hostler_engine.runner.hardware import choose_dtype
 from hostler_engine.weights.encoder import Encoder
 from hostler_engine.weights.encoding_cache import EncodingCache
@@ -19,9 +20,9 @@ from hostler_kernels.device import Device
 from hostler_kernels.library import LOSSY_ROUTE_NAMES, ROUTE_NAMES, Library
 
 
-def equip_workshop(sizing: Sizing, source: Source, device: Device) -> Workshop:
-    settings, parallel = sizing.config.engine, ParallelContext()
-    _check_names("disable", settings.kernels.disable, "route", (*ROUTE_NAMES, *ONLINE_NAMES))
+def equip_workshop(sizing: Sizing, source: Source, device: Device, seat: Seat = ONLY_SEAT) -> Workshop:
+    settings, parallel = sizing.config.engine, seat.tensor
+    _check_names("disable", settings.kernels.disable, "route", (*ROUTE_NAMES, *ONLINE_NAMES, STATIC))
     _check_names("enable", settings.kernels.enable, "lossy route", (*LOSSY_ROUTE_NAMES, *ONLINE_NAMES))
     dtype = choose_dtype(settings.dtype, sizing.model.stored_dtype, device)
     online, shares = OnlineQuantization.of(settings.kernels), Shares(source, parallel)
@@ -35,7 +36,9 @@ def equip_workshop(sizing: Sizing, source: Source, device: Device) -> Workshop:
         library=Library(settings.kernels.disable, [*settings.kernels.enable, *implied]),
         parameters=Parameters(shares, device, dtype),
         parallel=parallel,
-        block_size=sizing.block_size,
+        cache_peers=seat.cache,
+        stages=len(sizing.stages),
+        block_size=sizing.page_size,
         max_length=sizing.length,
         max_tokens=sizing.tokens,
         max_chunks=sizing.chunks,

@@ -63,18 +63,22 @@ class GPUMemory:
 
 
 class HostMemory:
-    def __init__(self, set_aside: int) -> None:
-        self.total = usable_host_memory() - set_aside
+    """The ranks of a node share it evenly."""
+
+    def __init__(self, set_aside: int, ranks: int = 1) -> None:
+        self.total, self._ranks = (usable_host_memory() - set_aside) // ranks, ranks
 
     def used(self) -> int:
         gc.collect()
+        if self._ranks > 1 and sys.platform == "linux":  # they share the pages of torch itself
+            return psutil.Process().memory_full_info().pss
         return psutil.Process().memory_info().rss
 
     def peak(self) -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
     def workspace(self, measured: int) -> int:
-        return HOST_WORKSPACE
+        return HOST_WORKSPACE // self._ranks
 
     def enforce(self) -> None:
         """The kernel does, through the cgroup."""

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hostler_api.models import Decoder
+from hostler_api.sizing import Sizing
 from hostler_engine.models.context import Context
 from hostler_engine.models.families import build_model
+from hostler_engine.models.model import Stream
 from hostler_engine.models.workshop import Workshop
+from hostler_engine.parallel.stage_transfer import Inlet
 from hostler_engine.protocol.step import PageGrant
 from hostler_engine.runner.row_table import grant_pages
 from hostler_kernels.rows import PLAN_WIDTH, Rows
@@ -24,23 +26,25 @@ Sampler = Callable[[int, Tensor, Tensor], Tensor]  # takes the round, its logits
 class Phases:
     """Each phase works on the first `chunks` entries of `plan`. Only `finish` advances a row."""
 
-    def __init__(self, shop: Workshop, description: Decoder, max_sequences: int) -> None:
-        place, vocab_size = shop.device.place, description.vocab_size
+    def __init__(self, shop: Workshop, sizing: Sizing) -> None:
+        place, vocab_size = shop.device.place, sizing.model.vocab_size
         self.depth = shop.draft_depth
-        self.model = build_model(shop, description, range(description.layers))
-        self.rows = Rows.allocate(max_sequences, shop.max_length, shop.block_size, vocab_size, place)
+        self.model = build_model(shop, sizing.share, sizing.stage.layers)
+        self.inlet: Inlet | None = None  # on a pipeline's later stages
+        self.rows = Rows.allocate(sizing.sequences, shop.max_length, sizing.block_size, vocab_size, place)
         self.plan = torch.zeros(shop.max_chunks, PLAN_WIDTH, dtype=torch.int32, device=place)
         self.logits = torch.zeros(shop.max_chunks, vocab_size, device=place)
         self.caches: dict[str, Tensor] = {}
         self.pending: Any = None  # what else `forward` leaves for `finish`
-        problem = StepProblem(shop.device, shop.dtype, shop.block_size, vocab_size)
+        problem = StepProblem(shop.device, shop.dtype, sizing.block_size, vocab_size)
         self.gather = shop.library.bind(GATHER, problem, shop.max_chunks)
         self._sample = shop.library.bind(SAMPLING, problem, shop.max_chunks)
         self._commit = shop.library.bind(COMMIT, problem, shop.max_chunks)
 
     @property
     def state_bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in (*self.rows, self.plan, self.logits))
+        arriving = self.inlet.buffers if self.inlet else ()
+        return sum(tensor.nbytes for tensor in (*self.rows, self.plan, self.logits, *arriving))
 
     def grant(self, grant: PageGrant) -> None:
         grant_pages(self.rows, grant)
@@ -48,11 +52,18 @@ class Phases:
     def forward(self, chunks: int, shape: StepShape) -> Tensor:
         """Leaves each chunk's last logits in `logits`, and returns every token's features."""
         batch = self.gather(self.plan[:chunks], self.rows, shape)
-        stream = self.model(self.model.embed(batch.tokens), Context(batch, self.caches, self.rows.tokens))
+        stream = self.run_layers(Context(batch, self.caches, self.rows.tokens))
         features = self.model.features(stream).for_head
         last = features if shape.longest == 1 else features.index_select(0, batch.last)
         self.model.logits(last, out=self.logits[:chunks])
         return features
+
+    def run_layers(self, context: Context) -> Stream:
+        if self.inlet is None:
+            return self.model(self.model.embed(context.batch.tokens), context)
+        arrived, count = self.inlet.take(len(context.batch.tokens)), len(self.model.stream_shapes)
+        context.chosen = next(iter(arrived[count:]), None)
+        return self.model(tuple(arrived[:count]), context)
 
     def sample(self, round: int, logits: Tensor, plan: Tensor) -> Tensor:
         sampled: Tensor = self._sample(logits, plan, self.rows)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hostler_api.reports import EngineReport
 from hostler_engine.models.model import LOGIT_ROWS
-from hostler_engine.protocol.step import RowStart, StepOutOfMemoryError, StepPlan, StepResult
+from hostler_engine.protocol.step import RowAdvance, RowStart, StepOutOfMemoryError, StepPlan, StepResult
 from hostler_engine.runner.graphs import DecodeGraphs, padding
 from hostler_engine.runner.logprobs import Scored
 from hostler_engine.runner.phases import Phases
@@ -56,18 +56,16 @@ class Runner:
         size = self._graphs.size_for(chunks) if graphed else chunks
         upload(self.phases.plan[:size], step.table() + padding(chunks, size, self.phases.depth))
         self._queue.append(step)
-        if graphed and not plan.masked and not step.logprobs:
-            self._send_back(step, self._graphs.step(size))
-            return
-        with self._allocating():
-            if graphed:
-                self._graphs.forward(size)
-            else:
-                self._score_prompts(step, self.phases.forward(chunks, step.shape))
-            if not plan.masked:
-                self._finish(step, {})
+        if self.phases.inlet:
+            with self._allocating():
+                padded = step.shape.tokens + (size - chunks) * (1 + self.phases.depth)
+                self.phases.inlet.receive(step.shape.tokens, padded)
+        self._run(step, size, graphed=graphed, masked=plan.masked)
         if not graphed:  # reading it takes long enough to show in a decode step
             self._peak = max(self._peak, self._measure_peak())
+
+    def advance(self, advances: Sequence[RowAdvance]) -> None:
+        """Only a stage that does not sample needs to be told."""
 
     def sample(self, masks: Mapping[int, bytes]) -> None:
         step = self._queue[-1]
@@ -78,6 +76,18 @@ class Runner:
     def collect(self) -> StepResult:
         outputs = self._queue.popleft().outputs()
         return StepResult(outputs, len(self.watch.kernels) if self.watch else 0, self._peak)
+
+    def _run(self, step: QueuedStep, size: int, *, graphed: bool, masked: bool) -> None:
+        if graphed and not masked and not step.logprobs:
+            self._send_back(step, self._graphs.step(size))
+            return
+        with self._allocating():
+            if graphed:
+                self._graphs.forward(size)
+            else:
+                self._score_prompts(step, self.phases.forward(size, step.shape))
+            if not masked:
+                self._finish(step, {})
 
     def _score_prompts(self, step: QueuedStep, features: Tensor) -> None:
         for chunk, first in zip(step.chunks, step.firsts, strict=True):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hostler_api.models import Decoder
+from hostler_api.sizing import Sizing
 from hostler_engine.models.context import Context
 from hostler_engine.models.workshop import Workshop
 from hostler_engine.protocol.step import PageGrant
@@ -31,15 +31,15 @@ class _Pending(NamedTuple):
 class SpeculativePhases(Phases):
     pending: _Pending
 
-    def __init__(self, shop: Workshop, description: Decoder, max_sequences: int) -> None:
-        super().__init__(shop, description, max_sequences)
+    def __init__(self, shop: Workshop, sizing: Sizing) -> None:
+        super().__init__(shop, sizing)
         # Four rows keep each round's logits aligned alike, so that one compiled sampler serves them all.
         rounds = self.logits.new_zeros(
-            1 + self.depth, shop.max_chunks + -shop.max_chunks % 4, description.vocab_size
+            1 + self.depth, shop.max_chunks + -shop.max_chunks % 4, sizing.model.vocab_size
         )
         self._rounds, self.logits = rounds, rounds[0]
         self._steps = torch.arange(1 + self.depth, dtype=torch.int32, device=shop.device.place)
-        self._drafter = LayerDrafter(shop, self) if description.drafts else LookupDrafter(shop, self)
+        self._drafter = LayerDrafter(shop, self) if sizing.model.drafts else LookupDrafter(shop, self)
 
     @property
     def state_bytes(self) -> int:
@@ -53,7 +53,7 @@ class SpeculativePhases(Phases):
         plan = self.plan[:chunks]
         batch = self.gather(plan, self.rows, shape)
         context = Context(batch, self.caches, self.rows.tokens, shape.drafts)
-        features = self.model.features(self.model(self.model.embed(batch.tokens), context))
+        features = self.model.features(self.run_layers(context))
         first = batch.last - _drafts(plan)
         places = (first + self._steps[:, None]).minimum(batch.last)
         self.model.logits(features.for_head.index_select(0, places.flatten()), out=self._rounds[:, :chunks])
@@ -78,7 +78,7 @@ class SpeculativePhases(Phases):
         batch, verified, hidden, places = self.pending
         accepted = (tokens[:, 1:] != NOT_YIELDED).sum(1)
         if (lags := self.caches.get("lag")) is not None:
-            _set_by_row(lags.view(torch.int32)[:, 0], rows, accepted)
+            set_by_row(lags.view(torch.int32)[:, 0], rows, accepted)
         last = places + accepted
         self._drafter(
             Verified(plan, rows.masked_fill(plan[:, YIELDS] == 0, -1), batch, verified, hidden, last)
@@ -94,7 +94,7 @@ def _drafts(plan: Tensor) -> Tensor:
     return (plan[:, YIELDS] - 1).clamp(min=0)
 
 
-def _set_by_row(target: Tensor, rows: Tensor, values: Tensor) -> None:
+def set_by_row(target: Tensor, rows: Tensor, values: Tensor) -> None:
     """Padding writes nothing, and the device is not asked which chunks pad."""
     is_own = rows == torch.arange(len(target), device=rows.device)[:, None]
     target.copy_((is_own * values).sum(1).where(is_own.any(1), target))

@@ -5,56 +5,67 @@ import json
 import logging
 import os
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from hostler_api.engine_config import EngineConfig
 from hostler_api.errors import HostlerError
+from hostler_api.layouts import check_layout
 from hostler_api.models import describe
 from hostler_api.reasons import Reason
 from hostler_api.reports import EngineReport, MemoryBudget
-from hostler_api.sizing import Sizing, gib, host_table_bytes
+from hostler_api.sizing import Sizing, gib, host_room, host_table_bytes
 from hostler_engine.models.context import carve
 from hostler_engine.models.workshop import Workshop
+from hostler_engine.parallel.joining import check_alike
+from hostler_engine.parallel.seat import ONLY_SEAT, Seat
 from hostler_engine.protocol.step import StepOutOfMemoryError
-from hostler_engine.runner.cache_abi import cache_abi
+from hostler_engine.runner.cache_abi import cache_abi, model_digest
 from hostler_engine.runner.compile_cache import open_compile_cache
 from hostler_engine.runner.equipment import equip_workshop
 from hostler_engine.runner.graphs import graph_sizes
+from hostler_engine.runner.group_report import report_for_all
 from hostler_engine.runner.hardware import choose_device, usable_cores, usable_host_memory
 from hostler_engine.runner.memory import GPUMemory, HostMemory, Memory
-from hostler_engine.runner.phases import Phases
+from hostler_engine.runner.relay import RelayRunner
 from hostler_engine.runner.route_report import report_fallbacks, report_lossy, report_routes
 from hostler_engine.runner.runner import Runner
-from hostler_engine.runner.speculation import SpeculativePhases
+from hostler_engine.runner.staging import build_phases, transfer_routes
 from hostler_engine.runner.states import States
 from hostler_engine.runner.warm_up import warm_up
 from hostler_engine.weights.checkpoint import Checkpoint
 from hostler_engine.weights.dummy import DummyWeights
-from hostler_engine.weights.shares import Source
+from hostler_engine.weights.shares import Source, cut_of
 from hostler_kernels.compilation import CompilationWatch
 from hostler_kernels.device import Device, is_out_of_memory
 
 log = logging.getLogger(__name__)
 
 
-def start_runner(config: EngineConfig, model_dir: Path, device: Device | None = None) -> Runner:
+def start_runner(
+    config: EngineConfig, model_dir: Path, device: Device | None = None, seat: Seat = ONLY_SEAT
+) -> Runner:
     """Raises `HostlerError` for what the user can mend."""
     model = describe(json.loads((model_dir / "config.json").read_bytes())).speculating(
         config.engine.speculation
     )
     device = device or choose_device(config)
-    dummy = config.engine.load_format == "Dummy"
-    source: Source = DummyWeights(model) if dummy else Checkpoint(model_dir, model)
-    sizing = Sizing(config, source.model, on_gpu=device.place.type != "cpu")
-    shop = equip_workshop(sizing, source, device)
+    layout, dummy = config.parallelism, config.engine.load_format == "Dummy"
+    checked = slice(seat.rank % layout.ranks_per_node, None, layout.ranks_per_node)
+    source: Source = DummyWeights(model) if dummy else Checkpoint(model_dir, model, checked)
+    check_layout(layout, source.model, partial(cut_of, source))
+    sizing = Sizing(config, source.model, device.place.type != "cpu", seat.stage)
+    shop = equip_workshop(sizing, source, device, seat)
+    if layout.ranks > 1:
+        _check_same_model(shop, sizing, source, seat)
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(usable_cores())
+        torch.set_num_threads(_own_cores(sizing))
     if sizing.on_gpu:
         log.info("Compiled kernels are kept in %s", open_compile_cache(device))
     try:
-        return _load_and_warm_up(shop, sizing)
+        return _load_and_warm_up(shop, sizing, seat)
     except (RuntimeError, MemoryError, StepOutOfMemoryError) as error:
         if not is_out_of_memory(error) and not isinstance(error, StepOutOfMemoryError):
             raise
@@ -65,11 +76,30 @@ def start_runner(config: EngineConfig, model_dir: Path, device: Device | None = 
         ) from None
 
 
+def _own_cores(sizing: Sizing) -> int:
+    return max(1, usable_cores() // sizing.config.parallelism.ranks_per_node)
+
+
+def _check_same_model(shop: Workshop, sizing: Sizing, source: Source, seat: Seat) -> None:
+    facts = {
+        "config.json": model_digest(sizing.model),
+        "the weights": source.fingerprint(),
+        "dtype": str(shop.dtype),
+    }
+    everyones = seat.poll(facts)
+    for rank, theirs in enumerate(everyones):
+        check_alike(everyones[0], theirs, rank)
+
+
 def _check_room(shop: Workshop, sizing: Sizing, memory: Memory) -> None:
     table = host_table_bytes(sizing.model, shop.dtype.itemsize)
-    host_left = max(0, usable_host_memory() - sizing.config.kv_cache.dram_bytes)
-    if table > host_left:
-        message = f"The n-gram table needs {gib(table)}, but the host has {gib(host_left)} left. Add memory."
+    if (
+        table
+        and (left := host_room(sizing.config, sizing.model, shop.dtype.itemsize, usable_host_memory())) < 0
+    ):
+        message = (
+            f"The n-gram table needs {gib(table)}, and the host has {gib(-left)} too little. Add memory."
+        )
         raise HostlerError(Reason.INSUFFICIENT_MEMORY, message)
     weights, left = shop.parameters.bytes, max(0, memory.total - memory.used())
     if weights > left:
@@ -80,23 +110,25 @@ def _check_room(shop: Workshop, sizing: Sizing, memory: Memory) -> None:
         )
 
 
-def _load_and_warm_up(shop: Workshop, sizing: Sizing) -> Runner:
-    memory: Memory = (
-        GPUMemory(shop.device) if sizing.on_gpu else HostMemory(sizing.config.kv_cache.dram_bytes)
-    )
-    phases = (SpeculativePhases if shop.draft_depth else Phases)(shop, sizing.model, sizing.sequences)
+def _load_and_warm_up(shop: Workshop, sizing: Sizing, seat: Seat) -> Runner:
+    layout = sizing.config.parallelism
+    tier = sizing.config.kv_cache.dram_bytes // layout.nodes
+    memory: Memory = GPUMemory(shop.device) if sizing.on_gpu else HostMemory(tier, layout.ranks_per_node)
+    phases = build_phases(shop, sizing, seat)
     itemsize, block_bytes = shop.dtype.itemsize, sizing.block_bytes(shop.dtype.itemsize)
     states = States(sizing.sequences, sizing.state_blocks(itemsize), block_bytes, shop.device.place)
     weights, row_state = shop.parameters.bytes, phases.state_bytes + states.live.nbytes
     _check_room(shop, sizing, memory)
+    seat.poll(None)  # a rank that loaded sooner would take the host's memory from under that check
     started = time.monotonic()
-    shop.library.settle(usable_cores())
+    shop.library.settle(_own_cores(sizing))
     log.info("Compiled and screened the routes in %.1f s", time.monotonic() - started)
-    routes = report_routes(shop.library)
+    routes = report_routes(shop.library) + transfer_routes(shop, sizing)
     memory.used()
     shop.parameters.load()
 
-    graphed = sizing.on_gpu and shop.library.captures(shop.max_decoding)
+    # Ranks must make the same collectives, and none may wait inside one while another still loads.
+    graphed = all(seat.poll(sizing.on_gpu and shop.library.captures(shop.max_decoding)))
     sizes = graph_sizes(shop.max_decoding // (1 + shop.draft_depth)) if graphed else []
 
     def warm_runner(blocks: int) -> Runner:
@@ -104,7 +136,7 @@ def _load_and_warm_up(shop: Workshop, sizing: Sizing) -> Runner:
         cache[0] = 0
         phases.caches = carve(cache, sizing.page_regions, shop.dtype)
         phases.caches |= carve(states.live.flatten(1), sizing.state_regions, shop.dtype)
-        runner = Runner(phases, cache, states, sizes, memory.peak)
+        runner = (Runner if sizing.stage.is_last else RelayRunner)(phases, cache, states, sizes, memory.peak)
         # Only the reference's attention needs more memory for a longer context.
         warm_up(runner, sizing, at_full_length=not graphed)
         return runner
@@ -112,7 +144,7 @@ def _load_and_warm_up(shop: Workshop, sizing: Sizing) -> Runner:
     loaded = memory.used() - shop.arena.bytes  # the screen has reserved it
     warm_runner(blocks=1)
     workspace = shop.arena.bytes + memory.workspace(memory.peak() - loaded - shop.arena.bytes)
-    capacity = sizing.capacity(memory.total - loaded - workspace, itemsize)
+    capacity = sizing.capacity(min(seat.poll(memory.total - loaded - workspace)), itemsize)
     memory.used()
     runner = warm_runner(capacity.blocks)
     memory.enforce()
@@ -125,7 +157,7 @@ def _load_and_warm_up(shop: Workshop, sizing: Sizing) -> Runner:
         workspace=workspace,
         kv_cache=capacity.blocks * block_bytes,
     )
-    runner.report = EngineReport(
+    report = EngineReport(
         device=shop.device.name,
         dtype=str(shop.dtype).removeprefix("torch."),
         weights=shop.parameters.shares.identity(),
@@ -137,7 +169,8 @@ def _load_and_warm_up(shop: Workshop, sizing: Sizing) -> Runner:
         arena_bytes=shop.arena.bytes,
         graph_sizes=sizes,
     )
-    runner.cache_abi = cache_abi(sizing, runner.report, shop.parallel)
+    runner.report = report_for_all(report, seat)
+    runner.cache_abi = cache_abi(sizing, runner.report, seat.rank)
     runner.watch = CompilationWatch(shop.device)
     log.info("Memory budget: %s", ", ".join(f"{name.replace('_', ' ')} {gib(size)}" for name, size in budget))
     log.info(

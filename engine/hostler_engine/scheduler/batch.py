@@ -30,6 +30,8 @@ def fill_step(
         order = sorted(running, key=attrgetter("served_at"))
     else:
         order = sorted(running, key=lambda sequence: sequence.backlog > 1)
+    if capacity.stages > 1:
+        order = _for_one_stage(order, capacity.stages)
     sequences, chunks, starts, grants = [], [], [], []
     left, masked, grid = budget, False, capacity.resume_blocks * capacity.block_size
     depth = capacity.draft_depth if budget >= len(running) * (1 + capacity.draft_depth) else 0
@@ -65,3 +67,14 @@ def fill_step(
         sequence.served_at = now
         left -= count
     return Step(StepPlan(chunks, starts, grants, masked), sequences, budget - left) if chunks else None
+
+
+def _for_one_stage(order: list[Sequence], stages: int) -> list[Sequence]:
+    """A step takes its part of the decodes, so that every stage has a step to run.
+
+    The first stage learns a token from the host, so a sequence waits until its last one has come back.
+    """
+    ready = [sequence for sequence in order if sequence.backlog and not sequence.unseen]
+    decoding = sorted((sequence for sequence in ready if sequence.backlog == 1), key=attrgetter("served_at"))
+    later = set(decoding[-(-len(order) // stages) :])
+    return [sequence for sequence in ready if sequence not in later]

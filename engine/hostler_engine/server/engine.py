@@ -8,7 +8,7 @@ from typing import Protocol
 
 from hostler_api.reports import EngineReport
 from hostler_engine.protocol.framing import encode
-from hostler_engine.protocol.messages import Abort, Output, Submit, Update
+from hostler_engine.protocol.messages import Abort, Draining, Output, Submit, Update
 from hostler_engine.server.errors import ApiError
 from hostler_engine.server.metrics import Metrics
 
@@ -37,6 +37,7 @@ class Engine:
         self.report: EngineReport | None = None  # of the last core that was ready
         self.sequences: dict[int, Receiver] = {}
         self.progress = 0  # changes whenever the core gets work done
+        self.leader_drains = False  # as another node has heard
         self._ids = itertools.count()
         self._steps = 0
         self._send: Callable[[bytes], None] | None = None
@@ -55,7 +56,7 @@ class Engine:
         self.metrics.core_started(report)
 
     def detach(self, phase: Phase, detail: str) -> None:
-        self._send = None
+        self._send, self.leader_drains = None, False
         self.phase, self.detail = phase, detail
         self.metrics.core_ended()
 
@@ -70,6 +71,10 @@ class Engine:
     def abort(self, sequence: int) -> None:
         if self.sequences.pop(sequence, None) is not None and self._send is not None:
             self._send(encode(Abort(sequence)))
+
+    def announce_drain(self) -> None:
+        if self._send is not None:
+            self._send(encode(Draining()))
 
     def deliver(self, update: Update) -> None:
         if update.outputs or update.stats.steps != self._steps:

@@ -10,8 +10,9 @@ from hostler_engine.server.model import ServedModel
 
 
 class Service:
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, *, leads: bool = True) -> None:
         self.config = config
+        self.leads = leads
         self.engine = Engine(Metrics(config.model.names[0]))
         self.model: ServedModel | None = None
         self.draining = False
@@ -21,6 +22,8 @@ class Service:
 
     def loaded(self) -> tuple[ServedModel, Capacity]:
         """Raises 503 unless a request can be served now."""
+        if not self.leads:
+            raise ApiError(503, "This node only follows. Send the request to node 0.", code="not_leader")
         if not self.accepting:
             raise ApiError(503, "The server is shutting down. Send the request again.", code="shut_down")
         if not self.engine.ready or self.model is None or self.engine.report is None:

@@ -14,7 +14,7 @@ from hostler_api.metrics import RestartCause
 from hostler_api.reasons import Reason
 from hostler_api.reports import EngineReport
 from hostler_engine.protocol.framing import Decoder
-from hostler_engine.protocol.messages import Failed, FromCore, Ready
+from hostler_engine.protocol.messages import Draining, Failed, FromCore, Ready
 from hostler_engine.server.engine import Engine
 from hostler_engine.server.keys import KEY_VARIABLE
 from hostler_engine.supervisor.children import Children
@@ -86,7 +86,7 @@ class CoreProcess(asyncio.Protocol):
                     f"The engine ended no step for {hang_seconds:g} s while requests waited."
                 )
         await asyncio.wait(ends, timeout=1)  # the other half: its exit code, or its last word
-        return self._last_word or self._crash()
+        return self._cause()
 
     async def stop(self, *, gently: bool) -> None:
         """Returns once no process of the group holds the device or the cache folder."""
@@ -107,6 +107,8 @@ class CoreProcess(asyncio.Protocol):
                 logger.info("Ready after %.1f s", self.start_seconds)
             elif isinstance(message, Failed):
                 self._last_word = Fault(Reason(message.reason), message.message)
+            elif isinstance(message, Draining):
+                self._engine.leader_drains = True
             else:
                 self._engine.deliver(message)
 
@@ -122,11 +124,17 @@ class CoreProcess(asyncio.Protocol):
         await asyncio.sleep(0.2)
         return self._last_word or Fault(Reason.ENGINE_HUNG, message)
 
-    def _crash(self) -> Fault:
+    def _cause(self) -> Fault:
         code = self.child.exit_code.result() if self.child.exit_code.done() else None
-        if code == -signal.SIGKILL and oom_kills() > self._earlier_oom_kills:
+        # Where the kernel killed another rank, the core only saw it go.
+        is_killed = (
+            self._last_word.reason == Reason.ENGINE_CRASHED if self._last_word else code == -signal.SIGKILL
+        )
+        if is_killed and oom_kills() > self._earlier_oom_kills:
             remedy = "Raise resources.limits.memory, or lower kvCache.dram.size."
             return Fault(Reason.HOST_OUT_OF_MEMORY, f"The kernel killed the engine for its memory. {remedy}")
+        if self._last_word:
+            return self._last_word
         if code is None:
             ending = "closed its connection"
         elif code >= 0:

@@ -30,10 +30,13 @@ async def drain(service: Service) -> None:
             await asyncio.sleep(_POLL_SECONDS)
 
     service.draining = True
+    if service.leads and service.config.parallelism.nodes > 1:
+        service.engine.announce_drain()
     if first == signal.SIGTERM:  # routers take a moment to learn that a pod is going
         delay = seconds(service.config.server.drain_delay)
         await wait_while(lambda: service.engine.ready and time.monotonic() - started < delay)
     service.accepting = False
-    await wait_while(lambda: service.requests > 0)
+    # A replica's pods are stopped together, and the leader's last requests need every one of them.
+    await wait_while(lambda: service.requests > 0 or service.engine.leader_drains)
     if service.requests:
         logger.warning("Ending %d unfinished requests", service.requests)

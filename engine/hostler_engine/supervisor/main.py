@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from hostler_api.engine_config import EngineConfig
+from hostler_api.errors import HostlerError
+from hostler_api.reasons import Reason
 from hostler_engine.server.app import create_app
 from hostler_engine.server.engine import Phase
 from hostler_engine.server.errors import ApiError
@@ -28,10 +30,17 @@ _FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGQUIT)
 
 
 async def run(
-    config: EngineConfig, config_file: Path, host: str, port: int, sockets_fd: int | None = None
+    config: EngineConfig,
+    config_file: Path,
+    host: str,
+    port: int,
+    sockets_fd: int | None = None,
+    node: int = 0,
+    leader: str | None = None,
 ) -> None:
     """Returns after a drain. Raises `HostlerError` when the model cannot be served."""
-    service = Service(config)
+    place = _place_in_group(config, host, node, leader)
+    service = Service(config, leads=node == 0)
     supervisor = Supervisor(config.restart_policy, service.engine)
     for number in _FORWARDED_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, supervisor.forward, number)
@@ -39,7 +48,7 @@ async def run(
     async def run_engine() -> None:
         model_dir = await _prepare_model(service)
         await supervisor.keep_alive(
-            [*CORE_COMMAND, "--config", str(config_file), "--model-dir", str(model_dir)]
+            [*CORE_COMMAND, "--config", str(config_file), "--model-dir", str(model_dir), *place]
         )
 
     draining = asyncio.create_task(drain(service))
@@ -61,6 +70,17 @@ async def run(
     await asyncio.gather(supervisor.stop(), serving)
     for task in done:
         task.result()
+
+
+def _place_in_group(config: EngineConfig, host: str, node: int, leader: str | None) -> list[str]:
+    """As the core's flags."""
+    nodes = config.parallelism.nodes
+    if node >= nodes:
+        message = f"--node is {node}, but parallelism.nodes is {nodes}. Number the nodes from 0."
+        raise HostlerError(Reason.INVALID_CONFIG, message)
+    if node and not leader:
+        raise HostlerError(Reason.INVALID_CONFIG, f"Node {node} needs --leader, with the host of node 0.")
+    return [f"--node={node}", f"--leader={leader or ''}", f"--host={host}"] if nodes > 1 else []
 
 
 async def _prepare_model(service: Service) -> Path:

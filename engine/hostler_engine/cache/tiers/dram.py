@@ -22,11 +22,13 @@ def arena_sizes(size: int, entry_size: int) -> list[int]:
 class DRAMTier:
     """Safe from any thread. `key in tier` takes no lock, and may be out of date by the time it returns."""
 
-    def __init__(self, size: int, entries: EntryFormat) -> None:
-        self._arenas = [Arena(part, entries) for part in arena_sizes(size, entries.size)]
+    def __init__(self, size: int, entries: EntryFormat, ranks: int = 1) -> None:
+        """It takes one rank's share of `size`."""
+        self.size = size // ranks
+        self._arenas = [Arena(part, entries) for part in arena_sizes(self.size, entries.size)]
         self.slots = sum(arena.free for arena in self._arenas)
         if self.slots < MIN_SLOTS:
-            enough = 1 << (MIN_SLOTS * entries.size + PAGE).bit_length()
+            enough = ranks << (MIN_SLOTS * entries.size + PAGE).bit_length()
             raise HostlerError(
                 Reason.INVALID_CONFIG,
                 f"kvCache.dram.size holds {self.slots} blocks of this model and needs at least {MIN_SLOTS};"

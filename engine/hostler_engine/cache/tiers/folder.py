@@ -139,3 +139,15 @@ class Folder:
                 (self.path / name).unlink()
                 self.rejected += 1
         self._stale.reverse()
+
+
+def rank_folder(path: Path, size: int, entries: EntryFormat, rank: int, ranks: int) -> Folder:
+    """One rank's share. What another number of ranks left there would break the bound, so it is deleted."""
+    own = path / f"rank-{rank}-of-{ranks}" if ranks > 1 else path
+    with contextlib.suppress(OSError):  # the tier reports a folder that it cannot use
+        for lock in [*path.glob("hostler.lock"), *path.glob("rank-*-of-*/hostler.lock")]:
+            if lock.parent != own and (lock.parent == path or not lock.parent.name.endswith(f"-of-{ranks}")):
+                other = Folder(lock.parent, PAGE, entries)  # with no room
+                other.acquire()
+                other.release()
+    return Folder(own, size // ranks, entries)

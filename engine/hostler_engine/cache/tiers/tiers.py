@@ -22,7 +22,7 @@ from hostler_engine.cache.restore_policy import Speed, worth_reading
 from hostler_engine.cache.tiers.copier import Copier
 from hostler_engine.cache.tiers.dram import DRAMTier
 from hostler_engine.cache.tiers.entry import EntryFormat
-from hostler_engine.cache.tiers.folder import Folder
+from hostler_engine.cache.tiers.folder import Folder, rank_folder
 from hostler_engine.cache.tiers.nvme import NVMeTier
 from hostler_engine.cache.tiers.restoring import restore
 from hostler_engine.cache.tiers.storing import store
@@ -47,13 +47,15 @@ class Tiers:
         pages: Sequence[torch.Tensor],
         abi: Mapping[str, str],
         wake: Callable[[], None],
+        rank: int = 0,
+        ranks: int = 1,
     ) -> None:
         self.progress = 0
         self._settings = settings
         self._wake = wake
         self._entries = entries = EntryFormat(abi, [group.shape[1] for group in pages])
-        folder = _folder(settings.nvme, entries) if settings.nvme is not None else None
-        self.dram = DRAMTier(settings.dram_bytes, entries)
+        folder = _folder(settings.nvme, entries, rank, ranks) if settings.nvme is not None else None
+        self.dram = DRAMTier(settings.dram_bytes, entries, ranks)
         log.info("DRAM tier: %d blocks, in the namespace %s", self.dram.slots, entries.namespace)
         self._batch = max(1, min(_BATCH_BYTES // entries.size, _BATCH_BLOCKS, self.dram.slots // 8))
         self.nvme = NVMeTier(folder, self.dram, entries, self._batch, wake) if folder is not None else None
@@ -102,7 +104,7 @@ class Tiers:
         dram, nvme, block_size = self.dram, self.nvme, self._settings.block_size
         tiers = {
             "dram": TierStats(
-                capacity_bytes=self._settings.dram_bytes,
+                capacity_bytes=dram.size,
                 used_bytes=len(dram) * self._entries.size,
                 hit_tokens=self._hits["dram"] * block_size,
                 recomputed_tokens=self._recomputed["dram"] * block_size,
@@ -169,12 +171,12 @@ class Tiers:
         return copy
 
 
-def _folder(settings: NVMeSettings, entries: EntryFormat) -> Folder:
+def _folder(settings: NVMeSettings, entries: EntryFormat, rank: int, ranks: int) -> Folder:
     path = Path(settings.path or cache_folder().expanduser() / "kv")
-    folder = Folder(path, to_bytes(settings.size), entries)
+    folder = rank_folder(path, to_bytes(settings.size), entries, rank, ranks)
     if not folder.slots:
         raise HostlerError(
             Reason.INVALID_CONFIG,
-            f"kvCache.nvme.size holds no block; set it to {entries.size // 2**20 + 2}Mi or more",
+            f"kvCache.nvme.size holds no block; set it to {ranks * (entries.size // 2**20 + 2)}Mi or more",
         )
     return folder

@@ -1,0 +1,77 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Real core processes, forked from one that has imported the engine, so that a group starts in a second."""
+
+import multiprocessing
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from tests.support.core_process import CoreProcess
+
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["hostler_engine.core.serving", "hostler_engine.cache.tiers.tiers", "pytest"])
+
+
+def _run(flags, connection, log, environment, prepare):
+    from hostler_engine.core.__main__ import main
+
+    os.environ.update(environment)
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 2)
+    if prepare:
+        prepare()
+    main([*map(str, flags), "--fd", str(connection.detach())])
+
+
+class ForkedCore(CoreProcess):
+    """`prepare` runs in the core before it starts its ranks, which so inherit what it patches."""
+
+    def __init__(self, model_dir, folder, *, flags=(), prepare=None, **settings):
+        folder = Path(tempfile.mkdtemp(dir=folder))
+        self._flags, self._prepare, self._log = flags, prepare, folder / "log"
+        super().__init__(model_dir, folder, **{"device": "CPU"} | settings)
+
+    def _start(self, flags, theirs):
+        arguments = [*flags, *self._flags], theirs, self._log, dict(os.environ), self._prepare
+        process = _FORKS.Process(target=_run, args=arguments)
+        process.start()
+        return process
+
+    def __exit__(self, *_):
+        ranks = self.ranks() if self.process.is_alive() else []
+        self.process.kill()  # its ranks die with it
+        self.process.join()
+        self.socket.close()
+        while any(_lives(rank) for rank in ranks):
+            time.sleep(0.01)
+        print(self.log)  # pytest shows it when the test fails
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def ranks(self):
+        try:
+            return [
+                core := psutil.Process(self.process.pid),
+                *sorted(core.children(), key=lambda rank: rank.pid),
+            ]
+        except psutil.NoSuchProcess:
+            return []
+
+    def ready(self):
+        self.wait(lambda: self.report)
+        return self
+
+    def failed(self):
+        self.wait(lambda: self.failure)
+        return self.failure
+
+
+def _lives(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
