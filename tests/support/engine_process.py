@@ -45,16 +45,17 @@ def sample(http, name, **labels):
 
 
 class EngineProcess:
-    def __init__(self, folder, source, *, unruly=False, env=None, **config):
+    def __init__(self, folder, source, *, unruly=False, env=None, host="127.0.0.1", flags=(), **config):
         self._log, self._termination_log = folder / "engine.log", folder / "termination-log"
         document = {"version": 1, "device": "CPU", "model": {"source": source, "names": ["model"]}} | config
         (folder / "engine.json").write_text(json.dumps(document))
         program = ["-c", _WITH_UNRULY_CORE] if unruly else ["-m", "hostler_engine"]
-        flags = ["--config", folder / "engine.json", "--termination-log", self._termination_log]
+        flags = ["--config", folder / "engine.json", "--termination-log", self._termination_log, *flags]
+        self._host = host
         inherited = {name: value for name, value in os.environ.items() if name != "HOSTLER_API_KEY"}
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, *program, "serve", *flags, "--host", "127.0.0.1", "--port", "0"],
+                [sys.executable, *program, "serve", *flags, "--host", host, "--port", "0"],
                 env=inherited | (env or {}),
                 stderr=log,
             )
@@ -86,7 +87,7 @@ class EngineProcess:
             lambda: re.search(r"Listening on \S+ port (\d+)", self.log) or not self.running
         )
         assert self.running, self.log
-        self.url = f"http://127.0.0.1:{listening[1]}"
+        self.url = f"http://{self._host}:{listening[1]}"
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
         return self
 

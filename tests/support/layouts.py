@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Tiny models that four ranks can divide, and the check that a layout computes what one process does."""
 
+import os
 import random
 
 import torch
@@ -27,6 +28,11 @@ _CHANGES = {
 _SCORED = {"logprobs": 2 * VOCABULARY, "prompt_logprobs": 2 * VOCABULARY}
 # Among so few tokens, drafts are often right.
 FEW_TOKENS = {"logit_bias": {5: 12.0, 6: 12.0}, "temperature": 3.0, "top_k": 2}
+
+
+def own_loopback():
+    """A leader listens on a fixed port, so each test takes an address of its own."""
+    return f"127.{random.SystemRandom().randrange(64, 128)}.{os.getpid() >> 8 & 255}.{os.getpid() % 254 + 1}"
 
 
 def layout_name(layout):
