@@ -87,7 +87,11 @@ class FakeExecutor:
         rows = [chunk.row for chunk in plan.chunks]
         assert len(set(rows)) == len(rows) > 0 and max(rows) < self._sizes.max_sequences
         assert sum(chunk.count for chunk in plan.chunks) <= self._sizes.max_batch_tokens
-        assert len(self._queue) < MAX_STEPS_IN_FLIGHT
+        assert len(self._queue) < MAX_STEPS_IN_FLIGHT + self._sizes.stages - 1
+        if self._sizes.stages > 1:  # the first stage knows only the tokens that have come back
+            assert not {
+                each.row for queued, _, _ in self._queue for each in queued.chunks if each.samples
+            } & {*rows}
         busy = {chunk.row for queued, _, _ in self._queue for chunk in queued.chunks}
         for start in plan.starts:
             assert start.row not in busy and start.computed < len(start.tokens)

@@ -12,7 +12,9 @@ import psutil
 from tests.support.core_process import CoreProcess
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["hostler_engine.core.serving", "hostler_engine.cache.tiers.tiers", "pytest"])
+# lmcache looks for a GPU as it is imported, after which a forked process could not use one.
+_TIERS = ["hostler_engine.cache.tiers.tiers"] if os.environ.get("TRITON_INTERPRET") else []
+_FORKS.set_forkserver_preload(["hostler_engine.core.serving", "pytest", *_TIERS])
 
 
 def _run(flags, connection, log, environment, prepare):
@@ -23,6 +25,27 @@ def _run(flags, connection, log, environment, prepare):
     if prepare:
         prepare()
     main([*map(str, flags), "--fd", str(connection.detach())])
+
+
+def share_one_gpu():
+    """NCCL refuses two ranks on one card, unless it takes them for two hosts."""
+
+    def pose_as_a_host():
+        os.environ["NCCL_HOSTID"] = f"rank-{os.getpid()}"
+
+    card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    os.environ.update(CUDA_VISIBLE_DEVICES=",".join([card] * 8), NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    os.register_at_fork(after_in_child=pose_as_a_host)
+    pose_as_a_host()
+
+
+def interpret():
+    """Runs the routes in Triton's interpreter, where the screen would take minutes."""
+    from hostler_engine.core import forming
+    from hostler_kernels import kernel
+    from tests.support.driving import INTERPRETED_H100
+
+    forming.choose_device, kernel.screen = lambda _: INTERPRETED_H100, lambda *_: None
 
 
 class ForkedCore(CoreProcess):

@@ -85,32 +85,46 @@ def exercise(core):
 
 
 def assert_close(ours, theirs):
-    """The bound of the tests against `transformers`: 1e-4 of the largest logit, which is above 1."""
     assert ours.shape == theirs.shape
-    assert (ours - theirs).abs().max() < 1e-4
+    error = float((ours - theirs).abs().max())
+    assert error < 1e-4, f"logits differ by {error}"
 
 
-def check_against_one_process(model, folder, layout, oracle=None, **options):
-    """Returns the report of the layout's engine."""
+def check_against_one_process(model, folder, layout, oracle, engine, **options):
+    """That one runs on the CPU. Returns the report of the layout's engine."""
     # Drafts stop at a block's end, so its blocks hold as many tokens as the layout's.
     alike = {"blockSize": CACHE["blockSize"] * layout.get("decodeContext", 1)}
-    with start(model, folder, {}, **options | {"kv_cache": options.get("kv_cache", {}) | alike}) as core:
+    with start(model, folder, {}, kv_cache=alike, engine=engine) as core:
         expected, expected_alone = exercise(core.ready())
-    with start(model, folder, layout, **options) as core:
+    with start(model, folder, layout, engine=engine, **options) as core:
         answers, alone = exercise(core.ready())
     assert core.stats.compilations == 0
     for prompt, ours, theirs in zip(prompts(70, 33, 2), answers, expected, strict=True):
         assert (ours.tokens, len(ours.scored)) == (theirs.tokens, len(prompt) + 13)
         assert_close(logits_of(ours), logits_of(theirs))
-        if oracle:
-            with torch.no_grad():
-                logits = oracle(torch.tensor([prompt + ours.tokens[:-1]])).logits[0]
-            assert_close(logits_of(ours), logits.log_softmax(-1))
-    assert alone == expected_alone  # so the drafts were the same too
-    assert not alone[1] or alone[2][0] > 0
+        with torch.no_grad():
+            logits = oracle(torch.tensor([prompt + ours.tokens[:-1]])).logits[0]
+        assert_close(logits_of(ours), logits.log_softmax(-1))
+    assert alone == expected_alone, (alone, expected_alone)  # so the drafts were the same too
+    assert alone[2][0] > 0
     return core.report
 
 
-def check_family(family, layout, folder):
+def check_family(family, layout, folder, **options):
     model = divisible_model(family, folder / "model")
-    check_against_one_process(model, folder, layout, oracle_of(family, model), engine=drafting(family))
+    engine = drafting(family) | {"dtype": "float32"}
+    return check_against_one_process(model, folder, layout, oracle_of(family, model), engine, **options)
+
+
+def check_transfers(folder, **options):
+    """The cut comes before a layer that reuses an earlier one's choice, so three tensors cross it."""
+    model, results = divisible_model("glm_moe_dsa", folder / "model"), {}
+    for disable in ([], ["pipeline.static"]):
+        engine = drafting("glm_moe_dsa") | {"dtype": "float32", "kernels": {"disable": disable}}
+        with start(model, folder, PP2, engine=engine, **options) as core:
+            answer = core.ready().generate(prompts(44)[0], 12, sampling=Sampling(logprobs=128, **FEW_TOKENS))
+        routes = [each["route"] for each in core.report["routes"] if each["operator"] == "stage_transfer"]
+        results[" ".join(routes)] = answer.scored
+    assert list(results) == ["pipeline.static pipeline.general", "pipeline.general"]
+    assert len(results["pipeline.general"]) == 12
+    assert results["pipeline.static pipeline.general"] == results["pipeline.general"]

@@ -42,15 +42,17 @@ class Door:
 
     host: str
     port: int
-    listener: socket.socket | None  # on the leader's node
+    listener: socket.socket | None = None  # on the leader's node
+    bound_to: str = ""
 
     @classmethod
     def of(cls, nodes: int, node: int, leader: str | None, own_host: str) -> "Door":
         if node:
-            return cls(str(leader), GROUP_PORT, None)
-        listener = listen(own_host, GROUP_PORT) if nodes > 1 else listen(_LOOPBACK, 0)
-        host = listener.getsockname()[0]
-        return cls(_LOOPBACK if host in ("::", "0.0.0.0") else host, listener.getsockname()[1], listener)
+            return cls(str(leader), GROUP_PORT)
+        bound_to, port = (own_host, GROUP_PORT) if nodes > 1 else (_LOOPBACK, 0)
+        listener = listen(bound_to, port)
+        host = {"": _LOOPBACK, "0.0.0.0": _LOOPBACK, "::": "::1"}.get(bound_to, bound_to)
+        return cls(host, listener.getsockname()[1], listener, bound_to)
 
 
 def form_group(
@@ -66,7 +68,7 @@ def form_group(
     with door.listener:  # closed from then on, so a rank that comes back waits for the group's next life
         links = admit(door.listener, layout.ranks, facts)
     address, group = links[layout.ranks - 1].own_address, Group(0, layout, links, end)
-    store = listen("" if door.host == _LOOPBACK != address else door.host, 0)
+    store = listen(door.bound_to, 0)
     group.send(Welcome(address, store.getsockname()[1]))
     return group, Meeting(door.host, store.getsockname()[1], address, store)
 

@@ -29,12 +29,12 @@ class Memory(Protocol):
 
 
 class GPUMemory:
-    """Counts the whole device, so other processes on it shrink the cache."""
+    """Counts the whole device, so other processes on it shrink the cache. `size` poses as a smaller one."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, size: int | None = None) -> None:
         self._device = device
-        limit_allocator(device, None)
-        self.total = int(torch.accelerator.get_memory_info()[1] * GPU_SHARE)
+        limit_allocator(device, size)
+        self.total = int((size or torch.accelerator.get_memory_info()[1]) * GPU_SHARE)
 
     def used(self) -> int:
         gc.collect()

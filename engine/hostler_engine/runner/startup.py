@@ -45,7 +45,11 @@ log = logging.getLogger(__name__)
 
 
 def start_runner(
-    config: EngineConfig, model_dir: Path, device: Device | None = None, seat: Seat = ONLY_SEAT
+    config: EngineConfig,
+    model_dir: Path,
+    device: Device | None = None,
+    seat: Seat = ONLY_SEAT,
+    gpu_memory: int | None = None,
 ) -> Runner:
     """Raises `HostlerError` for what the user can mend."""
     model = describe(json.loads((model_dir / "config.json").read_bytes())).speculating(
@@ -65,7 +69,7 @@ def start_runner(
     if sizing.on_gpu:
         log.info("Compiled kernels are kept in %s", open_compile_cache(device))
     try:
-        return _load_and_warm_up(shop, sizing, seat)
+        return _load_and_warm_up(shop, sizing, seat, gpu_memory)
     except (RuntimeError, MemoryError, StepOutOfMemoryError) as error:
         if not is_out_of_memory(error) and not isinstance(error, StepOutOfMemoryError):
             raise
@@ -110,10 +114,12 @@ def _check_room(shop: Workshop, sizing: Sizing, memory: Memory) -> None:
         )
 
 
-def _load_and_warm_up(shop: Workshop, sizing: Sizing, seat: Seat) -> Runner:
+def _load_and_warm_up(shop: Workshop, sizing: Sizing, seat: Seat, gpu_memory: int | None) -> Runner:
     layout = sizing.config.parallelism
     tier = sizing.config.kv_cache.dram_bytes // layout.nodes
-    memory: Memory = GPUMemory(shop.device) if sizing.on_gpu else HostMemory(tier, layout.ranks_per_node)
+    memory: Memory = (
+        GPUMemory(shop.device, gpu_memory) if sizing.on_gpu else HostMemory(tier, layout.ranks_per_node)
+    )
     phases = build_phases(shop, sizing, seat)
     itemsize, block_bytes = shop.dtype.itemsize, sizing.block_bytes(shop.dtype.itemsize)
     states = States(sizing.sequences, sizing.state_blocks(itemsize), block_bytes, shop.device.place)

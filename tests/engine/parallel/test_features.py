@@ -14,6 +14,7 @@ from tests.support.layouts import (
     FEW_TOKENS,
     PP2,
     TP2,
+    check_transfers,
     divisible_model,
     drafting,
     prompts,
@@ -88,12 +89,4 @@ def test_preempted_and_constrained_sequences_get_their_own_answers(tmp_path):
 
 
 def test_the_static_and_general_transfers_give_the_same_bits(tmp_path):
-    family, results = "glm_moe_dsa", {}
-    model = divisible_model(family, tmp_path / "model")
-    for disable in ([], ["pipeline.static"]):
-        with start(model, tmp_path, PP2, engine=drafting(family) | {"kernels": {"disable": disable}}) as core:
-            answer = core.ready().generate(prompts(30)[0], 12, sampling=Sampling(logprobs=128, **FEW_TOKENS))
-        routes = [each["route"] for each in core.report["routes"] if each["operator"] == "stage_transfer"]
-        results[" ".join(routes)] = answer.scored
-    assert list(results) == ["pipeline.static pipeline.general", "pipeline.general"]
-    assert results["pipeline.static pipeline.general"] == results["pipeline.general"]
+    check_transfers(tmp_path)

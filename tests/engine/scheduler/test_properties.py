@@ -38,6 +38,7 @@ def random_request(random, number, room):
         st.integers(2, 20),
         depth=st.sampled_from([0, 0, 1, 3]),
         state_blocks=st.sampled_from([0, 0, 1, 2]),
+        stages=st.sampled_from([1, 1, 2, 3]),
     ),
     overlaps=st.booleans(),
     tiers=st.booleans(),

@@ -1,0 +1,50 @@
+# SPDX-License-Identifier: Apache-2.0
+"""GLM-5.2 at 3.25 bits, and the engine's settings in examples/glm52.yaml but for the tiers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Profile:
+    model: dict[str, Any]  # its config.json
+    settings: dict[str, Any]  # of the engine's config
+    device_memory: int
+    prefills: dict[str, int]  # each row's tokens
+    context: int  # of each decoding sequence
+    steps: int
+
+
+GLM = {
+    "model_type": "glm_moe_dsa", "vocab_size": 154880, "hidden_size": 6144, "num_hidden_layers": 78,
+    "max_position_embeddings": 2**20, "num_attention_heads": 64, "q_lora_rank": 2048, "kv_lora_rank": 512,
+    "qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256, "index_n_heads": 32,
+    "index_head_dim": 128, "index_topk": 2048, "index_topk_freq": 4, "index_skip_topk_offset": 3,
+    "index_share_for_mtp_iteration": True, "intermediate_size": 12288, "n_routed_experts": 256,
+    "num_experts_per_tok": 8, "moe_intermediate_size": 2048, "num_nextn_predict_layers": 1,
+    "hybrid_tr3_tail": {
+        "format": "exl3-trellis", "codebook": "mcg", "tp": 4, "experts_per_layer": 256, "moe_layers": [3, 78],
+        "tensor_schema": "model.layers.{L}.mlp.experts.{E}.{proj}.rank{r}.{trellis|suh|svh|mcg}",
+        "bits": "mixed", "k_values": [3, 4], "bits_per_expert": "tier_bitmap.json:k",
+    },
+}  # fmt: skip
+
+GLM52 = Profile(
+    GLM,
+    {
+        "device": "GPU",
+        "parallelism": {"tensor": 4, "decodeContext": 4},
+        "engine": {
+            "maxModelLen": 524288,
+            "maxSequences": 8,
+            "maxBatchTokens": 2048,
+            "speculation": {"method": "MTP", "depth": 3},
+            "kernels": {"decodeWindow": 32, "prefillArenaRows": 1024},
+        },
+        "kvCache": {"dtype": "nvfp4", "blockSize": 64, "blocks": 2048},
+    },
+    device_memory=96 * 2**30,
+    prefills={"prefill-3k": 3072, "prefill-32k": 32768, "prefill-128k": 131072, "prefill-509k": 509022},
+    context=3072,  # past the indexer's top-k, so attention reads all that it ever will
+    steps=32,
+)

@@ -1,0 +1,36 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The benchmark of one GLM rank, in miniature. No speed is asserted."""
+
+import json
+
+import pytest
+
+from benchmarks import glm_rank
+from benchmarks.glm_profile import GLM, GLM52, Profile
+from benchmarks.results import Results
+
+TINY = GLM | {
+    "vocab_size": 128, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "q_lora_rank": 32,
+    "kv_lora_rank": 16, "index_n_heads": 2, "index_topk": 8, "intermediate_size": 64, "n_routed_experts": 8,
+    "moe_intermediate_size": 64, "first_k_dense_replace": 1, "hybrid_tr3_tail": None,
+}  # fmt: skip
+
+
+@pytest.mark.slow
+def test_every_row_is_measured(tmp_path):
+    engine = GLM52.settings["engine"] | {"maxModelLen": 4096}
+    settings = GLM52.settings | {
+        "device": "CPU",
+        "engine": engine,
+        "kvCache": {"dtype": "nvfp4", "blocks": 16},
+    }
+    glm_rank.run(
+        Results(tmp_path / "out.json"), profile=Profile(TINY, settings, 2**33, {"prefill": 300}, 12, 3)
+    )
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert [row["row"] for row in results["rows"]] == [
+        "kv-tokens",
+        *(f"mtp3-c{each}" for each in "1248"),
+        "prefill",
+    ]
+    assert (results["rows"][0]["ours"], results["failures"]) == (4096 // 4, [])
