@@ -17,6 +17,7 @@ spec:
     cache: {size: 400Gi}
   resources:
     limits: {nvidia.com/gpu: 4, memory: 240Gi}
+  parallelism: {tensor: 4, decodeContext: 4}
   engine:
     loadFormat: Safetensors
     maxModelLen: 524288
@@ -36,7 +37,6 @@ spec:
     args:
       - --trust-remote-code
       - --quantization=exl3
-      - --decode-context-parallel-size=4
       - --dcp-comm-backend=a2a
       - --dcp-kv-cache-interleave-size=64
       - --attention-backend=B12X_MLA_SPARSE

@@ -26,6 +26,10 @@ defaults:
   # The image that downloads models and routes requests, in each deployment's namespace. Default: the operator's.
   # helperImage: registry.example.com/hostler-operator:0.1.0
 
+  # A replica that spans nodes gets a network policy, which opens its HTTP port to everyone. Policies add up, so turn
+  # that off where your own policies say who may reach the engines.
+  # openGroupHttp: false
+
   # Any field of spec.pod; see `kubectl explain infd.spec.pod`. The operator also uses `proxy` and `caBundle`
   # itself, to ask the hub for a model's commit.
   pod:

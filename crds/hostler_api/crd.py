@@ -19,6 +19,8 @@ _COLUMNS = [
     ("Desired", "integer", ".status.desiredReplicas", 0),
     ("Serving", "integer", ".status.readyReplicas", 0),
     ("Reason", "string", ".status.reason", 0),
+    ("Hit%", "integer", ".status.vitals.prefixHitPercent", 0),
+    ("External%", "integer", ".status.vitals.externalHitPercent", 0),
     ("Model", "string", ".spec.model.source", 0),
     ("Revision", "string", ".status.currentRevision", 1),
     ("URL", "string", ".status.url", 1),

@@ -18,5 +18,7 @@ class Defaults(Schema):
     """The memory of the cluster's largest GPU. A model that cannot fit it never takes a GPU."""
     helper_image: str | None = Field(default=None, pattern=r"^\S+$", max_length=1024)
     """The image that downloads models and routes requests. The chart's default is the operator's own."""
+    open_group_http: bool = True
+    """Whether the network policy of a replica that spans nodes lets everyone reach its HTTP port."""
     pod: PodSettings = PodSettings()
     """Settings of the engine's pods. The fields are those of spec.pod."""

@@ -61,6 +61,7 @@ class Reason(StrEnum):
     REPLICA_STARTED = "ReplicaStarted"
     REPLICA_ADMITTED = "ReplicaAdmitted"
     REPLICA_STOPPED = "ReplicaStopped"
+    REPLICA_RESTARTED = "ReplicaRestarted"
     AUTOSCALED = "Autoscaled"
     REMEDY_CHOSEN = "RemedyChosen"
     DRIFT_REPAIRED = "DriftRepaired"

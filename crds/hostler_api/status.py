@@ -127,7 +127,7 @@ class DeploymentStatus(Report):
     updated_replicas: int = 0
     """Replicas of the target revision that take traffic."""
     selector: str | None = None
-    """The label selector of the pods, for autoscalers."""
+    """The label selector of one pod of each replica, for autoscalers."""
     spec_revision: str | None = None
     """The revision that the spec asks for."""
     spec_revision_since: int | None = None

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from hostler_api.deployment import DeploymentSpec
 from hostler_api.engine_config import EngineConfig
 
-_PASSED_ON = {"engine", "kv_cache", "server", "restart_policy"}
+_PASSED_ON = {"parallelism", "engine", "kv_cache", "server", "restart_policy"}
 
 
 @dataclass(frozen=True)

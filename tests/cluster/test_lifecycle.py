@@ -10,12 +10,11 @@ import pytest
 import yaml
 
 from hack.testcluster.commands import run
-from hack.testcluster.node import Node
 from hostler_api.defaults import Defaults
 from hostler_api.deployment import InferenceDeployment
 from hostler_operator.resources.comparison import first_difference
 from hostler_operator.resources.rendering import render_objects
-from tests.support.cluster import OPERATOR, active_operator, eventually, install_chart
+from tests.support.cluster import OPERATOR, active_operator, eventually, install_chart, kill_9
 from tests.support.models import smollm2
 
 CHILD_KINDS = "statefulsets,pods,services,configmaps,controllerrevisions,pdb,pvc"
@@ -43,13 +42,6 @@ def count_requests(verb, resource=r"\w+"):
 def operator_metric(series):
     text = httpx.get(f"http://{active_operator()['status']['podIP']}:8081/metrics", trust_env=False).text
     return float(text.partition(f"\nhostler_operator_{series} ")[2].split()[0])
-
-
-def kill_9(pod):
-    """PID 1 of a container takes no SIGKILL from inside it."""
-    container = pod["status"]["containerStatuses"][0]["containerID"].partition("://")[2]
-    node = Node.named(pod["spec"]["nodeName"])
-    node.machine.run("ctr", "--namespace=k8s.io", "tasks", "kill", "--signal=SIGKILL", container)
 
 
 def test_it_answers_through_the_service(model):

@@ -13,9 +13,9 @@ from hostler_operator.qualify.evidence import Evidence, GateResult, Item
 from hostler_operator.qualify.suite import Suite
 from hostler_operator.resources.dossier import Dossier, dossier_name, evidence_entries, verdict_entries
 from hostler_operator.resources.revision import make_revision
+from hostler_operator.rollout.children import Children
 from hostler_operator.rollout.conditions import degraded
 from hostler_operator.rollout.gatekeeping import Standing, settled_standing, standing_by_gates
-from hostler_operator.rollout.observation import Children
 from hostler_operator.rollout.planner import make_plan
 from hostler_operator.rollout.state import Observation, Replica
 from tests.support.deployments import deployment, merged

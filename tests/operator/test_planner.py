@@ -38,6 +38,15 @@ def steady(*replicas, desired=1, **more):
 OLD = serving("old", 0)
 CASES = {
     "a first revision starts all at once": (Observation(2, "new"), ["start new 0", "start new 1"]),
+    "groups start one by one": (Observation(3, "new", spans_nodes=True), ["start new 0"]),
+    "each once the last has its nodes": (
+        Observation(3, "new", replicas=(Replica("new", 0, placed=False),), spans_nodes=True),
+        [],
+    ),
+    "but before it is ready": (
+        Observation(3, "new", replicas=(Replica("new", 0),), spans_nodes=True),
+        ["start new 1"],
+    ),
     "a first revision keeps trying": (Observation(1, "new", replicas=(Replica("new", 0, fault=BROKEN),)), []),
     "a first revision that is mended goes at once": (
         Observation(1, "new", replicas=(Replica("bad", 0, fault=BROKEN),)),

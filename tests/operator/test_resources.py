@@ -9,7 +9,7 @@ from hostler_api.engine_config import EngineConfig
 from hostler_api.errors import HostlerError
 from hostler_api.spec.pod import PodSettings
 from hostler_operator.resources.comparison import first_difference
-from hostler_operator.resources.metadata import RESTART_ANNOTATION, SERVING_LABEL, Owner
+from hostler_operator.resources.metadata import NODE_LABEL, RESTART_ANNOTATION, SERVING_LABEL, Owner
 from hostler_operator.resources.rendering import render_objects
 from hostler_operator.resources.replica import claims, stateful_set
 from hostler_operator.resources.revision import (
@@ -115,6 +115,7 @@ POD_FIELDS = {
 HASHED_FIELDS = {
     "model": {"revision": "v2"},
     "resources": {"requests": {"cpu": 1}},
+    "parallelism": {"tensor": 2},
     "engine": {"maxSequences": 3},
     "kvCache": {"dram": {"size": "1Gi"}},
     "server": {"maxQueue": 3},
@@ -230,12 +231,14 @@ def test_a_stored_revision_reads_back_and_a_later_format_is_refused():
         read_revision(stored)
 
 
-def test_only_an_admitted_replica_matches_the_service():
+def test_only_the_leader_of_an_admitted_replica_matches_the_service():
     revision = make_revision(deployment(), Defaults())
     selector = render()["Service"]["spec"]["selector"]
     for admitted in (False, True):
         labels = stateful_set(OWNER, revision, 0, admitted)["spec"]["template"]["metadata"]["labels"]
-        assert (selector.items() <= labels.items()) == (SERVING_LABEL in labels) == admitted
+        leader, follower = (labels | {NODE_LABEL: node} for node in "01")
+        assert (selector.items() <= leader.items()) == (SERVING_LABEL in labels) == admitted
+        assert not selector.items() <= follower.items()
 
 
 def test_claims_follow_the_slot_and_not_the_revision():

@@ -3,7 +3,7 @@ from hostler_api.defaults import Defaults
 from hostler_operator.resources.metadata import REVISION_LABEL, Owner, name_of
 from hostler_operator.resources.replica import claims
 from hostler_operator.resources.revision import make_revision
-from hostler_operator.rollout.observation import Children
+from hostler_operator.rollout.children import Children
 from hostler_operator.rollout.retention import expired_revisions, spare_claims
 from tests.support.deployments import deployment
 

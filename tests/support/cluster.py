@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from hack.generated import CHART
 from hack.testcluster import lifecycle
 from hack.testcluster.commands import ClusterError, run
+from hack.testcluster.node import Node
 from tests.support.deployments import manifest, merged
 from tests.support.waiting import eventually
 
@@ -66,6 +67,13 @@ def active_operator():
 
 def operator_logs():
     return OPERATOR.kubectl("logs", "--selector=app.kubernetes.io/name=hostler-operator", "--tail=-1")
+
+
+def kill_9(pod):
+    """PID 1 of a container takes no SIGKILL from inside it."""
+    container = pod["status"]["containerStatuses"][0]["containerID"].partition("://")[2]
+    node = Node.named(pod["spec"]["nodeName"])
+    node.machine.run("ctr", "--namespace=k8s.io", "tasks", "kill", "--signal=SIGKILL", container)
 
 
 def install_chart(chart=CHART, **values):

@@ -36,6 +36,12 @@ def _memory(limit):
     return {"limits": {"memory": limit}}
 
 
+def _gpus(count, name="nvidia.com/gpu", **layout):
+    return {"resources": {"limits": {name: count}}, "parallelism": layout}
+
+
+_TWO_NODES = {"parallelism": {"pipeline": 2, "nodes": 2}}
+_SPLIT_CACHE = {"parallelism": {"tensor": 4, "decodeContext": 2}, "engine": {"maxModelLen": 4096}}
 _KEY = {"name": "keys", "key": "key"}
 VLLM = {"runtime": "VLLM", "pod": {"image": "vllm:1"}}
 _ON_A_CLAIM = {"source": "pvc://models/a"}
@@ -79,6 +85,20 @@ BAD_MANIFESTS = [
     ("spec.resources.requests", manifest(resources={"requests": {"memory": "2049Mi"}, **_memory("2Gi")})),
     ("spec.resources.limits", manifest(resources={"requests": {"nvidia.com/gpu": 1}})),
     ("spec.resources.limits", manifest(resources={"limits": {"nvidia.com/gpu": 2}})),
+    ("spec.resources.limits", manifest(**_gpus(2, tensor=4))),
+    ("spec.resources.limits", manifest(**_gpus(8, tensor=4, pipeline=2, nodes=2))),
+    ("spec.resources.limits", manifest(**VLLM, **_gpus(4, tensor=2))),
+    ("spec.resources.limits", manifest(**_gpus(2, "nvidia.com/mig-3g.40gb", tensor=2))),
+    ("spec.parallelism.tensor", manifest(parallelism={"tensor": 0})),
+    ("spec.parallelism.decodeContext", manifest(parallelism={"tensor": 4, "decodeContext": 3})),
+    ("spec.parallelism.nodes", manifest(parallelism={"tensor": 4, "nodes": 3})),
+    ("spec.parallelism.nodes", manifest(**VLLM, **_TWO_NODES)),
+    ("spec.model.cache.accessMode", manifest(**_TWO_NODES, model={"cache": {"size": "1Gi"}})),
+    ("spec.kvCache.blocks", manifest(**_SPLIT_CACHE, kvCache={"blocks": 31})),
+    (
+        "spec.kvCache.dram.size",
+        manifest(**_TWO_NODES, kvCache={"dram": {"size": "15361Mi"}}, resources=_memory("8Gi")),
+    ),
     ("metadata.nameSpace", manifest() | {"metadata": {"name": "demo", "nameSpace": "prod"}}),
     ("spec.resources.limits", manifest(resources={"limits": {"nvidia.com/mig-1g.10gb": "500m"}})),
     (
@@ -135,6 +155,12 @@ BAD_MANIFESTS = [
 GOOD_MANIFESTS = [
     manifest("a" * 40),
     manifest(replicas=0, engine=None),
+    manifest(**_gpus("4", tensor=4, pipeline=2, nodes=2)),
+    manifest(**VLLM, **_gpus(4, tensor=2, pipeline=2)),
+    manifest(**_TWO_NODES, model={"cache": {"size": "1Gi", "accessMode": "ReadWriteMany"}}),
+    manifest(**_TWO_NODES, model={"cache": {"claimName": "a"}}),
+    manifest(**_TWO_NODES, kvCache={"dram": {"size": "15Gi"}}, resources=_memory("8Gi")),
+    manifest(**_SPLIT_CACHE, kvCache={"blocks": 32}),
     manifest(**VLLM, resources={"limits": {"nvidia.com/gpu": 4}}, vllm={"args": ["--model-impl=vllm"]}),
     manifest(autoscaling={"minReplicas": 2, "maxReplicas": 2}),
     manifest(model={"source": "pvc://models"}),

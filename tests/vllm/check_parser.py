@@ -48,7 +48,8 @@ def test_every_field_reaches_its_setting(parse):
     wanted = deployment(
         **VLLM,
         model={"names": ["one", "two"]},
-        resources={"limits": {"nvidia.com/gpu": 2}},
+        resources={"limits": {"nvidia.com/gpu": 12}},
+        parallelism={"tensor": 4, "decodeContext": 2, "pipeline": 3},
         engine={
             "dtype": "float16",
             "loadFormat": "Dummy",
@@ -64,7 +65,9 @@ def test_every_field_reaches_its_setting(parse):
         "model_tag": wanted.spec.model.location,
         "revision": "a" * 40,
         "served_model_name": ["one", "two"],
-        "tensor_parallel_size": 2,
+        "tensor_parallel_size": 4,
+        "decode_context_parallel_size": 2,
+        "pipeline_parallel_size": 3,
         "dtype": "float16",
         "load_format": "dummy",
         "max_model_len": 512,

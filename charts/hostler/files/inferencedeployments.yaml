@@ -44,6 +44,14 @@ spec:
       type: string
       jsonPath: .status.reason
       priority: 0
+    - name: Hit%
+      type: integer
+      jsonPath: .status.vitals.prefixHitPercent
+      priority: 0
+    - name: External%
+      type: integer
+      jsonPath: .status.vitals.externalHitPercent
+      priority: 0
     - name: Model
       type: string
       jsonPath: .spec.model.source
@@ -76,17 +84,33 @@ spec:
             - model
             type: object
             x-kubernetes-validations:
-            - fieldPath: .kvCache.dram.size
-              message: must leave at least 512Mi of resources.limits.memory for the engine
-              rule: '!self.?resources.limits.memory.hasValue() || !(self.?kvCache.dram.hasValue() || self.?kvCache.nvme.hasValue())
-                || !(has(self.kvCache.dram) ? quantity(string(self.kvCache.dram.size)) : quantity(''268435456'')).add(quantity(''512Mi'')).isGreaterThan(quantity(string(self.resources.limits[''memory''])))'
-            - fieldPath: .kvCache.blocks
-              message: 'must hold one sequence: blocks x blockSize is less than engine.maxModelLen'
-              rule: '!self.?kvCache.blocks.hasValue() || self.?engine.maxModelLen.orValue(0) <= self.kvCache.blocks * self.kvCache.?blockSize.orValue(64)'
             - fieldPath: .resources.limits
-              message: must ask for one NVIDIA device at most, since Hostler's engine runs a replica on one
-              rule: self.?runtime.orValue('') == 'VLLM' || !self.?resources.limits.hasValue() || self.resources.limits.all(name,
-                !name.startsWith('nvidia.com/') || string(self.resources.limits[name]) in ['0', '1'])
+              message: must ask for no GPU, or for tensor x pipeline / nodes of spec.parallelism, which is 1 by default
+              rule: self.?runtime.orValue('') == 'VLLM' && !has(self.parallelism) || !self.?resources.limits.hasValue() ||
+                self.resources.limits.all(name, !name.startsWith('nvidia.com/') || string(self.resources.limits[name]) ==
+                '0' || string(self.resources.limits[name]) == string(self.?parallelism.tensor.orValue(1) * self.?parallelism.pipeline.orValue(1)
+                / self.?parallelism.nodes.orValue(1)))
+            - fieldPath: .resources.limits
+              message: must ask for whole GPUs under spec.parallelism, since NCCL cannot join MIG slices
+              rule: self.?parallelism.tensor.orValue(1) * self.?parallelism.pipeline.orValue(1) == 1 || !self.?resources.limits.hasValue()
+                || self.resources.limits.all(name, !name.startsWith('nvidia.com/mig-') || string(self.resources.limits[name])
+                == '0' || false)
+            - fieldPath: .parallelism.nodes
+              message: must be 1 under runtime VLLM, whose replica is one pod
+              rule: '!(self.?runtime.orValue('''') == ''VLLM'') || self.?parallelism.nodes.orValue(1) == 1'
+            - fieldPath: .model.cache.accessMode
+              message: must be ReadWriteMany, since a replica spans nodes
+              rule: 'self.?parallelism.nodes.orValue(1) == 1 || !has(self.model.cache) || self.model.cache.?accessMode.orValue(has(self.model.cache.size)
+                ? ''ReadWriteOnce'' : '''') != ''ReadWriteOnce'''
+            - fieldPath: .kvCache.dram.size
+              message: must leave at least 512Mi of each pod's resources.limits.memory for the engine
+              rule: '!self.?resources.limits.memory.hasValue() || !(self.?kvCache.dram.hasValue() || self.?kvCache.nvme.hasValue())
+                || (has(self.kvCache.dram) ? quantity(string(self.kvCache.dram.size)).asApproximateFloat() : 268435456.0)
+                / double(self.?parallelism.nodes.orValue(1)) + 536870912.0 <= quantity(string(self.resources.limits[''memory''])).asApproximateFloat()'
+            - fieldPath: .kvCache.blocks
+              message: 'must hold one sequence: blocks x blockSize x parallelism.decodeContext is under engine.maxModelLen'
+              rule: '!self.?kvCache.blocks.hasValue() || self.?engine.maxModelLen.orValue(0) <= self.kvCache.blocks * self.kvCache.?blockSize.orValue(64)
+                * self.?parallelism.decodeContext.orValue(1)'
             - fieldPath: .vllm
               message: applies only to runtime VLLM
               rule: '!has(self.vllm) || self.?runtime.orValue('''') == ''VLLM'''
@@ -366,6 +390,39 @@ spec:
                     description: 'What the scheduler sets aside for a pod. Default: the limits.'
                     maxProperties: 8
                     type: object
+              parallelism:
+                description: How one replica spans devices and nodes. It takes tensor x pipeline devices in all.
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .decodeContext
+                  message: must divide tensor
+                  rule: '(has(self.tensor) ? self.tensor : 1) % (has(self.decodeContext) ? self.decodeContext : 1) == 0'
+                - fieldPath: .nodes
+                  message: must divide tensor x pipeline
+                  rule: '((has(self.tensor) ? self.tensor : 1) * (has(self.pipeline) ? self.pipeline : 1)) % (has(self.nodes)
+                    ? self.nodes : 1) == 0'
+                properties:
+                  tensor:
+                    description: 'Devices that divide each layer''s weights among them. Default: 1.'
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                  decodeContext:
+                    description: 'Tensor ranks that divide a latent KV cache by token, multiplying what it holds. Default:
+                      1.'
+                    maximum: 64
+                    minimum: 1
+                    type: integer
+                  pipeline:
+                    description: 'Stages that divide the layers among them, each on its own tensor ranks. Default: 1.'
+                    maximum: 16
+                    minimum: 1
+                    type: integer
+                  nodes:
+                    description: 'Pods in one replica, which share its devices evenly. Default: 1.'
+                    maximum: 64
+                    minimum: 1
+                    type: integer
               runtime:
                 description: 'The engine that the pods run. Default: Hostler''s own. VLLM needs pod.image.'
                 enum:
@@ -566,7 +623,7 @@ spec:
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                         type: string
-                        description: 'StorageClass of each replica''s claim. Default: the cluster''s.'
+                        description: 'StorageClass of each pod''s claim. Default: the cluster''s.'
                   restore:
                     description: Auto, the default, recomputes a prefix where that is faster than reading a tier. Always reads.
                     enum:
@@ -1914,7 +1971,7 @@ spec:
                 type: integer
               selector:
                 type: string
-                description: The label selector of the pods, for autoscalers.
+                description: The label selector of one pod of each replica, for autoscalers.
               specRevision:
                 type: string
                 description: The revision that the spec asks for.

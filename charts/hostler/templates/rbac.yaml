@@ -37,10 +37,13 @@ rules:
   - apiGroups: [gateway.networking.k8s.io]
     resources: [httproutes]
     verbs: [get, create, patch, delete]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [policy]
     resources: [poddisruptionbudgets]
     verbs: [get, list, watch, create, patch]
-  # The patch sets the serving label, and a pod that fails its canary is deleted.
+  # The patch sets the serving label, and the pods of a replica that fails its canary are deleted.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch, patch, delete]

@@ -12,7 +12,7 @@ class NVMeSpec(NVMeSettings, RuledSchema):
     path: AbsolutePath | None = None
     """A folder on the node, in place of a claim. Each replica gets a folder of its own below it."""
     storage_class_name: ObjectName | None = None
-    """StorageClass of each replica's claim. Default: the cluster's."""
+    """StorageClass of each pod's claim. Default: the cluster's."""
 
     rules: ClassVar = (
         Rule(

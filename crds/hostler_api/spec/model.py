@@ -45,6 +45,10 @@ class ModelCache(RuledSchema):
         _only_with_a_size("reclaimPolicy", "reclaim_policy"),
     )
 
+    @property
+    def is_on_one_node(self) -> bool:
+        return (self.access_mode or (self.size and "ReadWriteOnce")) == "ReadWriteOnce"
+
 
 def _only_for_the_hub(field: str, attribute: str) -> Rule:
     return Rule(

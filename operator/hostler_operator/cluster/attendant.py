@@ -18,8 +18,8 @@ from hostler_operator.health.watch import Watch
 from hostler_operator.qualify.suite import Suite
 from hostler_operator.resources.metadata import pod_url
 from hostler_operator.resources.revision import Revision
+from hostler_operator.rollout.children import Children, is_running
 from hostler_operator.rollout.decision import Decision
-from hostler_operator.rollout.observation import Children
 from hostler_operator.turns import Aside
 
 
@@ -56,36 +56,40 @@ class Attendant:
     ) -> None:
         measuring: dict[Hashable, Errand] = {}
         canaries: dict[Hashable, Errand] = {}
-        urls, serving = {}, set()
+        urls: dict[str, str] = {}
+        followers: dict[str, str] = {}
+        serving = set()
         if isinstance(suite, HostlerError):  # It keeps the gates from running, as any interruption does.
             measuring[suite.message] = partial(_fail, suite)
         for replica in decision.plan.kept:
-            pod, revision = children.running_pod_of(replica), revisions.get(replica.revision)
-            if pod is None:
+            pods, revision = children.running_pods_of(replica), revisions.get(replica.revision)
+            members = children.pods_of(children.stateful_set_of(replica))
+            for node, pod in enumerate(members):
+                if replica.admitted and pod and is_running(pod):
+                    (followers if node else urls)[pod["metadata"]["uid"]] = pod_url(pod)
+            if not pods:
                 continue
-            uid = pod["metadata"]["uid"]
-            if replica.admitted:
-                urls[uid] = pod_url(pod)
+            uids = tuple(pod["metadata"]["uid"] for pod in pods)
             if replica.serving:
-                serving.add(uid)
+                serving.add(uids[0])
             if revision is None or decision.seen.paused:
                 continue
             is_due = replica.ready and replica in (decision.standing.candidate, decision.standing.baseline)
             if isinstance(suite, Suite) and is_due:
                 is_candidate = replica == decision.standing.candidate
-                key = (uid, suite.digest)
+                key = (uids, suite.digest)
                 on_progress = partial(self._errands.note_progress, key)
-                measuring[key] = partial(examiner.measure, revision, pod, suite, is_candidate, on_progress)
+                measuring[key] = partial(examiner.measure, revision, pods, suite, is_candidate, on_progress)
             elif settings.canary and (replica.serving or (replica.quarantined and replica.ready)):
-                canary = Canary(writer, examiner, revision, children.stateful_set_of(replica), pod, settings)
+                canary = Canary(writer, examiner, revision, children.stateful_set_of(replica), pods, settings)
                 check = canary.await_recovery if replica.quarantined else canary.await_failure
-                canaries[uid, replica.quarantined, settings.model_dump_json()] = check
+                canaries[uids, replica.quarantined, settings.model_dump_json()] = check
         self._measuring = set(measuring)
         max_sequences = current_values(decision.aim.remedied.spec)["engine.maxSequences"]
         self.watch.autoscaler.follow(serving, max_sequences)
-        scraping: dict[Hashable, Errand] = (
-            {frozenset(urls.items()): partial(self.watch.run, urls)} if urls else {}
-        )
+        scraping: dict[Hashable, Errand] = {}
+        if watched := urls | followers:
+            scraping[frozenset(watched.items())] = partial(self.watch.run, watched, followers.keys())
         self._errands.keep(measuring | canaries | scraping)
 
 

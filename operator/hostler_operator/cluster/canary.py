@@ -19,18 +19,18 @@ class Canary:
         examiner: Examiner,
         revision: Revision,
         stateful_set: Manifest,
-        pod: Manifest,
+        pods: list[Manifest],
         settings: QualificationSpec,
     ) -> None:
         assert settings.canary is not None
         self._api = writer.api
-        self._check = partial(examiner.canary, revision, pod, settings)
+        self._check = partial(examiner.canary, revision, pods, settings)
         self._stateful_set = stateful_set
-        self._pod = pod
+        self._pods = pods
         self._interval = seconds(settings.canary.interval)
 
     async def await_failure(self) -> None:
-        """Takes the replica out of the Service, and gives it a new pod."""
+        """Takes the replica out of the Service, and gives it new pods."""
         failure = None
         while failure is None:
             await asyncio.sleep(self._interval)
@@ -46,7 +46,8 @@ class Canary:
         unlabelled = {"spec": {"template": {"metadata": {"labels": {SERVING_LABEL: None}}}}}
         message = f"{failure} It stays out of the Service until it passes."
         await self._api.merge(self._stateful_set, self._annotated(message) | unlabelled)
-        await self._api.delete(self._pod)
+        for pod in self._pods:
+            await self._api.delete(pod)
 
     def _annotated(self, message: str | None) -> Manifest:
         uid = self._stateful_set["metadata"]["uid"]

@@ -1,9 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Runs the gates on a pod, by its address, and files what they find."""
+"""Runs the gates on a replica, by its leader's address, and files what they find."""
 
 import base64
 from collections.abc import Callable
-from functools import partial
 
 from hostler_api.errors import HostlerError
 from hostler_api.qualification_settings import Ceilings, Floors, QualificationSettings
@@ -41,13 +40,13 @@ class Examiner:
     async def measure(
         self,
         revision: Revision,
-        pod: Manifest,
+        pods: list[Manifest],
         suite: Suite,
         is_candidate: bool,
         on_progress: Callable[[], None],
     ) -> None:
         """Goes on from the last gate that was saved for the same replica."""
-        replica = pod["metadata"]["ownerReferences"][0]["uid"]
+        replica = pods[0]["metadata"]["ownerReferences"][0]["uid"]
 
         async def save(evidence: Evidence) -> None:
             await self._writer.file(
@@ -60,18 +59,22 @@ class Examiner:
             # Evidence is passed around, and a pod's variables or a mirror's URL may hold secrets.
             spec = {field: value for field, value in revision.spec.items() if field != "pod"}
             spec["model"] = {field: value for field, value in spec["model"].items() if field != "mirror"}
-            digest = engine_among(pod["status"]["containerStatuses"]).get("imageID") or revision.image
+            digest = engine_among(pods[0]["status"]["containerStatuses"]).get("imageID") or revision.image
             await qualify(
-                await self._target(revision, pod, audits_log=is_candidate),
+                await self._target(revision, pods, audits_log=is_candidate),
                 suite,
                 subject=Subject(
                     revision=revision.name, spec=spec, image=digest, weights=revision.model_commit
                 ),
-                resume=dossier.evidence if dossier.candidate == replica else None,
+                resume=dossier.evidence
+                if dossier.candidate == replica and not _has_reformed(pods, dossier)
+                else None,
                 save=save,
             )
 
-    async def canary(self, revision: Revision, pod: Manifest, settings: QualificationSettings) -> str | None:
+    async def canary(
+        self, revision: Revision, pods: list[Manifest], settings: QualificationSettings
+    ) -> str | None:
         """What has gone wrong, if two runs in a row say that something has."""
         async with self._turns.take():
             suite = Suite(QualificationSettings(request_timeout=settings.request_timeout))
@@ -82,7 +85,7 @@ class Examiner:
             terms = (
                 settings.model_copy(update={"floors": Floors(), "ceilings": Ceilings()}) if own else settings
             )
-            target = await self._target(revision, pod, audits_log=False)
+            target = await self._target(revision, pods, audits_log=False)
             for _ in range(2):
                 verdict = judge(await qualify(target, suite, gates=gates), own, terms)
                 if not verdict.failures.keys() & set(gates):
@@ -92,12 +95,17 @@ class Examiner:
     async def _dossier(self, revision: Revision) -> Dossier:
         return read_dossier(await self._api.get("ConfigMap", self._namespace, dossier_name(revision.name)))
 
-    async def _target(self, revision: Revision, pod: Manifest, audits_log: bool) -> Target:
-        read_log = partial(
-            self._api.read_log, pod, container=ENGINE_CONTAINER, tailLines=str(_MOST_LOG_LINES)
-        )
+    async def _target(self, revision: Revision, pods: list[Manifest], audits_log: bool) -> Target:
+        async def read_log() -> str:
+            query = {"container": ENGINE_CONTAINER, "tailLines": str(_MOST_LOG_LINES)}
+            if len(pods) > 1:  # What the others said when a pod went is no fault of the revision.
+                query["sinceTime"] = _last_joined(pods)
+            return "\n".join([await self._api.read_log(pod, **query) for pod in pods])
+
         names = revision.engine_config["model"]["names"]
-        return Target(pod_url(pod), names, await self._api_key(revision), read_log if audits_log else None)
+        return Target(
+            pod_url(pods[0]), names, await self._api_key(revision), read_log if audits_log else None
+        )
 
     async def _api_key(self, revision: Revision) -> str | None:
         if "auth" not in revision.spec:
@@ -123,3 +131,14 @@ class Examiner:
             return str(found["data"][reference.key])
         message = f"{field}: there is no ConfigMap {reference.name} with the key {reference.key!r}."
         raise HostlerError(Reason.INVALID_CONFIG, message)
+
+
+def _last_joined(pods: list[Manifest]) -> str:
+    """When the youngest of these ready pods began to run."""
+    engines = (engine_among(pod["status"]["containerStatuses"]) for pod in pods)
+    return str(max(engine["state"]["running"]["startedAt"] for engine in engines))
+
+
+def _has_reformed(pods: list[Manifest], dossier: Dossier) -> bool:
+    """The engines that outlived a pod have counted its loss, which the audit would hold against them."""
+    return len(pods) > 1 and dossier.evidence is not None and dossier.evidence.started < _last_joined(pods)

@@ -4,17 +4,19 @@
 from hostler_api.reasons import Reason
 from hostler_operator.cluster.writer import Writer
 from hostler_operator.resources.metadata import (
+    NODE_LABEL,
     QUARANTINE_ANNOTATION,
     SERVING_LABEL,
     Manifest,
     labels_of,
     name_of,
 )
-from hostler_operator.resources.replica import claims, replica_name, stateful_set
+from hostler_operator.resources.replica import claims, group_objects, replica_name, stateful_set
 from hostler_operator.resources.revision import Revision, config_map
 from hostler_operator.resources.service import disruption_budget
 from hostler_operator.rollout import retention
-from hostler_operator.rollout.observation import Children, slot_of
+from hostler_operator.rollout.children import Children, left_behind
+from hostler_operator.rollout.observation import slot_of
 from hostler_operator.rollout.state import Observation, Plan, Replica, Start, Stop
 
 
@@ -27,7 +29,9 @@ class Execution:
 
     async def run(self, seen: Observation, plan: Plan) -> None:
         stuck = sum(
-            bool(replica.fault and (replica.fault.blocked or replica.fault.final)) for replica in plan.kept
+            max(1, item.unready_pods)
+            for item in plan.kept
+            if item.fault and (item.fault.blocked or item.fault.final)
         )
         await self._ensure(disruption_budget(self._owner, stuck))
         running = {replica.revision for replica in plan.kept}
@@ -48,6 +52,8 @@ class Execution:
         for claim in claims(self._owner, revision, slot):
             if name_of(claim) not in self._children["PersistentVolumeClaim"]:  # A user may have grown it.
                 await self._ensure(claim, is_repair)
+        for item in group_objects(self._owner, revision, slot):
+            await self._ensure(item, is_repair)
         await self._ensure(stateful_set(self._owner, revision, slot, admitted), is_repair)
 
     async def _maintain(self, replica: Replica, admit: bool) -> None:
@@ -59,13 +65,18 @@ class Execution:
             await self._writer.api.merge(live, {"metadata": {"annotations": {QUARANTINE_ANNOTATION: None}}})
         if revision := self._revisions.get(replica.revision):
             await self._ensure_replica(revision, replica.slot, admitted, is_repair=not admit)
-        pod = self._children.pod_of(live)
-        label = "true" if admitted else None
-        if pod is not None and labels_of(pod).get(SERVING_LABEL) != label:
-            patch = {"metadata": {"uid": pod["metadata"]["uid"], "labels": {SERVING_LABEL: label}}}
-            await self._writer.api.merge(pod, patch)
+        for node, pod in enumerate(self._children.pods_of(live)):
+            labels = {SERVING_LABEL: "true" if admitted else None, NODE_LABEL: str(node)}
+            if pod is not None and any(labels_of(pod).get(key) != value for key, value in labels.items()):
+                await self._writer.api.merge(
+                    pod, {"metadata": {"uid": pod["metadata"]["uid"], "labels": labels}}
+                )
         if admit:
             await self._writer.record(Reason.REPLICA_ADMITTED, f"{name} joins the Service.")
+        if others := left_behind(self._children.pods_of(live)):
+            for pod in others:
+                await self._writer.api.delete(pod)
+            await self._writer.record(Reason.REPLICA_RESTARTED, f"{name} drains whole, since one pod does.")
 
     async def _start(self, start: Start) -> None:
         name = replica_name(start.revision, start.slot)
@@ -91,5 +102,6 @@ class Execution:
         for item in [
             *retention.expired_revisions(self._children, in_use, self._writer.status.previous_revision),
             *retention.spare_claims(self._owner, self._children, revisions, busy),
+            *retention.spare_group_objects(self._owner, self._children, plan),
         ]:
             await self._writer.api.delete(item)

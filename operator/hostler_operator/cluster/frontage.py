@@ -14,7 +14,7 @@ from hostler_operator.cluster.writer import Writer
 from hostler_operator.resources.comparison import digest
 from hostler_operator.resources.metadata import Manifest, name_of
 from hostler_operator.resources.routing import ROUTER_LABEL, back_services, front_service, http_route, routers
-from hostler_operator.rollout.observation import Children
+from hostler_operator.rollout.children import Children
 
 _PENDING, _ACCEPTED = "Pending", "Accepted"
 _REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.FORBIDDEN, HTTPStatus.UNPROCESSABLE_ENTITY)

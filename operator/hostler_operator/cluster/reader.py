@@ -7,7 +7,7 @@ from hostler_operator.cluster.api import CHILD_KINDS, Api
 from hostler_operator.cluster.listings import Listings
 from hostler_operator.health.diagnosis import only_events_can_explain
 from hostler_operator.resources.metadata import SLOT_LABEL, Manifest, Owner, labels_of, name_of
-from hostler_operator.rollout.observation import Children
+from hostler_operator.rollout.children import Children
 
 
 async def read_children(api: Api, owner: Owner, listings: Listings) -> Children:
@@ -20,9 +20,12 @@ async def read_children(api: Api, owner: Owner, listings: Listings) -> Children:
     )
     await _recover_unlabelled_replicas(api, owner, children)
     for stateful_set in children.replica_sets:
-        pod = children.pod_of(stateful_set)
-        if only_events_can_explain(pod) and (event := await latest_event(api, pod or stateful_set)):
-            children.latest_events[name_of(stateful_set)] = event
+        unexplained = (
+            pod or stateful_set for pod in children.pods_of(stateful_set) if only_events_can_explain(pod)
+        )
+        for uid, subject in {item["metadata"]["uid"]: item for item in unexplained}.items():
+            if event := await latest_event(api, subject):
+                children.latest_events[uid] = event
     return children
 
 

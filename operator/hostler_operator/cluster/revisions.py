@@ -10,8 +10,8 @@ from hostler_operator.cluster.writer import Writer
 from hostler_operator.fit.admission import refusal
 from hostler_operator.model_hub import resolve_commit
 from hostler_operator.resources.revision import RECORD_KEY, Revision, controller_revision, make_revision
+from hostler_operator.rollout.children import Children
 from hostler_operator.rollout.decision import Aim
-from hostler_operator.rollout.observation import Children
 from hostler_operator.turns import Aside
 
 

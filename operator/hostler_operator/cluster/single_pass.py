@@ -30,9 +30,10 @@ from hostler_operator.resources.metadata import Manifest
 from hostler_operator.resources.pod_settings import DEFAULT_HELPER_IMAGE, merge_settings
 from hostler_operator.resources.pod_template import ENGINE_CONTAINER, engine_among
 from hostler_operator.resources.revision import Revision, make_revision, read_revision
+from hostler_operator.rollout.children import Children, is_running
 from hostler_operator.rollout.decision import Aim, Decision, decide, take_aim
 from hostler_operator.rollout.gatekeeping import Standing, dossier_of, settled_standing, standing_by_gates
-from hostler_operator.rollout.observation import Children, observe
+from hostler_operator.rollout.observation import observe
 from hostler_operator.rollout.state import Observation
 from hostler_operator.rollout.status import describe, with_error, with_routing
 
@@ -182,7 +183,8 @@ class Pass:
     async def _keep_log(self, seen: Observation, children: Children) -> None:
         candidates = [replica for replica in seen.replicas if replica.revision == seen.target]
         for replica in sorted(candidates, key=lambda replica: replica.fault is None)[:1]:
-            if pod := children.running_pod_of(replica):
+            pod = children.pods_of(children.stateful_set_of(replica))[replica.node_at_fault]
+            if pod and is_running(pod):
                 # After a crash the cause is in the log of the container before this one.
                 state = engine_among(pod["status"].get("containerStatuses", []))
                 has_crashed = (

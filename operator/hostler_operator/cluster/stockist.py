@@ -28,7 +28,7 @@ from hostler_operator.resources.download_job import (
 from hostler_operator.resources.metadata import Manifest, labels_of, name_of
 from hostler_operator.resources.model_cache import CACHE_LABEL, cache_claim, claim_name
 from hostler_operator.resources.revision import Revision
-from hostler_operator.rollout.observation import Children
+from hostler_operator.rollout.children import Children
 from hostler_operator.turns import Aside
 
 
@@ -61,6 +61,9 @@ class Stockist:
         claim = await self._claim(cache)
         if isinstance(claim, Fault):
             return Stock(DownloadProgress(), claim)
+        if revision.group and "ReadWriteMany" not in claim["spec"]["accessModes"]:
+            message = f"A replica spans nodes, so the claim {name_of(claim)} must be ReadWriteMany."
+            return Stock(DownloadProgress(), Fault(Reason.INVALID_CONFIG, message, final=True))
         cached_on, _ = read_cached(self._children["ConfigMap"].get(dossier_name(revision.name)))
         if revision.download is None or cached_on == claim["metadata"]["uid"]:
             return Stock()

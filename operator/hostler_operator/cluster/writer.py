@@ -15,8 +15,8 @@ from hostler_operator.health.exporter import Exporter
 from hostler_operator.resources.comparison import first_difference
 from hostler_operator.resources.dossier import empty_dossier
 from hostler_operator.resources.metadata import Manifest, Owner, name_of
+from hostler_operator.rollout.children import Children
 from hostler_operator.rollout.conditions import timestamp
-from hostler_operator.rollout.observation import Children
 
 _MILESTONES = {
     Reason.SETTLED,

@@ -18,6 +18,7 @@ _SETUP_FAULTS = {"CreateContainerConfigError", "CreateContainerError", "RunConta
 # The words of the scheduler and of quota admission for what another pod's end can cure.
 _CROWDING = ("Too many pods", "anti-affinity", "exceeded quota")
 _PINNED_BY_VOLUME = ("PersistentVolume's node affinity", "volume node affinity conflict")
+_ECHOES = {Reason.ENGINE_CRASHED, Reason.CRASH_LOOP, Reason.ENGINE_HUNG, Reason.STARTUP_TIMED_OUT}
 CRASHES_IN_A_LOOP = 2
 _DOWNLOAD_ATTEMPTS = 3
 _LONGEST_MESSAGE = 900
@@ -46,6 +47,11 @@ class Fault:
     @property
     def pinned_by_volume(self) -> bool:
         return self.blocked and any(words in self.message for words in _PINNED_BY_VOLUME)
+
+
+def rank_as_cause(fault: Fault) -> tuple[bool, bool, bool]:
+    """Lower is likelier. When one pod of a group fails or waits, the others only see their peer go."""
+    return fault.reason in _ECHOES, not fault.blocked, not fault.final
 
 
 def condition_of(pod: Manifest, kind: str) -> Manifest:
@@ -143,7 +149,8 @@ def _diagnose_exit(engine: Manifest, ended: Manifest, restarts: int) -> Fault:
 
 
 def _how_it_ended(ended: Manifest) -> str:
-    lines = ended.get("message", "").strip().splitlines()
+    unframed = (line.strip("│ ") for line in ended.get("message", "").splitlines())  # Typer draws boxes.
+    lines = [line for line in unframed if re.search(r"\w", line)]
     return f"exited with status {ended['exitCode']}" + (f": {lines[-1][:_LONGEST_MESSAGE]}" if lines else ".")
 
 

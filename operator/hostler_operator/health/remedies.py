@@ -69,7 +69,7 @@ def current_values(spec: DeploymentSpec) -> dict[str, int]:
 
 
 def still_apply(remedies: Iterable[Remedy], spec: DeploymentSpec) -> list[Remedy]:
-    """A remedy survives any edit but one to its own field, the model, the resources or the cache's size."""
+    """A remedy survives any edit but one to its own field, the model, the hardware or the cache's size."""
     if not spec.remediation.enabled:
         return []
     return [item for item in remedies if item.field in _LEAST and item.basis == _basis(spec, item.field)]
@@ -95,4 +95,5 @@ def _lay_over(document: dict[str, Any], remedies: Iterable[Remedy]) -> dict[str,
 
 def _basis(spec: DeploymentSpec, field: str) -> str:
     resources = spec.resources.model_dump()
-    return digest([current_values(spec)[field], spec.model.source, resources, spec.kv_cache.blocks])
+    layout = spec.parallelism.model_dump(exclude_defaults=True)
+    return digest([current_values(spec)[field], spec.model.source, resources | layout, spec.kv_cache.blocks])

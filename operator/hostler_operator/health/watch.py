@@ -3,7 +3,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NoReturn
 
 from hostler_api.status import Vitals
@@ -30,13 +30,13 @@ class Watch:
         self._histories: dict[str, History] = {}
         self._told_at = -float("inf")
 
-    async def run(self, urls: Mapping[str, str]) -> NoReturn:
-        """`urls` has the address of each pod, by its uid."""
+    async def run(self, urls: Mapping[str, str], followers: Collection[str] = ()) -> NoReturn:
+        """`urls` has the address of each pod, by its uid. A follower adds its faults, but no figures."""
         self._histories = {uid: self._histories.get(uid) or History() for uid in urls}
         self._answering &= urls.keys()
         while True:
             await asyncio.gather(*(self._scrape(uid, url) for uid, url in urls.items()))
-            self._review(time.monotonic())
+            self._review(time.monotonic(), followers)
             fresh = {uid: self._histories[uid] for uid in self._answering}
             self.autoscaler.observe(time.monotonic(), fresh)
             await asyncio.sleep(PERIOD_SECONDS)
@@ -48,13 +48,13 @@ class Watch:
         else:
             self._answering.discard(uid)
 
-    def _review(self, now: float) -> None:
+    def _review(self, now: float, followers: Collection[str]) -> None:
         found = {}
         for uid, history in self._histories.items():
             history.forget_before(now - WINDOW_SECONDS)
             if fault := symptom(history, now):
                 found[uid] = fault
-        vitals = summarize(self._histories.values())
+        vitals = summarize([history for uid, history in self._histories.items() if uid not in followers])
         other_faults = _reasons(found) != _reasons(self.symptoms)
         other_figures = vitals is not None and differs_markedly(self.vitals, vitals)
         if other_faults or (other_figures and now - self._told_at >= _QUIET_SECONDS):

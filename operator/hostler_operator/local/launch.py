@@ -51,6 +51,9 @@ def plan_launch(deployment: InferenceDeployment, environment: Mapping[str, str])
             "spec.runtime: hostler serve runs only Hostler's engine. Start vLLM, and use hostler verify."
         )
         raise HostlerError(Reason.INVALID_CONFIG, message)
+    if spec.parallelism.nodes > 1:
+        message = "spec.parallelism.nodes: hostler serve runs on one machine. Leave it out, or use a cluster."
+        raise HostlerError(Reason.INVALID_CONFIG, message)
     if spec.model.scheme == "pvc":
         message = "spec.model.source: a claim exists only on a cluster. Use file:// or hf:// here."
         raise HostlerError(Reason.INVALID_CONFIG, message)

@@ -11,6 +11,8 @@ Manifest = dict[str, Any]
 DEPLOYMENT_LABEL = f"{GROUP}/deployment"
 REVISION_LABEL = f"{GROUP}/revision"
 SLOT_LABEL = f"{GROUP}/slot"
+NODES_LABEL = f"{GROUP}/nodes"
+NODE_LABEL = "apps.kubernetes.io/pod-index"  # Kubernetes sets it.
 SERVING_LABEL = f"{GROUP}/serving"
 RESTART_ANNOTATION = f"{GROUP}/restart"
 QUARANTINE_ANNOTATION = f"{GROUP}/quarantine"
@@ -32,6 +34,11 @@ class Owner:
     @property
     def selector_text(self) -> str:
         return f"{DEPLOYMENT_LABEL}={self.name}"
+
+    @property
+    def leaders(self) -> dict[str, str]:
+        """Selects the one pod of each replica that takes requests."""
+        return self.selector | {NODE_LABEL: "0"}
 
     @property
     def labels(self) -> dict[str, str]:

@@ -58,7 +58,7 @@ def cache_claim(owner: Owner, cache: ModelCache) -> Manifest:
 
 def keep_together(template: Manifest, deployment: str, cache: ModelCache) -> None:
     """The scheduler would put a pod on a second node, where such a volume then never attaches."""
-    if (cache.access_mode or (cache.size and "ReadWriteOnce")) != "ReadWriteOnce":
+    if not cache.is_on_one_node:
         return
     label = {CACHE_LABEL: digest(claim_name(deployment, cache))}
     template["metadata"]["labels"] = template["metadata"].get("labels", {}) | label

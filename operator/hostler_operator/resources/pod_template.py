@@ -20,7 +20,7 @@ CONTAINER_SECURITY = {
 }
 _USER = 10001
 _STARTUP_TIMEOUT = "1h"
-_STARTUP_PERIOD_SECONDS = 5
+_STARTUP_PERIOD_SECONDS = 2
 _GRACE_SECONDS = 300
 _EXIT_SECONDS = 15  # Of the grace period, for the engine to flush its tiers and exit.
 _COPIED_FIELDS = ("affinity", "imagePullSecrets", "nodeSelector", "priorityClassName", "runtimeClassName")

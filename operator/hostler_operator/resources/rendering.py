@@ -9,7 +9,7 @@ from hostler_operator.resources.download_job import download_job
 from hostler_operator.resources.metadata import Manifest, Owner
 from hostler_operator.resources.model_cache import cache_claim
 from hostler_operator.resources.pod_settings import DEFAULT_HELPER_IMAGE, merge_settings
-from hostler_operator.resources.replica import claims, stateful_set
+from hostler_operator.resources.replica import claims, group_objects, stateful_set
 from hostler_operator.resources.revision import config_map, controller_revision, make_revision
 from hostler_operator.resources.routing import back_services, front_service, http_route, routers
 from hostler_operator.resources.service import disruption_budget
@@ -32,6 +32,7 @@ def render_objects(deployment: InferenceDeployment, defaults: Defaults, namespac
     if revision.download:
         objects.append(download_job(owner, revision, revision.download, helper_image))
     for slot in range(spec.autoscaling.within_bounds(spec.replicas) if spec.autoscaling else spec.replicas):
+        objects += [item for item in group_objects(owner, revision, slot) if item not in objects]
         objects += [*claims(owner, revision, slot), stateful_set(owner, revision, slot, admitted=True)]
     if has_routers := spec.routing.policy == "Prefix":
         objects += [

@@ -1,15 +1,18 @@
 # SPDX-License-Identifier: Apache-2.0
-"""A replica: one StatefulSet, and the storage of its slot.
+"""A replica: one StatefulSet with a pod for each node, and the storage of its slot.
 
-No two pods of a deployment hold the same slot at once. Claims and node folders are named after the slot,
+No two replicas of a deployment hold the same slot at once. Claims and node folders are named after the slot,
 which is how they outlive pods and revisions, and yet serve one pod at a time.
 """
 
 import copy
 from pathlib import PurePosixPath
 
+from hostler_api.spec.volumes import OWN_VOLUME_PREFIX
 from hostler_operator.resources.comparison import digest
+from hostler_operator.resources.group import join_group, network_policy, ranks_service, ranks_service_name
 from hostler_operator.resources.metadata import (
+    NODES_LABEL,
     REVISION_LABEL,
     SERVING_LABEL,
     SLOT_LABEL,
@@ -29,39 +32,75 @@ def replica_name(revision: str, slot: int) -> str:
 
 
 def stateful_set(owner: Owner, revision: Revision, slot: int, admitted: bool) -> Manifest:
-    identity = {REVISION_LABEL: revision.name, SLOT_LABEL: str(slot)}
+    name, identity, group = replica_name(revision.name, slot), _identity(revision, slot), revision.group
     template = copy.deepcopy(revision.pod_template)
     # With the label in the template, a pod that is made anew serves even while the operator is down.
     serving = {SERVING_LABEL: "true"} if admitted else {}
     template["metadata"]["labels"] = owner.labels | labels_of(template) | identity | serving
     for volume in revision.lent_volumes:
-        _lend(template["spec"], owner, volume, slot)
-    return owner.child("apps/v1", "StatefulSet", replica_name(revision.name, slot), identity) | {
-        "spec": {
-            "replicas": 1,
-            "serviceName": owner.name,
-            "podManagementPolicy": "Parallel",
-            "updateStrategy": {"type": "OnDelete"},  # Admitting or repairing a replica must not restart it.
-            "selector": {"matchLabels": owner.selector | identity},
-            "template": template,
-        }
+        _lend(template["spec"], owner, volume, slot, is_group=group is not None)
+    spec = {
+        "replicas": 1,
+        "serviceName": owner.name,
+        "podManagementPolicy": "Parallel",
+        "updateStrategy": {"type": "OnDelete"},  # Admitting or repairing a replica must not restart it.
+        "selector": {"matchLabels": owner.selector | identity},
+        "template": template,
     }
+    if group is not None:
+        join_group(template["spec"], owner, name, identity, group)
+        spec |= {
+            "replicas": group.nodes,
+            "serviceName": ranks_service_name(owner),
+            "volumeClaimTemplates": [_claim_template(owner, volume, slot) for volume in _claimed(revision)],
+        }
+    return owner.child("apps/v1", "StatefulSet", name, identity) | {"spec": without_empty(spec)}
+
+
+def group_objects(owner: Owner, revision: Revision, slot: int) -> list[Manifest]:
+    """What must be there before a group's pods are."""
+    if revision.group is None:
+        return []
+    name, identity = replica_name(revision.name, slot), _identity(revision, slot)
+    return [ranks_service(owner), network_policy(owner, name, identity, revision.group)]
 
 
 def claims(owner: Owner, revision: Revision, slot: int) -> list[Manifest]:
-    return [_claim(owner, volume, slot) for volume in revision.lent_volumes if volume.node_path is None]
+    def names(volume: LentVolume) -> list[str]:
+        if revision.group is None:
+            return [_claim_name(owner, volume, slot)]
+        # A StatefulSet gives each pod its own claim only under this name, so these stay with their revision.
+        stem = f"{OWN_VOLUME_PREFIX}{volume.purpose}-{replica_name(revision.name, slot)}"
+        return [f"{stem}-{node}" for node in range(revision.group.nodes)]
+
+    return [_claim(owner, volume, slot, name) for volume in _claimed(revision) for name in names(volume)]
 
 
-def _claim(owner: Owner, volume: LentVolume, slot: int) -> Manifest:
+def _identity(revision: Revision, slot: int) -> dict[str, str]:
+    size = {NODES_LABEL: str(revision.group.nodes)} if revision.group else {}
+    return {REVISION_LABEL: revision.name, SLOT_LABEL: str(slot), **size}
+
+
+def _claimed(revision: Revision) -> list[LentVolume]:
+    return [volume for volume in revision.lent_volumes if volume.node_path is None]
+
+
+def _claim(owner: Owner, volume: LentVolume, slot: int, name: str) -> Manifest:
     spec = {
         "accessModes": ["ReadWriteOnce"],
         "storageClassName": volume.storage_class_name,
         "resources": {"requests": {"storage": volume.size}},
     }
-    claim = owner.child(
-        "v1", "PersistentVolumeClaim", _claim_name(owner, volume, slot), {SLOT_LABEL: str(slot)}
-    )
+    claim = owner.child("v1", "PersistentVolumeClaim", name, {SLOT_LABEL: str(slot)})
     return claim | {"spec": without_empty(spec)}
+
+
+def _claim_template(owner: Owner, volume: LentVolume, slot: int) -> Manifest:
+    """Kubernetes makes a deleted claim anew from this, and has no right to block our deletion."""
+    claim = _claim(owner, volume, slot, OWN_VOLUME_PREFIX + volume.purpose)
+    for reference in claim["metadata"].get("ownerReferences", []):
+        del reference["blockOwnerDeletion"]
+    return claim
 
 
 def _claim_name(owner: Owner, volume: LentVolume, slot: int) -> str:
@@ -70,7 +109,7 @@ def _claim_name(owner: Owner, volume: LentVolume, slot: int) -> str:
     return f"{owner.name}-{volume.purpose}-{settings}-{slot}"
 
 
-def _lend(pod: Manifest, owner: Owner, volume: LentVolume, slot: int) -> None:
+def _lend(pod: Manifest, owner: Owner, volume: LentVolume, slot: int, is_group: bool) -> None:
     if volume.node_path is None:
         source = {"persistentVolumeClaim": {"claimName": _claim_name(owner, volume, slot)}}
     else:
@@ -78,7 +117,8 @@ def _lend(pod: Manifest, owner: Owner, volume: LentVolume, slot: int) -> None:
         source = {"hostPath": {"path": str(folder), "type": "DirectoryOrCreate"}}
     mount = Mount(volume.purpose, volume.mount_path, source)
     engine = pod["containers"][0]
-    pod["volumes"].append(mount.volume)
+    if volume.node_path is not None or not is_group:
+        pod["volumes"].append(mount.volume)
     engine["volumeMounts"] = last_of_each([mount.volume_mount, *engine["volumeMounts"]], "mountPath")
     if volume.node_path is not None:
         pod.setdefault("initContainers", []).append(_hand_over(pod, mount))

@@ -17,6 +17,7 @@ from hostler_api.status import Remedy
 from hostler_operator.engine_config import Surroundings, engine_config
 from hostler_operator.resources import volumes
 from hostler_operator.resources.comparison import digest
+from hostler_operator.resources.group import Group
 from hostler_operator.resources.metadata import RESTART_ANNOTATION, REVISION_LABEL, Manifest, Owner, name_of
 from hostler_operator.resources.model_cache import Download, download_for
 from hostler_operator.resources.pod_settings import merge_settings
@@ -37,6 +38,8 @@ class Revision(Report):
     pod_template: Manifest
     engine_config: dict[str, Any]
     lent_volumes: list[volumes.LentVolume]
+    group: Group | None = None
+    """Set if a replica has several pods."""
     files: dict[str, str] | None = None
     """More files for its ConfigMap."""
     cache: ModelCache | None = None
@@ -55,7 +58,7 @@ def revision_name(deployment: InferenceDeployment) -> str:
 
 
 def make_revision(deployment: InferenceDeployment, defaults: Defaults, commit: str | None = None) -> Revision:
-    name, spec = revision_name(deployment), deployment.spec
+    name, spec, nodes = revision_name(deployment), deployment.spec, deployment.spec.parallelism.nodes
     pod = merge_settings(defaults.pod, spec.pod)
     download = download_for(spec, name, deployment.metadata.uid, commit)
     surroundings = Surroundings(
@@ -79,6 +82,7 @@ def make_revision(deployment: InferenceDeployment, defaults: Defaults, commit: s
         engine_config=json.loads(config.to_json()),
         files=supervisor_files(name, spec, config) if spec.runtime == "VLLM" else None,
         lent_volumes=volumes.lent_volumes(spec),
+        group=Group(nodes=nodes, opens_http=defaults.open_group_http) if nodes > 1 else None,
         cache=spec.model.cache,
         download=download,
     )

@@ -82,7 +82,7 @@ def lent_volumes(spec: DeploymentSpec) -> list[LentVolume]:
             LentVolume(
                 purpose="nvme",
                 mount_path=NVME_FOLDER,
-                size=_with_room_for_the_file_system(nvme.size),
+                size=_with_room_for_the_file_system(to_bytes(nvme.size) / spec.parallelism.nodes),
                 storage_class_name=nvme.storage_class_name,
                 node_path=nvme.path,
             )
@@ -100,8 +100,8 @@ def source_in_pod(model: ModelSpec) -> str:
             return model.source
 
 
-def _with_room_for_the_file_system(size: int | str) -> str:
-    return f"{math.ceil(to_bytes(size) * 1.08 / 2**20) + 64}Mi"
+def _with_room_for_the_file_system(size: float) -> str:
+    return f"{math.ceil(size * 1.08 / 2**20) + 64}Mi"
 
 
 def _model_volume(model: ModelSpec) -> Manifest:

@@ -10,7 +10,7 @@ from hostler_operator.qualify.evidence import Evidence
 from hostler_operator.qualify.suite import Suite
 from hostler_operator.qualify.verdict import judge
 from hostler_operator.resources.dossier import Dossier, dossier_name, read_dossier
-from hostler_operator.rollout.observation import Children
+from hostler_operator.rollout.children import Children
 from hostler_operator.rollout.state import Observation, Replica
 
 

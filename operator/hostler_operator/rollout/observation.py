@@ -2,13 +2,13 @@
 """From the objects in the cluster to what the planner is told."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 from hostler_api.deployment import DeploymentSpec, InferenceDeployment
 from hostler_api.durations import seconds
 from hostler_api.reasons import Reason
-from hostler_operator.health.diagnosis import Fault, condition_of, diagnose, is_ready
+from hostler_operator.health.diagnosis import Fault, condition_of, diagnose, is_ready, rank_as_cause
 from hostler_operator.resources.metadata import (
     QUARANTINE_ANNOTATION,
     REVISION_LABEL,
@@ -16,55 +16,13 @@ from hostler_operator.resources.metadata import (
     SLOT_LABEL,
     Manifest,
     labels_of,
-    name_of,
 )
 from hostler_operator.resources.pod_template import engine_among
-from hostler_operator.resources.replica import replica_name
 from hostler_operator.resources.revision import Revision
+from hostler_operator.rollout.children import Children
 from hostler_operator.rollout.state import Observation, Replica
 
 _OVERDUE = timedelta(seconds=60)
-
-
-@dataclass
-class Children:
-    """A deployment's objects, by kind and name."""
-
-    objects: dict[str, dict[str, Manifest]]
-    latest_events: dict[str, Manifest] = field(default_factory=dict)
-    """By the name of the StatefulSet that each one explains."""
-
-    def __getitem__(self, kind: str) -> dict[str, Manifest]:
-        return self.objects.get(kind, {})
-
-    def pod_of(self, stateful_set: Manifest) -> Manifest | None:
-        pod = self["Pod"].get(f"{name_of(stateful_set)}-0")
-        owners = pod["metadata"].get("ownerReferences", []) if pod else []
-        return pod if any(owner["uid"] == stateful_set["metadata"]["uid"] for owner in owners) else None
-
-    def stateful_set_of(self, replica: Replica) -> Manifest:
-        return self["StatefulSet"][replica_name(replica.revision, replica.slot)]
-
-    def running_pod_of(self, replica: Replica) -> Manifest | None:
-        """The pod, if it has an address and has not been told to stop."""
-        pod = self.pod_of(self.stateful_set_of(replica))
-        return (
-            pod if pod and pod["status"].get("podIP") and "deletionTimestamp" not in pod["metadata"] else None
-        )
-
-    @property
-    def replica_sets(self) -> list[Manifest]:
-        return [item for item in self["StatefulSet"].values() if "deletionTimestamp" not in item["metadata"]]
-
-    @property
-    def leaving_pods(self) -> list[Manifest]:
-        """Pods whose replica has been stopped."""
-        held = [name_of(pod) for item in self.replica_sets if (pod := self.pod_of(item))]
-        return [
-            pod
-            for name, pod in self["Pod"].items()
-            if name not in held and pod["metadata"].get("ownerReferences") and SLOT_LABEL in labels_of(pod)
-        ]
 
 
 def observe(
@@ -88,6 +46,7 @@ def observe(
         draining_slots=frozenset(slot_of(pod) for pod in leaving if not _is_lost(pod, now)),
         lost_slots=frozenset(slot_of(pod) for pod in leaving if _is_lost(pod, now)),
         lends_volumes=bool(target.lent_volumes),
+        spans_nodes=spec.parallelism.nodes > 1,
         paused=spec.paused,
     )
 
@@ -105,17 +64,19 @@ def _replica(
 ) -> Replica:
     identity = stateful_set["spec"]["selector"]["matchLabels"]  # Unlike labels, nobody can change it.
     slot = int(identity[SLOT_LABEL])
-    pod = children.pod_of(stateful_set)
-    ready = pod is not None and is_ready(pod)
+    pods = children.pods_of(stateful_set)
+    unready = [pod for pod in pods if pod is None or not is_ready(pod)]
     quarantine = spec.qualification.canary and stateful_set["metadata"].get("annotations", {}).get(
         QUARANTINE_ANNOTATION
     )
-    fault = (
-        diagnose(pod, children.latest_events.get(name_of(stateful_set)))
-        or (Fault(Reason.CANARY_FAILED, quarantine) if quarantine else None)
-        or (symptoms.get(pod["metadata"]["uid"]) if pod else None)
+    uids = [(pod or stateful_set)["metadata"]["uid"] for pod in pods]
+    node, fault = (
+        _cause([diagnose(pod, children.latest_events.get(uid)) for pod, uid in zip(pods, uids, strict=True)])
+        or ((0, Fault(Reason.CANARY_FAILED, quarantine)) if quarantine else None)
+        or _cause([symptoms.get(uid) for uid in uids])
+        or (0, None)
     )
-    age = now - datetime.fromisoformat((pod or stateful_set)["metadata"]["creationTimestamp"])
+    age = now - datetime.fromisoformat((pods[node] or stateful_set)["metadata"]["creationTimestamp"])
     stalled = (
         fault is not None and fault.blocked and age.total_seconds() > seconds(spec.rollout.stall_timeout)
     )
@@ -128,15 +89,28 @@ def _replica(
         revision=identity[REVISION_LABEL],
         slot=slot,
         admitted=labels_of(stateful_set["spec"]["template"]).get(SERVING_LABEL) == "true",
-        ready=ready,
-        serving=ready and labels_of(pod or {}).get(SERVING_LABEL) == "true",
+        ready=not unready,
+        serving=not unready and labels_of(pods[0] or {}).get(SERVING_LABEL) == "true",
         fault=fault,
+        nodes=len(pods),
+        node_at_fault=node,
+        unready_pods=len(unready),
+        placed=all(pod and pod["spec"].get("nodeName") for pod in pods),
         stalled=stalled,
         pinned=stalled and holds_claims and fault is not None and fault.pinned_by_volume,
-        lost=pod is not None and _is_lost(pod, now),
+        lost=any(pod and _is_lost(pod, now) for pod in pods),
         resources=frozenset(asked.get("limits", {}) | asked.get("requests", {})),
         quarantined=bool(quarantine),
     )
+
+
+def _cause(faults: list[Fault | None]) -> tuple[int, Fault] | None:
+    """Takes the fault of each node, and returns the node and the fault that best explain the others."""
+    found = [(node, fault) for node, fault in enumerate(faults) if fault]
+    if not found:
+        return None
+    node, fault = min(found, key=lambda pair: rank_as_cause(pair[1]))
+    return node, replace(fault, message=f"Pod {node}: {fault.message}") if len(faults) > 1 else fault
 
 
 def _is_lost(pod: Manifest, now: datetime) -> bool:

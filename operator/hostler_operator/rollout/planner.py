@@ -119,6 +119,8 @@ def _keep_serving(seen: Observation, plan: Plan, current: str) -> None:
 
 
 def _start(seen: Observation, plan: Plan, revision: str, number: int, why: str) -> None:
+    if seen.spans_nodes:  # Groups that start together could each take half of the nodes, and wait for ever.
+        number = min(number, int(all(item.placed for item in plan.kept if item.revision == revision)))
     taken = {replica.slot for replica in seen.replicas} | seen.draining_slots | seen.lost_slots
     for slot in islice(_free_slots(taken, first_choice=plan.warm_slot), number):
         plan.starts.append(Start(revision, slot, admitted=revision == plan.current, why=why))

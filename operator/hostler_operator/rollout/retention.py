@@ -1,13 +1,15 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Which stored revisions and lent claims a deployment no longer needs."""
+"""Which stored revisions, lent claims and objects of groups a deployment no longer needs."""
 
 from collections.abc import Iterable
 
 from hostler_operator.resources.dossier import dossier_name
+from hostler_operator.resources.group import ranks_service_name
 from hostler_operator.resources.metadata import REVISION_LABEL, Manifest, Owner, labels_of, name_of
-from hostler_operator.resources.replica import claims
+from hostler_operator.resources.replica import claims, replica_name
 from hostler_operator.resources.revision import Revision
-from hostler_operator.rollout.observation import Children, slot_of
+from hostler_operator.rollout.children import Children
+from hostler_operator.rollout.observation import slot_of
 from hostler_operator.rollout.state import Observation, Plan
 
 HISTORY = 5
@@ -48,3 +50,14 @@ def spare_claims(
         if not fits or (slot not in busy and claim["status"].get("phase") != "Bound"):
             spare.append(claim)
     return spare
+
+
+def spare_group_objects(owner: Owner, children: Children, plan: Plan) -> list[Manifest]:
+    """A group that drains still needs its policy and its names."""
+    in_use = {name.rpartition("-")[0] for name in children["Pod"]} | children["StatefulSet"].keys()
+    in_use |= {replica_name(start.revision, start.slot) for start in plan.starts}
+    policies = children["NetworkPolicy"]
+    spare = [policy for name, policy in policies.items() if name not in in_use]
+    service = children["Service"].get(ranks_service_name(owner))
+    is_needed = plan.starts or len(spare) < len(policies) or any(item.nodes > 1 for item in plan.kept)
+    return spare if service is None or is_needed else [*spare, service]

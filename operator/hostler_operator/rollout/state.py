@@ -19,14 +19,19 @@ class Replica:
     serving: bool = False
     """It is ready, and the Service selects it."""
     fault: Fault | None = None
+    nodes: int = 1
+    node_at_fault: int = 0
+    unready_pods: int = 0
+    placed: bool = True
+    """Each of its pods has a node."""
     stalled: bool = False
     """Its fault has blocked it for longer than rollout.stallTimeout."""
     pinned: bool = False
     """It is stalled, and its slot's claims keep it from other nodes."""
     lost: bool = False
-    """Its node no longer answers."""
+    """One of its nodes no longer answers."""
     resources: frozenset[str] = frozenset()
-    """The names of what its pod asks for."""
+    """The names of what each of its pods asks for."""
     quarantined: bool = False
     """It failed its canary, and stays out of the Service until it passes."""
 
@@ -47,6 +52,7 @@ class Observation:
     lost_slots: frozenset[int] = frozenset()
     """Slots of such pods on lost nodes. They may never end."""
     lends_volumes: bool = False
+    spans_nodes: bool = False
     paused: bool = False
     terms: str | None = None
     """A hash of the settings that the target is judged by."""

@@ -48,7 +48,7 @@ def describe(
         replicas=len(plan.kept),
         ready_replicas=len(serving),
         updated_replicas=sum(replica.revision == seen.target for replica in serving),
-        selector=owner.selector_text,
+        selector=",".join(map("=".join, owner.leaders.items())),
         spec_revision=decision.aim.spec_revision,
         spec_revision_since=decision.aim.requests.spec_since,
         target_revision=seen.target,

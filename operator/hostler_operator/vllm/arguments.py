@@ -5,6 +5,7 @@ import json
 
 from hostler_api.deployment import DeploymentSpec
 from hostler_api.engine_config import EngineConfig
+from hostler_api.spec.layout_rules import takes_every_gpu
 
 LMCACHE_PORT = 5555
 LMCACHE_HTTP_PORT = 8089
@@ -21,7 +22,12 @@ def vllm_arguments(spec: DeploymentSpec, config: EngineConfig, port: int) -> lis
     """Those after `vllm serve`. What the spec leaves unset is left to vLLM."""
     engine, cache = (group.model_dump(exclude_unset=True) for group in (spec.engine, spec.kv_cache))
     tool_parser, reasoning_parser = _PARSERS.get(spec.server.tool_syntax, (None, None))
-    effort, gpus = spec.server.reasoning_effort, spec.resources.gpu_count
+    effort, layout = spec.server.reasoning_effort, spec.parallelism
+    sizes = {
+        "tensor": spec.resources.gpu_count if takes_every_gpu(spec) else layout.tensor,
+        "decode-context": layout.decode_context,
+        "pipeline": layout.pipeline,
+    }
     thinking = (
         {"enable_thinking": False, "thinking": False} if effort == "none" else {"reasoning_effort": effort}
     )
@@ -34,7 +40,7 @@ def vllm_arguments(spec: DeploymentSpec, config: EngineConfig, port: int) -> lis
         "port": port,
         "middleware": GUARD,
         "revision": config.model.revision,
-        "tensor-parallel-size": gpus if gpus > 1 else None,
+        **{f"{kind}-parallel-size": size for kind, size in sizes.items() if size > 1},
         "dtype": engine.get("dtype"),
         "load-format": engine.get("loadFormat", "").lower(),
         "max-model-len": engine.get("maxModelLen"),

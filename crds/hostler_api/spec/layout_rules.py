@@ -1,0 +1,100 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What `spec.parallelism` asks of the rest of the spec."""
+
+from typing import Any
+
+from hostler_api.kv_cache_settings import STAGING_BYTES, KVCacheSettings
+from hostler_api.quantity import to_bytes
+from hostler_api.rules import Rule
+from hostler_api.spec.resources import GPU_PREFIX
+from hostler_api.spec.vllm import IS_VLLM
+
+_ENGINE_MEMORY = "512Mi"  # Less than any engine needs beside its DRAM tier.
+_MIG_PREFIX = f"{GPU_PREFIX}mig-"
+_TENSOR, _CONTEXT, _PIPELINE, _NODES = (
+    f"self.?parallelism.{field}.orValue(1)" for field in ("tensor", "decodeContext", "pipeline", "nodes")
+)
+_TAKES_EVERY_GPU = f"{IS_VLLM} && !has(self.parallelism)"
+
+
+def takes_every_gpu(spec: Any) -> bool:
+    """With no layout, vLLM's own arguments may divide the GPUs in ways that a layout cannot say."""
+    return spec.runtime == "VLLM" and "parallelism" not in spec.model_fields_set
+
+
+def _each_limit(prefix: str, holds: str) -> str:
+    return (
+        "!self.?resources.limits.hasValue() || self.resources.limits.all(name, "
+        f"!name.startsWith('{prefix}') || string(self.resources.limits[name]) == '0' || {holds})"
+    )
+
+
+def _has_no_mig_slice(spec: Any) -> bool:
+    return not any(
+        int(count) for name, count in spec.resources.limits.items() if name.startswith(_MIG_PREFIX)
+    )
+
+
+def _dram_fits(spec: Any) -> bool:
+    limit, tiers = spec.resources.limits.get("memory"), spec.kv_cache.dram_bytes / spec.parallelism.nodes
+    return not tiers or limit is None or tiers + to_bytes(_ENGINE_MEMORY) <= to_bytes(limit)
+
+
+def _one_sequence_fits(spec: Any) -> bool:
+    blocks, length = spec.kv_cache.blocks, spec.engine.max_model_len
+    tokens_in_a_block = spec.kv_cache.block_size * spec.parallelism.decode_context
+    return blocks is None or length is None or blocks * tokens_in_a_block >= length
+
+
+LAYOUT_RULES = (
+    Rule(
+        "resources.limits",
+        "must ask for no GPU, or for tensor x pipeline / nodes of spec.parallelism, which is 1 by default",
+        f"{_TAKES_EVERY_GPU} || "
+        + _each_limit(
+            GPU_PREFIX, f"string(self.resources.limits[name]) == string({_TENSOR} * {_PIPELINE} / {_NODES})"
+        ),
+        lambda spec: (
+            takes_every_gpu(spec) or spec.resources.gpu_count in (0, spec.parallelism.ranks_per_node)
+        ),
+    ),
+    Rule(
+        "resources.limits",
+        "must ask for whole GPUs under spec.parallelism, since NCCL cannot join MIG slices",
+        f"{_TENSOR} * {_PIPELINE} == 1 || " + _each_limit(_MIG_PREFIX, "false"),
+        lambda spec: spec.parallelism.ranks == 1 or _has_no_mig_slice(spec),
+    ),
+    Rule(
+        "parallelism.nodes",
+        "must be 1 under runtime VLLM, whose replica is one pod",
+        f"!({IS_VLLM}) || {_NODES} == 1",
+        lambda spec: spec.runtime != "VLLM" or spec.parallelism.nodes == 1,
+    ),
+    Rule(
+        "model.cache.accessMode",
+        "must be ReadWriteMany, since a replica spans nodes",
+        f"{_NODES} == 1 || !has(self.model.cache) || "
+        "self.model.cache.?accessMode.orValue(has(self.model.cache.size) ? 'ReadWriteOnce' : '') "
+        "!= 'ReadWriteOnce'",
+        lambda spec: (
+            spec.parallelism.nodes == 1 or not (spec.model.cache and spec.model.cache.is_on_one_node)
+        ),
+    ),
+    Rule(
+        "kvCache.dram.size",
+        f"must leave at least {_ENGINE_MEMORY} of each pod's resources.limits.memory for the engine",
+        "!self.?resources.limits.memory.hasValue() || "
+        "!(self.?kvCache.dram.hasValue() || self.?kvCache.nvme.hasValue()) || "
+        "(has(self.kvCache.dram) ? quantity(string(self.kvCache.dram.size)).asApproximateFloat() : "
+        f"{STAGING_BYTES}.0) / double({_NODES}) + {to_bytes(_ENGINE_MEMORY)}.0 <= "
+        "quantity(string(self.resources.limits['memory'])).asApproximateFloat()",
+        _dram_fits,
+    ),
+    Rule(
+        "kvCache.blocks",
+        "must hold one sequence: blocks x blockSize x parallelism.decodeContext is under engine.maxModelLen",
+        "!self.?kvCache.blocks.hasValue() || self.?engine.maxModelLen.orValue(0) <= "
+        f"self.kvCache.blocks * self.kvCache.?blockSize.orValue({KVCacheSettings().block_size}) * {_CONTEXT}",
+        _one_sequence_fits,
+    ),
+)

@@ -1,0 +1,67 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A deployment's objects, and which of its pods make up which replica."""
+
+from dataclasses import dataclass, field
+
+from hostler_operator.health.diagnosis import is_ready
+from hostler_operator.resources.metadata import NODES_LABEL, SLOT_LABEL, Manifest, labels_of, name_of
+from hostler_operator.resources.replica import replica_name
+from hostler_operator.rollout.state import Replica
+
+
+@dataclass
+class Children:
+    """By kind and name."""
+
+    objects: dict[str, dict[str, Manifest]]
+    latest_events: dict[str, Manifest] = field(default_factory=dict)
+    """By the uid of the pod that each one explains, or of the StatefulSet that lacks a pod."""
+
+    def __getitem__(self, kind: str) -> dict[str, Manifest]:
+        return self.objects.get(kind, {})
+
+    def pods_of(self, stateful_set: Manifest) -> list[Manifest | None]:
+        """One for each node, the leader first. None stands for one that is missing."""
+        # Unlike `replicas`, nobody can change the selector.
+        nodes = int(stateful_set["spec"]["selector"]["matchLabels"].get(NODES_LABEL, 1))
+        pods = (self["Pod"].get(f"{name_of(stateful_set)}-{node}") for node in range(nodes))
+        return [pod if pod and _is_of(pod, stateful_set) else None for pod in pods]
+
+    def stateful_set_of(self, replica: Replica) -> Manifest:
+        return self["StatefulSet"][replica_name(replica.revision, replica.slot)]
+
+    def running_pods_of(self, replica: Replica) -> list[Manifest]:
+        """All of its pods, the leader first, if each has an address and none has been told to stop."""
+        pods = self.pods_of(self.stateful_set_of(replica))
+        running = [pod for pod in pods if pod and is_running(pod)]
+        return running if len(running) == len(pods) else []
+
+    @property
+    def replica_sets(self) -> list[Manifest]:
+        return [item for item in self["StatefulSet"].values() if "deletionTimestamp" not in item["metadata"]]
+
+    @property
+    def leaving_pods(self) -> list[Manifest]:
+        """Pods whose replica has been stopped."""
+        held = {name_of(pod) for item in self.replica_sets for pod in self.pods_of(item) if pod}
+        return [
+            pod
+            for name, pod in self["Pod"].items()
+            if name not in held and pod["metadata"].get("ownerReferences") and SLOT_LABEL in labels_of(pod)
+        ]
+
+
+def is_running(pod: Manifest) -> bool:
+    return bool(pod["status"].get("podIP")) and "deletionTimestamp" not in pod["metadata"]
+
+
+def left_behind(pods: list[Manifest | None]) -> list[Manifest]:
+    """The pods of a group that still serve while another drains. Only together can they finish a stream."""
+    present = [pod for pod in pods if pod]
+    has_time = any(pod["metadata"].get("deletionGracePeriodSeconds", 0) > 1 for pod in present)
+    return [pod for pod in present if has_time and is_ready(pod)]
+
+
+def _is_of(pod: Manifest, stateful_set: Manifest) -> bool:
+    owners = pod["metadata"].get("ownerReferences", [])
+    return any(owner["uid"] == stateful_set["metadata"]["uid"] for owner in owners)
