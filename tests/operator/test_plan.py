@@ -17,6 +17,7 @@ from hostler_api.reasons import Reason
 from hostler_operator.cli import app
 from hostler_operator.engine_config import Surroundings, engine_config
 from hostler_operator.fit import admission
+from tests.support import full_size
 from tests.support.chat_models import CONFIG
 from tests.support.deployments import deployment, manifest, merged
 from tests.support.fake_hub import COMMIT, REPOSITORY, FakeHub
@@ -84,6 +85,15 @@ def test_a_plan_from_the_config_alone(tmp_path):
             None,
             ["kvCache.dram.size", "engine.dtype", "resources.limits.memory"],
         ),
+        (
+            {
+                "resources": {"limits": {"memory": "20Gi"}},
+                "kvCache": {"dram": {"size": "16Gi"}},
+                "parallelism": {"tensor": 4, "nodes": 2},
+            },
+            None,
+            ["kvCache.dram.size", "engine.dtype", "resources.limits.memory"],
+        ),
     ],
 )
 def test_every_remedy_that_is_offered_fits(hub, spec, gpu, offered):
@@ -94,6 +104,9 @@ def test_every_remedy_that_is_offered_fits(hub, spec, gpu, offered):
     if gpu:
         size = int(re.fullmatch(r"a GPU of (\d+)Gi", remedies.pop())[1])
         assert [plan(spec, "--gpu-memory", f"{each}Gi").exit_code for each in (size - 1, size)] == [1, 0]
+        layout, count = re.fullmatch(r"(.*), on (\d+) GPUs", remedies.pop()).groups()
+        wider = yaml.safe_load(layout) | {"resources": {"limits": {"nvidia.com/gpu": int(count)}}}
+        assert plan(merged(spec, wider), *options).exit_code == 0
     assert [remedy.partition(":")[0] for remedy in remedies] == offered
     for remedy in remedies:
         assert plan(merged(spec, as_patch(remedy)), *options).exit_code == 0, remedy
@@ -148,11 +161,30 @@ def test_the_operator_refuses_with_numbers_and_reads_a_commit_once(hub):
     error = refusal(hub, GPU | {"engine": {"maxModelLen": 40000}}, 20 * GIB)
     assert error.reason == Reason.INSUFFICIENT_MEMORY
     assert re.search(
-        r"weights 15.26 GiB.*GPU of 20.00 GiB.*engine.maxModelLen: \d+; a GPU of 25Gi", error.message
+        r"weights 15.26 GiB.*GPU of 20.00 GiB.*maxModelLen: \d+; .*on 2 GPUs; a GPU of 25Gi", error.message
     )
     assert "resources.limits.memory: " in refusal(hub, {"resources": {"limits": {"memory": "8Gi"}}}).message
     assert refusal(hub, GPU | {"engine": {"maxModelLen": 2**20}}).reason == Reason.INVALID_CONFIG
     assert hub.downloads == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    ("config", "spec", "words"),
+    [
+        (DENSE, {"parallelism": {"tensor": 3}}, "On 3 devices, use tensor 1 x pipeline 3"),
+        (DENSE, {"parallelism": {"tensor": 2, "decodeContext": 2}}, "qwen3 has no latent cache"),
+        (full_size.GLM_EXL3, {"parallelism": {"tensor": 8}}, "4 slices.*use tensor 4 x pipeline 2"),
+        (DENSE, {"engine": {"speculation": {"method": "MTP"}}}, "MTP"),
+        (
+            full_size.QWEN,
+            {"resources": {"limits": {"nvidia.com/gpu": 1, "memory": "64Gi"}}},
+            "n-gram table take 95",
+        ),
+    ],
+)
+def test_what_the_model_rules_out_is_refused_with_no_size_of_a_device(hub, config, spec, words):
+    hub.files["config.json"] = json.dumps(config).encode()
+    assert re.search(words, refusal(hub, spec).message)
 
 
 def test_the_operator_leaves_a_close_call_to_the_engine(hub):

@@ -3,6 +3,7 @@
 
 import asyncio
 import logging
+from dataclasses import replace
 
 import httpx
 
@@ -13,7 +14,7 @@ from hostler_api.fit import Hardware, ModelFacts, predict
 from hostler_api.quantity import to_bytes
 from hostler_api.reasons import Reason
 from hostler_api.sizing import Sizing
-from hostler_operator.fit.advice import remedies, shortfall
+from hostler_operator.fit.advice import host_shortfall, remedies, shortfall
 from hostler_operator.fit.reading import Repository, read_facts, trusted_hub
 
 READ_SECONDS = 20
@@ -38,14 +39,20 @@ async def refusal(
     if facts is None:
         return None
     try:
+        facts = replace(facts, model=facts.model.speculating(config.engine.speculation))
+        facts.check_layout(config.parallelism)
         Sizing(config, facts.model, spec.resources.has_gpu)
     except HostlerError as error:
         return error
+    if spec.resources.has_gpu and (
+        cause := host_shortfall(config, facts, spec.resources.limits.get("memory"))
+    ):
+        return HostlerError(Reason.HOST_OUT_OF_MEMORY, cause)
     hardware = hardware_of(spec, gpu_memory)
     if hardware is None or predict(config, facts, hardware, at_best=True).capacity:
         return None
-    options = "; ".join(remedies(config, facts, hardware))
-    cause = shortfall(predict(config, facts, hardware), hardware)
+    options = "; ".join(await asyncio.to_thread(remedies, config, facts, hardware))  # It makes many plans.
+    cause = shortfall(predict(config, facts, hardware), hardware, config.parallelism.ranks)
     message = f"{cause} Any one of these would fit: {options}."
     return HostlerError(Reason.INSUFFICIENT_MEMORY, message)
 

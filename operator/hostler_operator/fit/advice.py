@@ -1,26 +1,49 @@
 # SPDX-License-Identifier: Apache-2.0
 """The nearest settings that fit. Each one that is offered has been predicted to."""
 
+import contextlib
 import math
 from collections.abc import Iterator
+from itertools import islice, product
 from typing import Any
 
+from pydantic import ValidationError
+
 from hostler_api.engine_config import EngineConfig
+from hostler_api.errors import HostlerError
 from hostler_api.fit import Fit, Hardware, ModelFacts, predict
-from hostler_api.sizing import GPU_SHARE, Sizing, gib
+from hostler_api.parallelism import Parallelism
+from hostler_api.quantity import to_bytes
+from hostler_api.sizing import GPU_SHARE, Sizing, gib, host_room
 
 Changes = dict[str, Any]  # values by their path under `spec`
 
+_GROWTHS = (2, 4, 8)
 _LEAST_BATCH_SHARE = 16  # below a sixteenth of what was asked, a smaller step frees next to nothing
 
 
-def shortfall(fit: Fit, hardware: Hardware) -> str:
+def shortfall(fit: Fit, hardware: Hardware, ranks: int) -> str:
     budget = fit.budget
     overhead = budget.runtime + budget.row_state + budget.workspace
     device = f"a GPU of {gib(hardware.memory)}" if hardware.is_gpu else f"a limit of {gib(hardware.memory)}"
+    who = "It" if ranks == 1 else f"The fullest of {ranks} ranks"
     return (
-        f"It needs {gib(fit.needed)} (weights {gib(budget.weights)}, KV cache {gib(budget.kv_cache)}, "
-        f"runtime and workspace {gib(overhead)}), and {device} gives the engine {gib(max(0, budget.total))}."
+        f"{who} needs {gib(fit.needed)} (weights {gib(budget.weights)}, KV cache {gib(budget.kv_cache)}, "
+        f"runtime and workspace {gib(overhead)}), and {device} gives it {gib(max(0, budget.total))}."
+    )
+
+
+def host_bytes(config: EngineConfig, facts: ModelFacts) -> int:
+    """What a pod with GPUs holds in host memory from its start: its part of the tiers and n-gram table."""
+    return -host_room(config, facts.model, 4 if config.engine.dtype == "float32" else 2, memory=0)
+
+
+def host_shortfall(config: EngineConfig, facts: ModelFacts, limit: int | str | None) -> str | None:
+    if limit is None or (needed := host_bytes(config, facts)) < to_bytes(limit):
+        return None
+    return (
+        f"The DRAM tier and the model's n-gram table take {gib(needed)} of a pod's memory, "
+        f"which is limited to {limit}. Raise resources.limits.memory."
     )
 
 
@@ -32,8 +55,12 @@ def remedies(config: EngineConfig, facts: ModelFacts, hardware: Hardware) -> lis
     ]
     fit = predict(config, facts, hardware)
     if hardware.is_gpu:
+        found += [
+            f"parallelism: {{tensor: {each.tensor}, pipeline: {each.pipeline}}}, on {each.ranks} GPUs"
+            for each in islice(_wider_layouts(config, facts, hardware), 1)
+        ]
         return [*found, f"a GPU of {math.ceil(fit.needed / GPU_SHARE / 2**30)}Gi"]
-    limit = fit.needed + config.kv_cache.dram_bytes
+    limit = hardware.memory + _missing_on_a_node(config, fit)
     return [*found, f"resources.limits.memory: {math.ceil(limit / 2**28) * 256}Mi"]
 
 
@@ -41,6 +68,7 @@ def nearest(config: EngineConfig, facts: ModelFacts, hardware: Hardware) -> list
     """The mildest change of each kind that is enough by itself."""
     fit, sizing = predict(config, facts, hardware), Sizing(config, facts.model, hardware.is_gpu)
     kinds = [
+        _divided_cache(sizing),
         _smaller_cache(sizing, fit),
         _smaller_steps(sizing),
         _smaller_dram(config, fit),
@@ -66,6 +94,31 @@ def changed(config: EngineConfig, changes: Changes) -> EngineConfig:
     return EngineConfig.model_validate(document)
 
 
+def _missing_on_a_node(config: EngineConfig, fit: Fit) -> int:
+    """On a CPU, where a pod's ranks share its memory."""
+    return (fit.needed - fit.budget.total) * config.parallelism.ranks_per_node
+
+
+def _wider_layouts(config: EngineConfig, facts: ModelFacts, hardware: Hardware) -> Iterator[Parallelism]:
+    """Those that fit, by their number of GPUs, and then with the fewest stages."""
+    now = config.parallelism
+    for growth, more_stages in product(_GROWTHS, (1, *_GROWTHS)):
+        if more_stages <= growth:
+            changes = {
+                "parallelism.tensor": now.tensor * growth // more_stages,
+                "parallelism.pipeline": now.pipeline * more_stages,
+            }
+            with contextlib.suppress(HostlerError, ValidationError):  # The model or the CRD rules it out.
+                if predict(wider := changed(config, changes), facts, hardware).capacity:
+                    yield wider.parallelism
+
+
+def _divided_cache(sizing: Sizing) -> Iterator[Changes]:
+    layout = sizing.config.parallelism
+    if sizing.model.interleaves and layout.decode_context < layout.tensor:
+        yield {"parallelism.decodeContext": layout.tensor}
+
+
 def _smaller_cache(sizing: Sizing, fit: Fit) -> Iterator[Changes]:
     if blocks := fit.room_in_blocks:
         config, tokens = sizing.config, blocks * sizing.block_size
@@ -83,7 +136,9 @@ def _smaller_steps(sizing: Sizing) -> Iterator[Changes]:
 
 
 def _smaller_dram(config: EngineConfig, fit: Fit) -> Iterator[Changes]:
-    mebibytes = (config.kv_cache.dram_bytes - (fit.needed - fit.budget.total)) // 2**20
+    mebibytes = (
+        config.kv_cache.dram_bytes - _missing_on_a_node(config, fit) * config.parallelism.nodes
+    ) // 2**20
     if config.kv_cache.dram is not None and mebibytes >= 1:
         yield {"kvCache.dram.size": f"{mebibytes}Mi"}
 

@@ -12,12 +12,13 @@ import typer
 from hostler_api.deployment import DeploymentSpec, InferenceDeployment
 from hostler_api.errors import HostlerError
 from hostler_api.fit import Fit, Hardware, ModelFacts, predict
+from hostler_api.parallelism import Parallelism
 from hostler_api.quantity import to_bytes
 from hostler_api.reasons import Reason
 from hostler_api.sizing import gib
 from hostler_operator.engine_config import Surroundings, engine_config
 from hostler_operator.fit.admission import hardware_of
-from hostler_operator.fit.advice import remedies
+from hostler_operator.fit.advice import host_bytes, host_shortfall, remedies
 from hostler_operator.fit.reading import HUB, Folder, Repository, read_facts
 from hostler_operator.manifests import read_deployments
 
@@ -56,17 +57,35 @@ def _plan_one(deployment: InferenceDeployment, gpu_bytes: int | None, model_dir:
     facts = asyncio.run(_read(spec, model_dir))
     fit = predict(config, facts, hardware)
 
-    device = "a GPU" if hardware.is_gpu else "a CPU with a memory limit"
-    typer.echo(f"{name}: {spec.model.source} on {device} of {gib(hardware.memory)}\n{_table(fit)}")
+    typer.echo(f"{name}: {spec.model.source} on {_devices(spec.parallelism, hardware)}\n{_table(fit)}")
+    on_the_host = None
+    if hardware.is_gpu and (held := host_bytes(config, facts)):
+        typer.echo(f"Each pod also holds {gib(held)} in host memory.")
+        on_the_host = host_shortfall(config, facts, spec.resources.limits.get("memory"))
     if hardware.is_gpu and not spec.resources.has_gpu:
         typer.echo("The manifest asks for no GPU, so a cluster would run it on a CPU.")
-    if capacity := fit.capacity:
+    if on_the_host:
+        typer.echo(f"It does not fit the host. {on_the_host}")
+    elif capacity := fit.capacity:
         tokens, longest = capacity.blocks * capacity.block_size, capacity.max_model_len
         typer.echo(f"It fits. The KV cache holds {tokens:,} tokens; the longest sequence is {longest:,}.")
-    else:
+    if fit.capacity is None:
         typer.echo("It does not fit. Any one of these would:")
         typer.echo("\n".join(f"  {remedy}" for remedy in remedies(config, facts, hardware)))
-    return capacity is not None
+    return fit.capacity is not None and not on_the_host
+
+
+def _devices(layout: Parallelism, hardware: Hardware) -> str:
+    size = gib(hardware.memory)
+    if layout.ranks == 1:
+        return f"a GPU of {size}" if hardware.is_gpu else f"a CPU with a memory limit of {size}"
+    devices = (
+        f"GPUs of {size}" if hardware.is_gpu else f"CPU ranks, with a memory limit of {size} for each pod"
+    )
+    written = ", ".join(
+        f"{field} {count}" for field, count in layout.model_dump(exclude_defaults=True).items()
+    )
+    return f"{layout.ranks} {devices}\nUnder {written}, the fullest holds:"
 
 
 def _table(fit: Fit) -> str:
