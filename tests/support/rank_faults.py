@@ -9,7 +9,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
-from hostler_engine.core import forming, serving
+from hostler_engine.core import forming, serving, stall_watch
 from hostler_engine.parallel import link, link_check
 from hostler_engine.runner.phases import Phases
 
@@ -53,6 +53,11 @@ def names_resolve_late():
 
 def runs_out_of_memory():
     _on_rank_1_once_started(patch.object(Phases, "forward", side_effect=torch.OutOfMemoryError))
+
+
+def sticks_in_a_step():
+    stall_watch.LEAST_SECONDS, stall_watch._SHARE_OF_HANG_TIMEOUT = 1, 0
+    _on_rank_1_once_started(patch.object(Phases, "forward", lambda *_: threading.Event().wait()))
 
 
 def samples_otherwise():

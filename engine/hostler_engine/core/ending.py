@@ -2,6 +2,7 @@
 """How a rank's process ends, and who hears why."""
 
 import contextlib
+import faulthandler
 import logging
 import os
 import time
@@ -48,6 +49,10 @@ class Ending:
         self.exit(failure)
 
     def exit(self, failure: Failed) -> NoReturn:
+        if failure.reason == Reason.ENGINE_HUNG:
+            log.error("%s This rank's threads were here:", failure.message)
+            faulthandler.dump_traceback(2)
+            time.sleep(_ECHO_SECONDS)  # the supervisor kills the node's other ranks once it hears
         if self._channel is not None:
             with contextlib.suppress(ConnectionError):
                 self._channel.send(failure)

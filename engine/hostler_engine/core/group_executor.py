@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
+from hostler_engine.core.stall_watch import StallWatch
 from hostler_engine.parallel.group import Group
 from hostler_engine.protocol.ranks import Run, Sample
 from hostler_engine.protocol.step import RowAdvance, StepOutOfMemoryError, StepPlan, StepResult
@@ -14,15 +15,17 @@ from hostler_engine.runner.runner import Runner
 
 
 class GroupExecutor:
-    def __init__(self, runner: Runner, group: Group) -> None:
+    def __init__(self, runner: Runner, group: Group, hang_seconds: float) -> None:
         self.report, self.overlaps = runner.report, runner.overlaps
         self._runner, self._group = runner, group
+        self._stalls = StallWatch(group, hang_seconds)
         self._plans: deque[StepPlan] = deque()
         self._advances: list[RowAdvance] = []
 
     def submit(self, plan: StepPlan) -> None:
         advances, self._advances = self._advances, []
         self._plans.append(plan)
+        self._stalls.began(only_decodes=all(chunk.count - chunk.drafts == 1 for chunk in plan.chunks))
         self._group.send(Run(plan, advances))
         with no_second_try():
             self._runner.advance(advances)
@@ -36,6 +39,7 @@ class GroupExecutor:
     def collect(self) -> StepResult:
         layout, plan = self._group.layout, self._plans.popleft()
         results = [self._runner.collect(), *(inbox.get().result for inbox in self._group.inboxes.values())]
+        self._stalls.ended()
         outputs, *others = (result.outputs for result in results[-layout.tensor :])
         tokens = [(list(output.tokens), list(output.drafts)) for output in outputs]
         if any([(list(each.tokens), list(each.drafts)) for each in theirs] != tokens for theirs in others):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hostler_api.durations import seconds
 from hostler_api.engine_config import EngineConfig
 from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
@@ -85,7 +86,8 @@ class Core:
             service = Service(channel, runner, grammars, tiers)
         else:
             everyones = tiers and GroupTiers(tiers, group, channel.wake)
-            service = Service(channel, GroupExecutor(runner, group), grammars, everyones, group.send)
+            executor = GroupExecutor(runner, group, seconds(self.config.restart_policy.hang_timeout))
+            service = Service(channel, executor, grammars, everyones, group.send)
         grammars.wait_ready()
         _settle(group)
         self.serving.set()

@@ -70,12 +70,13 @@ def test_it_fails_before_any_weight_is_read(prepare, reason, words, model, tmp_p
     ("prepare", "reason", "words"),
     [
         (rank_faults.runs_out_of_memory, "InsufficientMemory", "Lower engine.maxBatchTokens"),
+        (rank_faults.sticks_in_a_step, "EngineHung", "ended no decode step for 1 s"),
         (rank_faults.samples_otherwise, "EngineCrashed", "sampled different tokens"),
     ],
 )
 def test_a_step_that_goes_wrong_on_one_rank_gives_no_answer(prepare, reason, words, model, tmp_path):
     with start(model, tmp_path, TP2, prepare=prepare) as core:
-        number = core.ready().submit([1, 2, 3], 5)
+        number = core.ready().submit([1], 5)
         assert (core.failed().reason, core.answers[number].tokens) == (reason, [])
         assert words in core.failure.message
 
