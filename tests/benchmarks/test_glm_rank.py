@@ -4,6 +4,7 @@
 import json
 
 import pytest
+import yaml
 
 from benchmarks import glm_rank
 from benchmarks.glm_profile import GLM, GLM52, Profile
@@ -14,6 +15,14 @@ TINY = GLM | {
     "kv_lora_rank": 16, "index_n_heads": 2, "index_topk": 8, "intermediate_size": 64, "n_routed_experts": 8,
     "moe_intermediate_size": 64, "first_k_dense_replace": 1, "hybrid_tr3_tail": None,
 }  # fmt: skip
+
+
+def test_it_has_the_settings_of_the_example(pytestconfig):
+    spec = yaml.safe_load((pytestconfig.rootpath / "examples/glm52.yaml").read_text())["spec"]
+    del spec["kvCache"]["dram"], spec["kvCache"]["nvme"]
+    assert GLM52.settings == {"device": "GPU"} | {
+        key: spec[key] for key in ("parallelism", "engine", "kvCache")
+    }
 
 
 @pytest.mark.slow
