@@ -16,16 +16,16 @@ _MOST_STAGES = 16
 
 
 def cut_under(quantization: Quantization | None, weight: Weight) -> int:
-    if quantization is None or weight.split is None:
-        return 1
-    if weight.stored.slices:
-        return weight.shape[weight.split] // weight.stored.slices
+    if quantization is None or weight.split is None or weight.stored.slices:
+        return _slice(weight)
     return quantization.cuts[weight.split]
 
 
 def check_layout(layout: Parallelism, model: Decoder, cut: Cut | None = None) -> None:
-    """Raises `HostlerError`, with the layouts that would work. Without `cut`, the config has the formats."""
-    cut = cut or _usual_cut(model)
+    """Raises `HostlerError`, with the layouts that would work.
+
+    Only a weight's tensors say its format for certain, so without `cut` no format but rank slices refuses.
+    """
     if layout.decode_context > 1 and not model.interleaves:
         raise HostlerError(
             Reason.INVALID_CONFIG,
@@ -34,7 +34,7 @@ def check_layout(layout: Parallelism, model: Decoder, cut: Cut | None = None) ->
         )
     if layout.pipeline > model.layers:
         cause = f"pipeline is {layout.pipeline}, but the model has {model.layers} layers"
-    elif layout.tensor > 1 and (fault := next(_faults(model, layout.tensor, cut), None)):
+    elif layout.tensor > 1 and (fault := next(_faults(model, layout.tensor, cut or _slice), None)):
         cause = f"tensor is {layout.tensor}, but {fault}"
     else:
         return
@@ -61,7 +61,7 @@ def _faults(model: Decoder, ranks: int, cut: Cut) -> Iterator[str]:
 
 
 def working_layouts(model: Decoder, devices: int, cut: Cut | None = None) -> str:
-    cut = cut or _usual_cut(model)
+    cut = cut or (lambda weight: cut_under(model.usual_quantization(weight), weight))
     tensors = [ranks for ranks in range(1, _MOST_TENSOR_RANKS + 1) if not any(_faults(model, ranks, cut))]
     stages = min(model.layers, _MOST_STAGES)
     alike = [
@@ -77,8 +77,8 @@ def working_layouts(model: Decoder, devices: int, cut: Cut | None = None) -> str
     )
 
 
-def _usual_cut(model: Decoder) -> Cut:
-    return lambda weight: cut_under(model.usual_quantization(weight), weight)
+def _slice(weight: Weight) -> int:
+    return weight.shape[weight.split] // weight.stored.slices if weight.split and weight.stored.slices else 1
 
 
 def _either(words: list[str]) -> str:

@@ -57,9 +57,7 @@ class Sizing:
     stage_number: int = 0
 
     def __post_init__(self) -> None:
-        check_layout(
-            self.config.parallelism, self.model, cut=lambda _: 1
-        )  # formats are the caller's to check
+        check_layout(self.config.parallelism, self.model)
         odd = [size for size in self.model.quantized_sizes if size % 16]
         if self.config.kv_cache.dtype != "auto" and odd:
             message = (

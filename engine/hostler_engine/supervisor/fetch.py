@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hostler_api.engine_config import EngineConfig
 from hostler_api.errors import HostlerError
+from hostler_api.layouts import check_layout
 from hostler_api.models import describe
 from hostler_api.models.rank_slices import read_rank_slices
 from hostler_api.reasons import Reason
@@ -22,15 +23,15 @@ def fetch_model(config: EngineConfig, on_progress: Callable[[str], None]) -> Pat
     source = config.model.source
     scheme, _, location = source.partition("://")
     if scheme == "file":
-        return _checked(_local_folder(Path(location)), source)
+        return _checked(_local_folder(Path(location)), config)
     if scheme != "hf":
         message = f"model.source is {source!r}; it must be hf://owner/name or file:///path."
         raise HostlerError(Reason.INVALID_CONFIG, message)
 
     hub = HubModel(location, config.model.revision, on_progress)
     if config.engine.load_format == "Dummy":
-        return _checked(hub.download(_SMALL_FILES), source)
-    folder = _checked(hub.download([*_SMALL_FILES, _INDEX, "SHA256SUMS"]), source)
+        return _checked(hub.download(_SMALL_FILES), config)
+    folder = _checked(hub.download([*_SMALL_FILES, _INDEX, "SHA256SUMS"]), config)
     index = read_json(folder / _INDEX)
     shards = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
     slices = read_rank_slices(read_json(folder / "config.json"))
@@ -65,11 +66,12 @@ def _is_needed(path: Path) -> bool:
     return any(map(path.match, [*_SMALL_FILES, _INDEX, "*.safetensors"]))
 
 
-def _checked(folder: Path, source: str) -> Path:
+def _checked(folder: Path, config: EngineConfig) -> Path:
+    source = config.model.source
     if not (folder / "config.json").exists():
         message = (
             f"{source} has no config.json. Name a model in the Hugging Face layout, not GGUF or an adapter."
         )
         raise HostlerError(Reason.MODEL_NOT_FOUND, message)
-    describe(read_json(folder / "config.json"))
+    check_layout(config.parallelism, describe(read_json(folder / "config.json")))
     return folder

@@ -79,6 +79,12 @@ def test_an_unsupported_architecture_is_refused_before_its_weights_move(hub, tmp
     assert not set(SHARDS) & set(hub.downloads)
 
 
+def test_so_is_a_layout_that_its_heads_do_not_allow(hub, tmp_path):
+    with launch(hub, tmp_path, parallelism={"tensor": 3}) as engine:
+        assert "tensor can be 1 or 2" in engine.failure()["message"]
+    assert not set(SHARDS) & set(hub.downloads)
+
+
 @pytest.mark.parametrize(
     ("state", "arguments", "reason", "cause"),
     [
