@@ -8,7 +8,7 @@ INSTALLED := .venv/.installed
 # For the targets that use the Python at hand, where the project need not be installed.
 FROM_SOURCE := PYTHONPATH="$(CURDIR)/crds:$(CURDIR)/engine:$(CURDIR)/kernels:$(CURDIR)/operator$${PYTHONPATH:+:$$PYTHONPATH}"
 
-.PHONY: help demo test test-local test-cluster check lint soak test-layouts bench-fleet bench-routing test-vllm test-vllm-gpu test-gpu sanitize bench
+.PHONY: help demo test test-local test-cluster check lint soak test-layouts bench-fleet bench-routing test-vllm test-vllm-gpu test-exllamav3 test-gpu sanitize bench
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1	\2/p' Makefile | expand -t 16
@@ -50,15 +50,18 @@ test-vllm: $(INSTALLED) ## Check the rendered arguments against vLLM's parser; d
 test-vllm-gpu: ## Start real vLLM from rendered arguments, on a GPU, in the Python at hand
 	$(FROM_SOURCE) $(PYTHON) -m pytest -rP -m gpu tests/vllm/check_on_gpu.py
 
+test-exllamav3: ## Have exllamav3's kernels read what we quantize, on a GPU, in the Python at hand
+	$(FROM_SOURCE) $(PYTHON) -m pytest -rP --show-capture=stdout -m gpu tests/gpu/check_exllamav3.py
+
 test-gpu: ## Run the GPU tests in the Python at hand; FILTER is a pytest -k expression
 	$(FROM_SOURCE) $(PYTHON) -m pytest -rP --show-capture=stdout -m gpu -k "$$FILTER" \
-	  tests/gpu tests/kernels tests/engine/models tests/engine/runner
+	  tests/gpu tests/kernels tests/engine/core tests/engine/models tests/engine/runner
 
 sanitize: ## Run the CUDA kernels' GPU tests under compute-sanitizer
 	for tool in memcheck racecheck; do \
 	  $(FROM_SOURCE) PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-	    --kernel-name 'regex=trellis|^rotate_|qpn|list_blocks|viterbi' $(PYTHON) -m pytest -q -m gpu \
-	    -k '(exl3 or qpn or volta or ring) and not real_sizes' tests/kernels || exit; \
+	    --kernel-name 'regex=trellis|^rotate_|qpn|list_blocks|viterbi|thin_|choose_best|advance_state|score_spans|read_streams' $(PYTHON) -m pytest -q -m gpu \
+	    -k '(exl3 or qpn or volta or ring or thin or radix or delta or few) and not real_sizes' tests/kernels || exit; \
 	done
 
 bench: ## Run the benchmark in the Python at hand; FILTER names cases or rows

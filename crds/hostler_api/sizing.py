@@ -31,7 +31,7 @@ def scored_at_once(entries: int) -> int:
 
 
 def host_table_bytes(model: Decoder, itemsize: int) -> int:
-    return sum(weight.size * itemsize for weight in model.weights() if weight.held_as == "host")
+    return sum(weight.host_bytes(itemsize) for weight in model.weights())
 
 
 def host_room(config: EngineConfig, model: Decoder, itemsize: int, memory: int) -> int:

@@ -31,6 +31,13 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
         gdc_launch_dependents()
 
 
+@kernel()
+def ordered(values: tl.tensor) -> tl.tensor:
+    """Integers that order as the floats do."""
+    bits = tl.where(values == 0, 0, values.to(tl.int32, bitcast=True))
+    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+
+
 # Triton's own versions of these two cost microseconds on the host.
 def ceil_div(count: int, size: int) -> int:
     return -(-count // size)

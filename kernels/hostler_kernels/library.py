@@ -20,6 +20,7 @@ from hostler_kernels.latent import LATENT_ATTENTION, RECORD_WRITE
 from hostler_kernels.linear import LINEAR
 from hostler_kernels.lookup import LOOKUP
 from hostler_kernels.mixed_experts import MIXED_EXPERTS
+from hostler_kernels.ngram_ids import NGRAM_IDS
 from hostler_kernels.norm import ADD_NORM
 from hostler_kernels.norm_rotate import NORM_ROTATE
 from hostler_kernels.recent import CONVOLUTION, POOL, REMEMBER
@@ -29,7 +30,7 @@ from hostler_kernels.routing import ROUTING
 from hostler_kernels.sampling import SAMPLING
 from hostler_kernels.screen import example
 from hostler_kernels.step import COMMIT, GATHER
-from hostler_kernels.streams import STREAM_WEIGHTS
+from hostler_kernels.streams import FEED_STREAMS, GATE_STREAMS, READ_STREAMS
 
 OPERATORS: tuple[Operator[Any], ...] = (
     GATHER,
@@ -52,7 +53,10 @@ OPERATORS: tuple[Operator[Any], ...] = (
     CONVOLUTION,
     POOL,
     DELTA_RULE,
-    STREAM_WEIGHTS,
+    READ_STREAMS,
+    GATE_STREAMS,
+    FEED_STREAMS,
+    NGRAM_IDS,
     HOST_TABLE,
     ACTIVATION,
     ROUTING,

@@ -23,6 +23,8 @@ def example(operator: Operator[P], problem: P, rows: int) -> tuple[Any, ...]:
 def screen(operator: Operator[P], function: Implementation, problem: P, rows: int) -> str | None:
     """Says how `function` differs from the reference, in what it returns or writes. None if it agrees."""
     arguments = example(operator, problem, rows)
+    if problem.device.overlaps_launches:
+        torch.cuda.synchronize()  # kernels read their weights without waiting for whatever ran before
     ours = _outcome(operator, function, problem, arguments)
     theirs = _outcome(operator, operator.reference, problem, arguments)
     for actual, expected in zip(ours, theirs, strict=True):

@@ -25,6 +25,7 @@ from hostler_kernels.latent import LATENT_ATTENTION, RECORD_WRITE, LatentProblem
 from hostler_kernels.linear import LINEAR, LinearProblem
 from hostler_kernels.lookup import LOOKUP, LookupProblem
 from hostler_kernels.mixed_experts import MIXED_EXPERTS, MixedExpertsProblem
+from hostler_kernels.ngram_ids import NGRAM_IDS, NGramProblem
 from hostler_kernels.norm import ADD_NORM, NormProblem
 from hostler_kernels.norm_rotate import NORM_ROTATE, Norm, NormRotateProblem, Turn
 from hostler_kernels.recent import CONVOLUTION, POOL, REMEMBER, ConvolutionProblem, PoolProblem, RingProblem
@@ -34,7 +35,14 @@ from hostler_kernels.routing import ROUTING, RoutingProblem
 from hostler_kernels.sampling import SAMPLING
 from hostler_kernels.step import COMMIT, GATHER
 from hostler_kernels.step.problem import StepProblem
-from hostler_kernels.streams import STREAM_WEIGHTS, StreamsProblem
+from hostler_kernels.streams import (
+    FEED_STREAMS,
+    GATE_STREAMS,
+    READ_STREAMS,
+    FeedProblem,
+    GateProblem,
+    ReadProblem,
+)
 from tests.support.driving import INTERPRETED_H100
 
 V100 = replace(INTERPRETED_H100, capability=70, processors=80, shared_memory=96 * 1024)
@@ -97,7 +105,7 @@ SMALL = [
         (LATENT_ATTENTION, LatentProblem, (Record(48, 8, format), 16, 5, chosen, 0.2), (3,))
         for format, chosen in ((None, 150), ("fp8", 40), ("nvfp4", 70))
     ),
-    (INDEX_SCORES, ScoringProblem, (5, 24, 16, None), (1, 4)),
+    (INDEX_SCORES, ScoringProblem, (5, 24, 16, None), (1, 4, 67)),
     (INDEX_SCORES, ScoringProblem, (20, 32, 4, FP8Entries()), (3,)),
     (INDEX_CHOICE, ChoiceProblem, (37, 16), (1, 7)),
     (OFFER, ContestProblem, (37, 16, 1, 3), (7,)),
@@ -117,9 +125,22 @@ SMALL = [
     (POOL, PoolProblem, (70, 5, 4), (1, 24)),
     (POOL, PoolProblem, (24, 9, 4, True, True), (24,)),
     (POOL, PoolProblem, (24, 16, 16, True), (50,)),
-    (DELTA_RULE, DeltaProblem, (1, 2, 12, 40, 3), (1, 5, 37)),
-    (STREAM_WEIGHTS, StreamsProblem, (3, 20, 1e-6), (3,)),
+    (DELTA_RULE, DeltaProblem, (1, 2, 12, 40, 3), (1, 5, 111)),
+    (READ_STREAMS, ReadProblem, (3, 90, 1e-6, 1e-6, 20), (3,)),
+    (READ_STREAMS, ReadProblem, (4, 24, 1e-6, 1e-6), (2, 17)),
+    (GATE_STREAMS, GateProblem, (3, 50, 140), (5,)),
+    (GATE_STREAMS, GateProblem, (4, 28, 328), (1, 3)),
+    (FEED_STREAMS, FeedProblem, (3, 600, 2, 0.25), (3,)),
+    (FEED_STREAMS, FeedProblem, (3, 50, 2, 1, True), (3,)),
+    (FEED_STREAMS, FeedProblem, (1, 50), (3,)),
+    (NGRAM_IDS, NGramProblem, (4, 6, 7), (25,)),
+    (NORM_ROTATE, NormRotateProblem, (3, 20, Norm(20, 1e-6), None, True), (2,)),
+    (CONVOLUTION, ConvolutionProblem, (120, 7, 4, 1, 12), (3,)),
+    (LINEAR, LinearProblem, (192, 64, False, None, None, Topology(), 3), (3,)),
+    (LINEAR, LinearProblem, (256, 160, False, None, FP8(), Topology(), 2), (3,)),
+    (LINEAR, LinearProblem, (17, 2600, False, torch.float32, None), (1, 2, 7)),
     (HOST_TABLE, TableProblem, (20,), (3,)),
+    (HOST_TABLE, TableProblem, (20, True), (3,)),
     (ACTIVATION, ActivationProblem, (50, 1.5), (3,)),
     (EXPERTS, ExpertsProblem, (3, 2, 32, 32, None, Topology(), 0.5), (3,)),
     (LOOKUP, LookupProblem, (5,), (1, 13)),
@@ -141,7 +162,7 @@ REAL = [
     (ADD_NORM, NormProblem, (4096, 1e-6), (1, 3001)),
     (LINEAR, LinearProblem, (49155, 1024, False, torch.float32, None), (1, 49)),
     (LINEAR, LinearProblem, (5120, 2048, False, None, FP8()), (1, 97)),
-    (LINEAR, LinearProblem, (2048, 4096, False, None, NVFP4()), (49,)),
+    (LINEAR, LinearProblem, (2048, 4096, False, None, NVFP4()), (7, 49)),
     (LINEAR, LinearProblem, (14336, 4096, False, None, EXL3("mcg", 6)), (1, 49, 777)),
     (LINEAR, LinearProblem, (49155, 1024, False, torch.float32, EXL3("mul1", 16)), (49,)),
     (LINEAR, LinearProblem, (1536, 4096, False, None, QPN8(FP8()), TWO_STAGES_OF_FOUR), (1, 7, 49)),
@@ -173,26 +194,33 @@ REAL = [
         (LATENT_ATTENTION, LatentProblem, (Record(512, 64, format), 64, 16, 2048, 0.0625), (rows,))
         for format, rows in ((None, 777), ("fp8", 1), ("nvfp4", 25))
     ),
-    (INDEX_SCORES, ScoringProblem, (32, 128, 64, FP8Entries()), (97,)),
+    (INDEX_SCORES, ScoringProblem, (32, 128, 64, FP8Entries()), (3, 97)),
     (INDEX_CHOICE, ChoiceProblem, (2048, 64), (97,)),
     (OFFER, ContestProblem, (2048, 64, 1, 4), (97,)),
     (WINNERS, ContestProblem, (2048, 64, 1, 4), (97,)),
     (MERGE_RANKS, MergeProblem, (4, 16, 512), (97,)),
     (LATENT_ATTENTION, LatentProblem, (Record(512, 64, "nvfp4"), 64, 64, 2048, 0.0625, 0, 0, True), (4,)),
-    (LATENT_ATTENTION, LatentProblem, (Record(448, 64), 32, 64, 512, 0.044, 128, 131), (25,)),
+    (LATENT_ATTENTION, LatentProblem, (Record(448, 64), 32, 64, 512, 0.044, 128, 131), (25, 97)),
+    (LATENT_ATTENTION, LatentProblem, (Record(512, 64, "fp8"), 64, 64, 2048, 0.0625), (97,)),
     (CHOSEN_GROUPS_ATTENTION, ChosenGroupsProblem, (24, 2, 256, 64, 4, 512, None), (97,)),
     (REMEMBER, RingProblem, (10240, 7), (777,)),
-    (CONVOLUTION, ConvolutionProblem, (10240, 7, 4, 1), (777,)),
+    (CONVOLUTION, ConvolutionProblem, (10240, 7, 4, 1, 96), (1, 777)),
     (POOL, PoolProblem, (512, 131, 128, True), (777,)),
-    (DELTA_RULE, DeltaProblem, (16, 48, 128, 128, 3), (97,)),
-    (STREAM_WEIGHTS, StreamsProblem, (4, 20, 1e-6), (777,)),
-    (HOST_TABLE, TableProblem, (160,), (777,)),
+    (DELTA_RULE, DeltaProblem, (16, 48, 128, 128, 3), (135,)),
+    (DELTA_RULE, DeltaProblem, (16, 48, 128, 128, 0), (1,)),
+    (READ_STREAMS, ReadProblem, (4, 4096, 1e-6, 1e-6, 20), (1, 777)),
+    (GATE_STREAMS, GateProblem, (4, 2560, 320), (1, 777)),
+    (FEED_STREAMS, FeedProblem, (4, 4096, 2, 1, True), (777,)),
+    (NGRAM_IDS, NGramProblem, (3, 16, 248044), (777,)),
+    (LINEAR, LinearProblem, (2048, 4096, False, None, QPN8(FP8()), TWO_STAGES_OF_FOUR, 2), (7, 49)),
+    (EXPERTS, ExpertsProblem, (16, 6, 4096, 2048, MXFP4()), (3,)),
+    (HOST_TABLE, TableProblem, (160, True), (777,)),
     (LOOKUP, LookupProblem, (3,), (49,)),
     (ROUTING, RoutingProblem, (256, 8, True, "sigmoid", 2.5), (3001,)),
     (ROUTING, RoutingProblem, (128, 8, True), (1, 3001)),
     (EXPERTS, ExpertsProblem, (128, 8, 2048, 768, None), (1, 3, 13, 49, 385, 3001)),
-    (EXPERTS, ExpertsProblem, (16, 2, 2048, 768, FP8()), (7, 1501)),
-    (EXPERTS, ExpertsProblem, (16, 2, 2048, 768, NVFP4()), (7, 1501)),
+    (EXPERTS, ExpertsProblem, (16, 2, 2048, 768, FP8()), (3, 7, 1501)),
+    (EXPERTS, ExpertsProblem, (16, 2, 2048, 768, NVFP4()), (3, 7, 1501)),
 ]
 
 
@@ -215,6 +243,12 @@ def trials(cases, dtype=torch.float16):
             served = [rows for rows in row_counts if rows <= (route.row_limit(problems[0]) or rows)]
             if served and not all(map(route.contract, problems)):
                 yield operator, route, kind, sizes, served
+
+
+def real_trials():
+    """A V100 has no bfloat16, and some routes of the other cards have nothing else."""
+    yield from trials(REAL, torch.bfloat16)
+    yield from (trial for trial in trials(REAL) if "qpn" in trial[1].name)
 
 
 def trial_name(trial):

@@ -23,7 +23,7 @@ from hostler_kernels.cuda import nvrtc
 from hostler_kernels.device import Device
 from hostler_kernels.draw import Draw
 from hostler_kernels.encoding import viterbi
-from tests.kernels.cases import REAL, problem_of, trials
+from tests.kernels.cases import problem_of, real_trials
 
 
 class AbsentDriver:
@@ -95,7 +95,7 @@ def main(capability, shared_memory):
     device = Device(torch.device("cpu"), f"sm_{capability}", capability, 100, shared_memory)
     dtype = torch.bfloat16 if capability >= 80 else torch.float16
     routes = {}
-    for operator, route, kind, sizes, row_counts in trials(REAL):
+    for operator, route, kind, sizes, row_counts in real_trials():
         problem = problem_of(kind, sizes, device, dtype)
         if route.contract(problem) or route.name == "linear.cublas":
             continue

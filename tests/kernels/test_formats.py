@@ -5,10 +5,12 @@ import hashlib
 
 import pytest
 import torch
+from torch.nn.functional import silu
 
+from hostler_kernels.experts import ExpertsProblem
 from hostler_kernels.formats.scaled import decode_e4m3, encode_e2m1, encode_e4m3
 from hostler_kernels.linear import LinearProblem
-from tests.kernels.vectors import block_fp8, entry, load
+from tests.kernels.vectors import activations, block_fp8, entry, load
 from tests.support.driving import kernel_device
 
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
@@ -66,11 +68,20 @@ def test_fp4(vector, expected):
     assert format.decode(packed)[0].tolist() == expected
 
 
-@pytest.mark.parametrize(
-    "dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)], ids=str
+def each_route(thin, *in_triton):
+    """The thin routes decode to bfloat16 alone, which Triton's interpreter lacks."""
+    on_gpu = [pytest.param(name, torch.bfloat16, marks=pytest.mark.gpu) for name in (thin, *in_triton)]
+    here = [(thin, torch.bfloat16), *((name, torch.float16) for name in in_triton)]
+    return pytest.mark.parametrize(("name", "dtype"), here + on_gpu, ids=str)
+
+
+each_vector = pytest.mark.parametrize(
+    "vector", [pytest.param(block_fp8, marks=pytest.mark.slow), nvfp4_modelopt, mxfp4]
 )
-@pytest.mark.parametrize("vector", [block_fp8, nvfp4_modelopt, mxfp4])
-@pytest.mark.parametrize("name", ["linear.split-k", "linear.expanded"])
+
+
+@each_vector
+@each_route("linear.thin", "linear.split-k", "linear.expanded")
 def test_a_route_reads_every_weight_exactly(name, vector, dtype):
     """These weights fit in 16 bits, so a product with the identity gives them back."""
     device, (format, packed) = kernel_device(), vector()
@@ -78,5 +89,27 @@ def test_a_route_reads_every_weight_exactly(name, vector, dtype):
     problem = LinearProblem(device, dtype, *expected.shape, False, dtype, format)
     packed = tuple(field.contiguous().to(device.place) for field in packed)
     identity = torch.eye(problem.inputs, dtype=dtype, device=device.place)
-    product = torch.cat([entry(name)(problem, rows, packed, None) for rows in identity.split(128)])
-    assert torch.equal(product.T, expected)
+    batches = identity.split(8 if name == "linear.thin" else 128)
+    assert torch.equal(torch.cat([entry(name)(problem, rows, packed, None) for rows in batches]).T, expected)
+
+
+@each_vector
+@each_route("experts.thin", "experts.unsorted", "experts.grouped")
+def test_an_expert_made_of_the_known_weights(name, vector, dtype):
+    device, (format, packed) = kernel_device(), vector()
+    hidden, width = format.decode(packed).shape[1], format.cuts[1]
+    tall = tuple(field.repeat(128 // format.cuts[0] + 1, 1) for field in packed)
+    matrices = (
+        format.narrow(tall, -2, 0, 2 * width),
+        format.narrow(format.narrow(tall, -2, 0, hidden), -1, 0, width),
+    )
+    rows, (up, down) = (activations(5, 2, hidden) / 8).to(dtype), map(format.decode, matrices)
+    gates, values = (rows.double() @ up.double().T).chunk(2, 1)
+    expected = 0.5 * (silu(gates) * values) @ down.double().T
+    routing = torch.zeros(2, 1, dtype=torch.int32), torch.full((2, 1), 0.5)
+    result = entry(name)(
+        ExpertsProblem(device, dtype, 1, 1, hidden, width, format),
+        *(each.to(device.place) for each in (rows, *routing)),
+        *(tuple(field[None].contiguous().to(device.place) for field in each) for each in matrices),
+    )
+    assert (result.cpu() - expected).norm() < torch.finfo(dtype).eps * 1.5 * expected.norm()

@@ -6,7 +6,7 @@ import torch
 
 from hostler_kernels.library import ROUTE_NAMES
 from hostler_kernels.screen import screen
-from tests.kernels.cases import REAL, SMALL, problem_of, trial_name, trials
+from tests.kernels.cases import SMALL, problem_of, real_trials, trial_name, trials
 from tests.support.driving import kernel_device
 
 
@@ -24,7 +24,7 @@ def each_trial(cases, *dtypes):
 
 
 def test_the_cases_cover_every_route():
-    assert {trial[1].name for trial in trials(REAL)} == set(ROUTE_NAMES)
+    assert {trial[1].name for trial in real_trials()} == set(ROUTE_NAMES)
     # Its contract admits only real sizes, so test_volta.py runs it at small ones.
     assert {trial[1].name for trial in trials(SMALL)} == set(ROUTE_NAMES) - {"experts.qpn-m1"}
 
@@ -34,6 +34,17 @@ def test_route_in_the_interpreter(trial, dtype):
     check(trial, dtype)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "trial",
+    [trial for trial in trials(SMALL, torch.bfloat16) if trial[1].name.endswith(".thin")],
+    ids=trial_name,
+)
+def test_packed_weights_in_the_emulator(trial):
+    """These routes decode to bfloat16 alone, which the emulator has and Triton's interpreter lacks."""
+    check(trial, torch.bfloat16)
+
+
 @pytest.mark.gpu
 @each_trial(SMALL, torch.bfloat16, torch.float16, torch.float32)
 def test_route_on_the_gpu_at_ragged_sizes(trial, dtype):
@@ -41,6 +52,6 @@ def test_route_on_the_gpu_at_ragged_sizes(trial, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("trial", list(trials(REAL)), ids=trial_name)
+@pytest.mark.parametrize("trial", list(real_trials()), ids=trial_name)
 def test_route_on_the_gpu_at_real_sizes(trial):
     check(trial, torch.float16 if "qpn" in trial[1].name else torch.bfloat16)

@@ -22,10 +22,15 @@ class NGrams:
     head_rows: tuple[int, ...]
     rows: int  # of the table, with its padding
     shards: int
+    in_fp8: bool = False  # the table holds E4M3 codes, which share one scale
 
     @property
     def head_starts(self) -> tuple[int, ...]:
         return tuple(itertools.accumulate(self.head_rows[:-1], initial=0))
+
+    @property
+    def stored_scale(self) -> str:
+        return f"model.layers.{self.layer}.ple.ple_embedding.ngram_embedding.weight_scale"
 
     def weights(self, streams: int, hidden: int) -> Iterator[Weight]:
         name, stem, width = (
@@ -45,7 +50,9 @@ class NGrams:
             weight = whole(
                 f"{name}_table.{shard}", stored, (self.rows // self.shards, self.head_dim), "embedding"
             )
-            yield replace(weight, held_as="host", one_of=(shard, self.shards))
+            yield replace(weight, held_as="host-fp8" if self.in_fp8 else "host", one_of=(shard, self.shards))
+        if self.in_fp8:
+            yield replace(whole(f"{name}_scale", self.stored_scale, (1,), "norm"), held_as="float32")
         yield whole(f"{name}_key", f"{stem}.key_proj.weight", (streams * hidden, width), "projection")
         yield whole(f"{name}_value", f"{stem}.value_proj.weight", (hidden, width), "projection")
         for part in ("key", "query", "conv"):

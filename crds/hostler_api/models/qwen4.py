@@ -62,7 +62,8 @@ class HybridDecoder(Decoder):
         fused = frozenset(
             layer for layer in self.all_layers if f"{self._stem(layer)}.mlp.experts.down_proj.weight" in names
         )
-        return replace(self, mixture=replace(self.mixture, fused_layers=fused))
+        ngrams = tuple(replace(each, in_fp8=each.stored_scale in names) for each in self.ngrams)
+        return replace(self, mixture=replace(self.mixture, fused_layers=fused), ngrams=ngrams)
 
     def usual_quantization(self, weight: Weight) -> Quantization | None:
         quantization = super().usual_quantization(weight)
@@ -135,7 +136,8 @@ class HybridDecoder(Decoder):
         width, rank = self.streams * self.hidden_size, self.mixing_rank
         yield whole(f"{name}_norm", f"{stem}.hc_norm.weight", (width,), "vector")
         yield whole(f"{name}_mix_down", f"{stem}.input_mix_weight_down.weight", (rank, width), "projection")
-        yield whole(f"{name}_mix_up", f"{stem}.input_mix_weight_up.weight", (width, rank), "projection")
+        up = whole(f"{name}_mix_up", f"{stem}.input_mix_weight_up.weight", (width, rank), "projection")
+        yield replace(up, held_as="plain")
         if feeds:
             yield whole(
                 f"{name}_feed", f"{stem}.block_inject_weight.weight", (self.streams, width), "projection"

@@ -18,7 +18,10 @@ class _Config(DecoderConfig):
     num_key_value_heads: PositiveInt
     attention_bias: Literal[False] = False
     turned_share: float = Field(gt=0, le=1)
-    kinds: list[Literal["linear_attention", "full_attention", "indexed_attention"]] | None = None
+    kinds: (
+        list[Literal["linear_attention", "full_attention", "indexed_attention", "qwen_sparse_attention"]]
+        | None
+    ) = None
     full_attention_interval: PositiveInt = 4
     linear_conv_kernel_dim: int = Field(default=4, ge=1, le=16)
     linear_key_head_dim: PositiveInt
@@ -44,6 +47,7 @@ class _Config(DecoderConfig):
 
     ple_layer_ids: list[PositiveInt] | None = Field(default=None, max_length=8)
     ple_embed_dim: PositiveInt | None = None
+    ple_embedding_dtype: Literal["bfloat16", "float16", "float32", "float8_e4m3fn"] | None = None
     ple_conv_kernel_size: int = Field(default=4, ge=1, le=16)
     ngram_size: int = Field(default=3, ge=2, le=8)
     heads_per_ngram: int = Field(default=8, ge=1, le=64)
@@ -103,6 +107,7 @@ class _Config(DecoderConfig):
                     head_rows=head_rows,
                     rows=sum(head_rows) + -sum(head_rows) % self.make_ngram_vocab_size_divisible_by,
                     shards=self.split_ngram_parts,
+                    in_fp8=self.ple_embedding_dtype == "float8_e4m3fn",
                 )
 
 

@@ -47,7 +47,7 @@ class Weight:
     one_of: tuple[int, int] | None = None  # its place among several like it, which ranks deal out whole
     quantizable: bool | None = None  # by default, if ranks divide it
     # On a GPU. Plain numbers take the engine's type, on the device or on the host.
-    held_as: Literal["stored", "plain", "float32", "int64", "host"] = "stored"
+    held_as: Literal["stored", "plain", "float32", "int64", "host", "host-fp8"] = "stored"
     equals: tuple[int, ...] = ()  # integers that the config decides
     distinct_below: int = 0  # each row's integers differ, and lie below this
 
@@ -57,7 +57,10 @@ class Weight:
 
     def device_bytes(self, itemsize: int) -> int:
         """Unless it is quantized."""
-        return self.size * {"float32": 4, "int64": 8, "host": 0}.get(self.held_as, itemsize)
+        return self.size * {"float32": 4, "int64": 8, "host": 0, "host-fp8": 0}.get(self.held_as, itemsize)
+
+    def host_bytes(self, itemsize: int) -> int:
+        return self.size * {"host": itemsize, "host-fp8": 1}.get(self.held_as, 0)
 
     @property
     def is_layer_product(self) -> bool:

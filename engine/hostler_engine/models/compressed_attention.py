@@ -135,7 +135,7 @@ class CompressedAttention:
             self._window.length,
         )
         self._attend = shop.library.bind(LATENT_ATTENTION, problem, shop.max_tokens)
-        self._groups = [Linear(shop, name) for name in shop.parameters.named(f"{layer}.o_down.")]
+        self._groups = Linear(shop, *shop.parameters.named(f"{layer}.o_down."), apart=True)
         self._output = Linear(shop, f"{layer}.o")
 
     def __call__(self, rows: Tensor, context: Context) -> Tensor:
@@ -149,12 +149,4 @@ class CompressedAttention:
         window = Window(new[:, 0], ring, context.places, self._sinks.value)
         mixed = self._attend(self._turn_queries(self._queries(query_latent), positions), cache, slots, window)
         self._window.remember(new[:, 0], context)
-        grouped = (
-            self._turn_back(mixed, positions)
-            .view(len(rows), len(self._groups), -1)
-            .transpose(0, 1)
-            .contiguous()
-        )
-        return self._output(
-            torch.cat([down(part) for down, part in zip(self._groups, grouped, strict=True)], 1)
-        )
+        return self._output(self._groups(self._turn_back(mixed, positions).flatten(1)))

@@ -1,9 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """DeepSeek V4. Its residual is several streams, [tokens, streams, hidden], which each sublayer also mixes."""
 
-import torch
 from torch import Tensor
-from torch.nn.functional import linear, rms_norm
 
 from hostler_api.models.deepseek_v4 import CompressedDecoder
 from hostler_engine.models.attention import angle_table
@@ -14,56 +12,43 @@ from hostler_engine.models.layers import Heads, Linear
 from hostler_engine.models.model import Features, Model, StreamsModel
 from hostler_engine.models.workshop import Workshop
 from hostler_kernels.norm_rotate import Norm
-from hostler_kernels.streams import STREAM_WEIGHTS, StreamsProblem
+from hostler_kernels.streams import FEED_STREAMS, READ_STREAMS, FeedProblem, ReadProblem
 
 
 class _Reader:
-    """Scores a token's streams together, in float32, and norms a weighted sum of them."""
+    """Gives a sublayer's input. With Sinkhorn `rounds`, also how the streams are fed and mixed."""
 
-    def __init__(self, shop: Workshop, model: CompressedDecoder, name: str) -> None:
-        self._weight, self.scales, self.bases = (
-            shop.parameters.claim(f"{name}_{part}") for part in ("scores", "scales", "bases")
+    def __init__(self, shop: Workshop, model: CompressedDecoder, name: str, rounds: int = 0) -> None:
+        self._weights = [
+            shop.parameters.claim(f"{name}_{part}") for part in ("scores", "scales", "bases", "norm")
+        ]
+        sizes = model.streams, model.hidden_size, model.norm_epsilon, model.stream_epsilon, rounds
+        self._read = shop.library.bind(
+            READ_STREAMS, ReadProblem(shop.device, shop.dtype, *sizes), shop.max_tokens
         )
-        self._norm = Heads(
-            shop, 1, model.hidden_size, f"{name}_norm", Norm(model.hidden_size, model.norm_epsilon)
-        )
-        self._epsilon, self._floor = model.norm_epsilon, model.stream_epsilon
 
-    def scores(self, streams: Tensor) -> Tensor:
-        flat = streams.flatten(1).float()
-        return linear(rms_norm(flat, flat.shape[1:], eps=self._epsilon), self._weight.value)
-
-    def read(self, streams: Tensor, weights: Tensor) -> Tensor:
-        return self._norm((weights[..., None] * streams).sum(1).to(streams.dtype))[:, 0]
-
-    def __call__(self, streams: Tensor) -> Tensor:
-        return self.read(
-            streams,
-            torch.addcmul(self.bases.value, self.scores(streams), self.scales.value).sigmoid() + self._floor,
-        )
+    def __call__(self, streams: Tensor) -> tuple[Tensor, ...]:
+        results: tuple[Tensor, ...] = self._read(streams, *(each.value for each in self._weights))
+        return results
 
 
 class Block:
     def __init__(self, shop: Workshop, model: CompressedDecoder, layer: int, angles: Tensor) -> None:
+        rounds = model.sinkhorn_rounds
         self._sublayers = (
-            (_Reader(shop, model, f"{layer}.attention"), CompressedAttention(shop, model, layer, angles)),
-            (_Reader(shop, model, f"{layer}.feed_forward"), Experts(shop, layer, model.mixture)),
+            (
+                _Reader(shop, model, f"{layer}.attention", rounds),
+                CompressedAttention(shop, model, layer, angles),
+            ),
+            (_Reader(shop, model, f"{layer}.feed_forward", rounds), Experts(shop, layer, model.mixture)),
         )
-        problem = StreamsProblem(
-            shop.device, shop.dtype, model.streams, model.sinkhorn_rounds, model.stream_epsilon
-        )
-        self._weigh = shop.library.bind(STREAM_WEIGHTS, problem, shop.max_tokens)
+        problem = FeedProblem(shop.device, shop.dtype, model.streams, model.hidden_size, 2, 1, mixes=True)
+        self._feed = shop.library.bind(FEED_STREAMS, problem, shop.max_tokens)
 
     def __call__(self, streams: Tensor, context: Context) -> Tensor:
-        for reader, sublayer in self._sublayers:
-            reading, feeding, mixing = self._weigh(
-                reader.scores(streams), reader.scales.value, reader.bases.value
-            )
-            fed = (
-                feeding.to(streams.dtype)[..., None]
-                * sublayer(reader.read(streams, reading), context)[:, None]
-            )
-            streams = fed.baddbmm_(mixing.to(streams.dtype).mT, streams)
+        for read, sublayer in self._sublayers:
+            rows, logits, mixing = read(streams)
+            streams = self._feed(streams, sublayer(rows, context), logits, mixing)
         return streams
 
 
@@ -73,7 +58,8 @@ class CompressedModel(StreamsModel):
         near, far = angle_table(shop, model.rotary), angle_table(shop, model.compressed_rotary)
         self._blocks = [Block(shop, model, layer, far if model.ratios[layer] else near) for layer in layers]
         if self.is_last:
-            self._final = _Reader(shop, model, "final")
+            final = _Reader(shop, model, "final")
+            self._final = lambda streams: final(streams)[0]
         if self.is_last and model.drafts:
             self.draft = DraftLayer(shop, model, self, near)
 
@@ -94,4 +80,4 @@ class DraftLayer:
         streams = self._block(
             streams + self._from_embedding(self._embedding_norm(embedded)[:, 0])[:, None], context
         )
-        return Features(self._final(streams), streams)
+        return Features(self._final(streams)[0], streams)

@@ -16,9 +16,11 @@ from hostler_kernels.norm_rotate import Norm
 class DeltaNet:
     def __init__(self, shop: Workshop, model: HybridDecoder, layer: int) -> None:
         delta, self._region, self._drafts = model.delta, f"{layer}.state", shop.draft_depth > 0
-        self._sizes = [delta.convolved, delta.heads * delta.value_dim, 2 * delta.heads]
-        self._inputs = Linear(shop, *(f"{layer}.{part}" for part in ("qkv", "z", "b", "a")))
-        self._convolve = Convolution(shop, f"{layer}.convolution", f"{layer}.convolved")
+        self._sizes = [delta.convolved + 2 * delta.heads, delta.heads * delta.value_dim]
+        self._inputs = Linear(shop, *(f"{layer}.{part}" for part in ("qkv", "b", "a", "z")))
+        self._convolve = Convolution(
+            shop, f"{layer}.convolution", f"{layer}.convolved", passed=2 * delta.heads
+        )
         self._pending = Ring(shop, f"{layer}.pending")
         self._rates = [shop.parameters.claim(f"{layer}.{part}") for part in ("log_rates", "time_bias")]
         problem = DeltaProblem(
@@ -37,15 +39,16 @@ class DeltaNet:
             delta.value_dim,
             f"{layer}.value_norm",
             Norm(delta.value_dim, model.norm_epsilon),
+            gated=True,
         )
         self._output = Linear(shop, f"{layer}.o")
 
     def __call__(self, rows: Tensor, context: Context) -> Tensor:
-        qkv, gates, rates = self._inputs(rows).split(self._sizes, 1)
-        inputs, batch = torch.cat([self._convolve(qkv, context), rates], 1), context.batch
+        projected, gates = self._inputs(rows).split(self._sizes, 1)
+        inputs, batch = self._convolve(projected, context), context.batch
         lag = context.caches["lag"].view(torch.int32)
         step = DeltaStep(batch.plan, batch.singles, batch.positions, self._pending.of(context), lag)
         mixed = self._run(inputs, context.caches[self._region], step, *(each.value for each in self._rates))
         if self._drafts:
             self._pending.remember(inputs, context)
-        return self._output(self._norm(mixed).flatten(1) * gates.sigmoid())
+        return self._output(self._norm(mixed, gates=gates.view_as(mixed)).flatten(1))

@@ -16,11 +16,13 @@ from hostler_kernels.formats import MixedEXL3
 from hostler_kernels.kernel import Kernel
 from hostler_kernels.mixed_experts import MIXED_EXPERTS, MixedExpertsProblem
 from hostler_kernels.routing import ROUTING, RoutingProblem
+from hostler_kernels.streams import FEED_STREAMS, FeedProblem
 
 
 class Experts:
     def __init__(self, shop: Workshop, layer: int, mixture: Mixture) -> None:
-        self._router = Linear(shop, f"{layer}.router", precise=True)
+        scorers = [name for name in (f"{layer}.router", f"{layer}.shared_share") if name in shop.parameters]
+        self._router, self._count = Linear(shop, *scorers, precise=True), mixture.experts
         gate, up, down = (f"{layer}.{part}" for part in ("gate", "up", "down"))
         groups = [(gate, up)] if shop.parameters.format_of(down).joins else [(gate,), (up,)]
         self._weights = [shop.parameters.claim(*names) for names in (*groups, (down,))]
@@ -45,21 +47,23 @@ class Experts:
             if mixture.shared_width
             else None
         )
-        self._share = (
-            Linear(shop, f"{layer}.shared_share") if f"{layer}.shared_share" in shop.parameters else None
-        )
+        if self._shared:
+            adding = FeedProblem(
+                shop.device, shop.dtype, 1, self._weights[-1].shape[1], scale=1 if scorers[1:] else None
+            )
+            self._add = shop.library.bind(FEED_STREAMS, adding, shop.max_tokens)
         self._sum_shares = shop.parallel.sum
 
     def __call__(self, rows: Tensor, context: Context) -> Tensor:
         guide = (
             self._table.value[context.batch.tokens].int() if self._table else self._bias and self._bias.value
         )
-        chosen, shares = self._route(self._router(rows), guide)
+        scores = self._router(rows)
+        chosen, shares = self._route(scores[:, : self._count], guide)
         routed = self._run(rows, chosen, shares, *(each.packed for each in self._weights))
-        if self._shared and self._share:
-            routed.addcmul_(self._shared(rows, context), self._share(rows).sigmoid())
-        elif self._shared:
-            routed.add_(self._shared(rows, context))
+        if self._shared:
+            logits = scores[:, self._count :] if self._add.problem.scale else None
+            routed = self._add(routed[:, None], self._shared(rows, context), logits, None)[:, 0]
         return self._sum_shares(routed)
 
 

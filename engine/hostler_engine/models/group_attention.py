@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """Qwen's sparse attention: an indexer ranks groups of tokens by their mean key, and results are gated."""
 
-import torch
 from torch import Tensor
 
 from hostler_api.models.qwen4 import HybridDecoder
@@ -38,7 +37,7 @@ class GroupAttention:
         finish = heads_of("index_k", 1, indexer.head_dim)
         self._compress = Compressor(shop, f"{layer}.index_group", indexer.head_dim, indexer.ratio, finish)
         self._choose = Chooser(shop, indexer, layer)
-        writing = CacheWriteProblem(shop.device, shop.dtype, (2, kv_heads), size, shop.block_size, format)
+        writing = CacheWriteProblem(shop.device, shop.dtype, (kv_heads,), size, shop.block_size, format)
         self._write = shop.library.bind(CACHE_WRITE, writing, shop.max_tokens)
         problem = ChosenGroupsProblem(
             shop.device,
@@ -52,6 +51,7 @@ class GroupAttention:
             format,
         )
         self._attend = shop.library.bind(CHOSEN_GROUPS_ATTENTION, problem, shop.max_tokens)
+        self._gate = Heads(shop, heads, size, gated=True)
         self._output = Linear(shop, f"{layer}.o")
 
     def __call__(self, rows: Tensor, context: Context) -> Tensor:
@@ -59,11 +59,13 @@ class GroupAttention:
         gated, keys, values, index_queries, index_keys = self._inputs(rows).split(self._sizes, 1)
         queries, gates = gated.unflatten(1, (-1, 2, self._size)).unbind(2)
         keys = self._keys(keys, batch.positions)
-        self._write(torch.stack([keys, values.view_as(keys)], 1), cache, batch.slots)
+        for side, entries in enumerate((keys, values.view_as(keys))):
+            self._write(entries, cache[:, side], batch.slots)
         self._choose.keep(*self._compress(index_keys, context), context)
         index_queries = self._index_queries(index_queries, batch.positions)
-        groups = self._choose(index_queries, index_queries.new_ones(index_queries.shape[:2]), context)
+        alike = context.once("index weights", lambda: index_queries.new_ones(index_queries.shape[:2]))
+        groups = self._choose(index_queries, alike, context)
         mixed = self._attend(
             self._queries(queries, batch.positions), cache, groups, batch.slots, context.lengths
         )
-        return self._output(mixed.mul_(gates.sigmoid()).flatten(1))
+        return self._output(self._gate(mixed, gates=gates).flatten(1))

@@ -39,7 +39,7 @@ class Chooser:
 
     def __call__(self, queries: Tensor, weights: Tensor, context: Context) -> Tensor:
         lengths, table = own_lengths(context.lengths, self._peers, context), context.batch.page_table
-        visible = lengths // self._ratio if self._ratio > 1 else lengths
+        visible = context.once("visible", lambda: lengths // self._ratio) if self._ratio > 1 else lengths
         scores = queries.new_empty(min(len(queries), self._at_once), self._longest, dtype=torch.float32)
         chosen = []
         for own, weight, *tokens in zip(

@@ -16,7 +16,13 @@ from hostler_kernels.norm_rotate import NORM_ROTATE, Norm, NormRotateProblem, Tu
 
 class _Product:
     def __init__(
-        self, shop: Workshop, parts: Sequence[str], result_dtype: torch.dtype, max_rows: int, summed: bool
+        self,
+        shop: Workshop,
+        parts: Sequence[str],
+        result_dtype: torch.dtype,
+        max_rows: int,
+        summed: bool,
+        groups: int,
     ) -> None:
         self._weight = shop.parameters.claim(*parts)
         self.outputs, inputs = self._weight.shape
@@ -35,6 +41,7 @@ class _Product:
             result_dtype,
             self._weight.format,
             shop.topology,
+            groups,
         )
         self._multiply = shop.library.bind(LINEAR, problem, max_rows)
         self._weight.layout = self._multiply.problem.format
@@ -48,6 +55,7 @@ class Linear:
     """The products of one input with several named parts, side by side; as one where their formats allow.
 
     Unless it is `summed`, the result is this rank's share, for a caller that adds more before ranks sum.
+    Parts that are `apart` each read their own stretch of the input.
     """
 
     def __init__(
@@ -57,17 +65,26 @@ class Linear:
         precise: bool = False,
         max_rows: int | None = None,
         summed: bool = True,
+        apart: bool = False,
     ) -> None:
         groups = [parts] if shop.parameters.can_join(*parts) else [(part,) for part in parts]
         result_dtype = torch.float32 if precise else shop.dtype
         self._products = [
-            _Product(shop, group, result_dtype, max_rows or shop.max_tokens, summed) for group in groups
+            _Product(
+                shop, group, result_dtype, max_rows or shop.max_tokens, summed, len(group) if apart else 1
+            )
+            for group in groups
         ]
+        self._apart = apart
         self.outputs = sum(product.outputs for product in self._products)
 
     def __call__(self, rows: Tensor) -> Tensor:
-        results = [product(rows) for product in self._products]
-        return results[0] if len(results) == 1 else torch.cat(results, dim=1)
+        if len(self._products) == 1:
+            return self._products[0](rows)
+        inputs = rows.chunk(len(self._products), 1) if self._apart else [rows] * len(self._products)
+        return torch.cat(
+            [each(own.contiguous()) for each, own in zip(self._products, inputs, strict=True)], 1
+        )
 
 
 class Embedding:
@@ -124,7 +141,7 @@ class AddNorm:
 
 
 class Heads:
-    """Views each row as heads, norms them if it has a norm, and turns them if it has angles."""
+    """Views each row as heads, and norms, turns and gates them, as far as it was asked to."""
 
     def __init__(
         self,
@@ -135,17 +152,19 @@ class Heads:
         norm: Norm | None = None,
         turn: Turn | None = None,
         angles: Tensor | None = None,
+        *,
+        gated: bool = False,
     ) -> None:
         self._weight = shop.parameters.claim(weight) if weight else None
         self._bias = shop.parameters.claim(f"{weight}.bias") if norm and norm.centered else None
         self._heads, self._angles = heads, angles
-        problem = NormRotateProblem(shop.device, shop.dtype, heads, size, norm, turn)
+        problem = NormRotateProblem(shop.device, shop.dtype, heads, size, norm, turn, gated)
         self._run = shop.library.bind(NORM_ROTATE, problem, shop.max_tokens)
 
-    def __call__(self, rows: Tensor, positions: Tensor | None = None) -> Tensor:
+    def __call__(self, rows: Tensor, positions: Tensor | None = None, gates: Tensor | None = None) -> Tensor:
         heads = rows if rows.ndim == 3 else rows.unflatten(1, (self._heads, -1))
         weights = (each and each.value for each in (self._weight, self._bias))
-        result: Tensor = self._run(heads, *weights, positions, self._angles)
+        result: Tensor = self._run(heads, *weights, positions, self._angles, gates)
         return result
 
 

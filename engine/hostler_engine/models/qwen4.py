@@ -1,9 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Qwen3.8-Flash-Next. Its residual is [tokens, streams, hidden], which each sublayer gates."""
 
-import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
 from hostler_api.models.qwen4 import HybridDecoder
 from hostler_engine.models.attention import angle_table
@@ -16,26 +14,30 @@ from hostler_engine.models.model import Features, Model, StreamsModel
 from hostler_engine.models.ngram_embedding import NGramEmbedding
 from hostler_engine.models.workshop import Workshop
 from hostler_kernels.norm_rotate import Norm
+from hostler_kernels.streams import FEED_STREAMS, GATE_STREAMS, FeedProblem, GateProblem
 
 
 class Mixer:
-    """Gives a sublayer's input, and the share of its output that each stream takes."""
+    """Gives a sublayer's input, and the logits for the share of its output that each stream takes."""
 
     def __init__(self, shop: Workshop, model: HybridDecoder, name: str) -> None:
-        self._rank, self._count, size = model.mixing_rank, model.streams, model.hidden_size
+        self._rank, size = model.mixing_rank, model.hidden_size
         self._norm = Heads(
             shop, model.streams, size, f"{name}_norm", Norm(size, model.norm_epsilon, offset=1, by_head=True)
         )
         self._down = Linear(
-            shop, *(part for part in (f"{name}_mix_down", f"{name}_feed") if part in shop.parameters)
+            shop,
+            *(part for part in (f"{name}_mix_down", f"{name}_feed") if part in shop.parameters),
+            precise=True,
         )
-        self._up = Linear(shop, f"{name}_mix_up")
+        self._up = shop.parameters.claim(f"{name}_mix_up")
+        problem = GateProblem(shop.device, shop.dtype, model.streams, size, self._rank)
+        self._gate = shop.library.bind(GATE_STREAMS, problem, shop.max_tokens)
 
     def __call__(self, streams: Tensor) -> tuple[Tensor, Tensor]:
         normed = self._norm(streams)
-        down = self._down(normed.flatten(1)) / self._count
-        gates = self._up(silu(down[:, : self._rank])).sigmoid_().view_as(normed)
-        return (gates * normed).mean(1), 2 * down[:, self._rank :, None].sigmoid()
+        down = self._down(normed.flatten(1))
+        return self._gate(normed, down[:, : self._rank], self._up.value), down[:, self._rank :]
 
 
 class Block:
@@ -50,13 +52,15 @@ class Block:
             (Mixer(shop, model, f"{layer}.attention"), attention),
             (Mixer(shop, model, f"{layer}.feed_forward"), Experts(shop, layer, model.mixture)),
         )
+        problem = FeedProblem(shop.device, shop.dtype, model.streams, model.hidden_size, 2, 1 / model.streams)
+        self._feed = shop.library.bind(FEED_STREAMS, problem, shop.max_tokens)
 
     def __call__(self, streams: Tensor, context: Context) -> Tensor:
         for embedding in self._ngrams:
             streams = embedding(streams, context)
         for mix, sublayer in self._sublayers:
-            rows, shares = mix(streams)
-            streams = torch.addcmul(streams, shares, sublayer(rows, context)[:, None])
+            rows, logits = mix(streams)
+            streams = self._feed(streams, sublayer(rows, context), logits, None)
         return streams
 
 

@@ -26,16 +26,22 @@ class Ring:
 
 
 class Convolution:
-    def __init__(self, shop: Workshop, weight: str, region: str, dilation: int = 1) -> None:
+    def __init__(self, shop: Workshop, weight: str, region: str, dilation: int = 1, passed: int = 0) -> None:
         self._weight, self._ring = shop.parameters.claim(weight), Ring(shop, region)
         problem = ConvolutionProblem(
-            shop.device, shop.dtype, self._ring.width, self._ring.length, self._weight.shape[-1], dilation
+            shop.device,
+            shop.dtype,
+            self._ring.width,
+            self._ring.length,
+            self._weight.shape[-1],
+            dilation,
+            passed,
         )
         self._convolve = shop.library.bind(CONVOLUTION, problem, shop.max_tokens)
 
     def __call__(self, values: Tensor, context: Context) -> Tensor:
         result: Tensor = self._convolve(values, self._ring.of(context), context.places, self._weight.value)
-        self._ring.remember(values, context)
+        self._ring.remember(values[:, : self._ring.width], context)
         return result
 
 

@@ -79,7 +79,7 @@ class SpeculativePhases(Phases):
         accepted = (tokens[:, 1:] != NOT_YIELDED).sum(1)
         if (lags := self.caches.get("lag")) is not None:
             set_by_row(lags.view(torch.int32)[:, 0], rows, accepted)
-        last = places + accepted
+        last = places[:chunks] + accepted  # a graph's forward pass also has padding
         self._drafter(
             Verified(plan, rows.masked_fill(plan[:, YIELDS] == 0, -1), batch, verified, hidden, last)
         )

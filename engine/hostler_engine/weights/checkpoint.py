@@ -17,7 +17,7 @@ from hostler_engine.weights.cutting import cut, join, resized
 from hostler_engine.weights.exl3_layouts import SlicedExperts, find_matrix
 from hostler_engine.weights.files import TensorFiles, corrupt
 from hostler_engine.weights.layout import FLOATS, BadValuesError, Layout, Leaf, Matrix, Shape
-from hostler_engine.weights.scaled_layouts import PLAIN, UNUSED_LEAVES, layout_of
+from hostler_engine.weights.scaled_layouts import FP8_TABLE, PLAIN, UNUSED_LEAVES, layout_of
 from hostler_kernels.formats import EXL3, MixedEXL3, Packed, Plain, Published
 from hostler_kernels.formats.trellis import padded
 
@@ -101,6 +101,8 @@ class Checkpoint:
                 Plain(torch.int64), (Leaf("", ("I64", "I32"), lambda _: [shape]),), partial(_integers, weight)
             )
             return [[Matrix(layout, shape, [weight.stored.name])]]
+        if weight.held_as == "host-fp8":
+            return [[Matrix.at(modules[0], FP8_TABLE, shape)]]
         if weight.role not in ("projection", "output"):
             leaf = Leaf("", FLOATS, lambda own: [own, (padded(own[0]),)] if is_trellis else [own])
             layout = Layout(PLAIN.format, (leaf,), PLAIN.convert)

@@ -17,6 +17,7 @@ from hostler_kernels.host_table import allocate_table
 
 log = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 5
+_HELD_TYPES = {"float32": torch.float32, "int64": torch.int64, "host-fp8": torch.float8_e4m3fn}
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Parameter:
 
     @property
     def is_on_host(self) -> bool:
-        return self.parts[0].held_as == "host"
+        return self.parts[0].host_bytes(1) > 0
 
     @property
     def bytes(self) -> int:
@@ -65,7 +66,7 @@ class Parameters:
         stored, held_as = self.shares.format_of(self._weights[name]), self._weights[name].held_as
         if self._device.capability and held_as == "stored" and not isinstance(stored, Plain):
             return stored
-        return Plain({"float32": torch.float32, "int64": torch.int64}.get(held_as, self._dtype))
+        return Plain(_HELD_TYPES.get(held_as, self._dtype))
 
     def can_join(self, *names: str) -> bool:
         format = self.format_of(names[-1])
@@ -117,7 +118,7 @@ class Parameters:
             values = (self.shares.format_of(part).decode(values),) if isinstance(format, Plain) else values
             targets = format.narrow(packed, part.row_axis, first, rows) if format.joins else packed
             for target, value in zip(targets, values, strict=True):
-                target.copy_(value)
+                target.copy_(value.to(target.dtype))  # converted on the device, also for a table on the host
             first += rows
         parameter.packed = (
             parameter.layout.prepack(packed) if isinstance(parameter.layout, Prepacked) else packed

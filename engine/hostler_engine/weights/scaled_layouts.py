@@ -32,10 +32,14 @@ def _bounded(scales: Tensor, place: int, limit: float) -> Tensor:
     return scales
 
 
-def _fp8(weight: Tensor, scales: Tensor) -> Packed:
-    codes = weight.view(torch.uint8)
-    if (codes & 0x7F == 0x7F).any():
+def _numbers(weight: Tensor) -> Tensor:
+    if (weight.view(torch.uint8) & 0x7F == 0x7F).any():
         raise BadValuesError(0, "holds NaN")
+    return weight
+
+
+def _fp8(weight: Tensor, scales: Tensor) -> Packed:
+    codes = _numbers(weight).view(torch.uint8)
     scales = decode_ue8m0(scales) if scales.dtype.itemsize == 1 else scales.float()
     return regroup(codes, 8), _bounded(scales, 1, LARGEST_FP8_SCALE)
 
@@ -57,6 +61,7 @@ _E4M3, _UE8M0 = ("F8_E4M3",), ("U8", "F8_E8M0")
 _FP8_CODES, _GROUP_SCALES = _leaf("weight", _E4M3, (1, 1)), _leaf("weight_scale", _E4M3, (1, 16))
 _FP4_CODES, _PACKED_CODES = (_leaf(name, ("U8", "I8"), (1, 2)) for name in ("weight", "weight_packed"))
 PLAIN = Layout(Plain(torch.float32), (_leaf("weight", FLOATS, (1, 1)),), lambda weight: (weight,))
+FP8_TABLE = Layout(PLAIN.format, (_FP8_CODES,), lambda weight: (_numbers(weight),))
 ROW_SCALED = Layout(
     RowFP8(),
     (_FP8_CODES, Leaf("weight_scale", FLOATS, lambda matrix: [(*matrix[:-1], 1), *SCALAR])),

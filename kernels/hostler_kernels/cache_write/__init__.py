@@ -1,7 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """Writes each token's vectors into the cache's slabs, quantized if it has a format.
 
-They come as [tokens, *vectors, head_dim], and a layer's cache is [pages, *vectors] slabs.
+They come as [tokens, *vectors, head_dim], with any stride between tokens. A layer's cache is
+[pages, *vectors] slabs.
 """
 
 from dataclasses import dataclass

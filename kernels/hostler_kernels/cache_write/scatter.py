@@ -18,6 +18,7 @@ def _write(
     entries: tl.tensor,
     cache: tl.tensor,
     slots: tl.tensor,
+    token_stride: tl.tensor,
     page_stride: tl.tensor,
     FORMAT: tl.constexpr,
     VECTORS: tl.constexpr,
@@ -35,7 +36,7 @@ def _write(
     slot = tl.load(slots + token).to(tl.int64)
     live = (own < VECTORS) & (slot >= 0)
     vectors = tl.load(
-        entries + (token * VECTORS + own)[:, None] * DIM + dims, live[:, None] & (dims < DIM), 0
+        entries + token * token_stride + own[:, None] * DIM + dims, live[:, None] & (dims < DIM), 0
     )
     slabs = cache + slot // PAGE * page_stride + own * (PAGE * ENTRY)
     if FORMAT is None:
@@ -49,7 +50,7 @@ def write(problem: CacheWriteProblem, entries: Tensor, cache: Tensor, slots: Ten
         _write,
         (entries.shape[0], ceil_div(math.prod(problem.vectors), _VECTORS_PER_BLOCK)),
         problem.device,
-        *(entries, cache, slots, cache.stride(0)),
+        *(entries, cache, slots, entries.stride(0), cache.stride(0)),
         FORMAT=problem.format and problem.format.name,
         VECTORS=math.prod(problem.vectors),
         DIM=problem.head_dim,

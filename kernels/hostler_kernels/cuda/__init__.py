@@ -2,6 +2,7 @@
 """Kernels in CUDA C++, which NVRTC compiles at load for the device at hand."""
 
 import functools
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from hostler_kernels.cuda.program import Program
 from hostler_kernels.device import Device
 
-__all__ = ["Program", "hooks", "launch", "launcher_for"]
+__all__ = ["Program", "float_bits", "hooks", "launch", "launcher_for"]
 
 Argument = Tensor | int | None  # a pointer, a 32-bit integer or a null pointer
 Launcher = Callable[[tuple[int, ...], tuple[Argument, ...]], None]
@@ -23,6 +24,11 @@ class Hooks:
 
 
 hooks = Hooks()
+
+
+def float_bits(value: float) -> int:
+    """A program's constants are integers."""
+    return int.from_bytes(struct.pack("<f", value), "little", signed=True)
 
 
 def launch(program: Program, grid: tuple[int, ...], device: Device, *arguments: Argument) -> None:

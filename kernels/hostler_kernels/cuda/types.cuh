@@ -15,8 +15,16 @@ struct ThreeInst;
 struct Mcg;
 struct Mul1;
 
+struct Plain;
+struct Fp8;
+struct RowFp8;
+struct NvFp4;
+struct MxFp4;
+
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
 
 #define INLINE __device__ __forceinline__
 #define KERNEL extern "C" __global__ __launch_bounds__(THREADS) void
+// Keeps to few enough registers that a processor holds RESIDENT threads.
+#define DENSE_KERNEL(RESIDENT) extern "C" __global__ __launch_bounds__(THREADS, RESIDENT / THREADS) void

@@ -31,6 +31,15 @@ class DeltaProblem(Problem):
     def sizes(self) -> list[int]:
         return [self.key_heads * self.key_dim] * 2 + [self.heads * self.value_dim] + [self.heads] * 2
 
+    @property
+    def constants(self) -> dict[str, int]:
+        return {
+            "KEY_HEADS": self.key_heads,
+            "HEADS": self.heads,
+            "KEY": self.key_dim,
+            "VALUE": self.value_dim,
+        }
+
 
 class DeltaStep(NamedTuple):
     plan: Tensor
@@ -78,7 +87,7 @@ def _unit(vectors: Tensor, problem: DeltaProblem) -> Tensor:
 
 def _example(problem: DeltaProblem, tokens: int, draw: Draw) -> tuple[Any, ...]:
     """It stops at a few tiles, since the reference is slow, and no kernel depends on the count."""
-    tokens, depth, width = min(tokens, 99), problem.draft_depth, sum(problem.sizes)
+    tokens, depth, width = min(tokens, 135), problem.draft_depth, sum(problem.sizes)
     places, plan = random_places(tokens, 20, draw)
     singles = (2 + (depth > 0)) if len(plan) > 1 else int(tokens == 1)
     lag = plan.new_zeros(len(plan), 1)
@@ -96,7 +105,7 @@ DELTA_RULE = Operator[DeltaProblem](
     (
         Route(
             "delta.fused",
-            f"{__name__}.fused:run",
+            f"{__name__}.recurrent:run",
             lambda problem: (
                 "needs keys of at most 256" if problem.key_dim > 256 else needs_tensor_cores(problem)
             ),

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from hostler_kernels import activation
+from hostler_kernels import activation, thin
 from hostler_kernels.activation import ActivationProblem
 from hostler_kernels.draw import Draw
 from hostler_kernels.formats import SCALED, Format, Packed, Plain
@@ -21,6 +21,8 @@ from hostler_kernels.routes import ALONE, Operator, Problem, Route, Topology, ne
 from hostler_kernels.volta import contracts as volta
 
 UNSORTED_ROWS = 16  # one tile holds every token
+# The larger the weights, the sooner it costs to read an expert for each of its tokens.
+_THIN_ROWS = {"plain": 2, "fp8": 4, "fp8-rows": 4}
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,12 @@ def _contract(problem: ExpertsProblem) -> str | None:
     return needs_tensor_cores(problem)
 
 
+def _thin_can(problem: ExpertsProblem) -> str | None:
+    if problem.top_k > thin.MOST_WARPS:
+        return f"needs at most {thin.MOST_WARPS} experts for a token"
+    return _contract(problem) or thin.contract(problem, problem.format)
+
+
 def _qpn_can(problem: ExpertsProblem) -> str | None:
     return volta.fp4_experts(problem, problem.format, problem.sizes)
 
@@ -96,6 +104,12 @@ EXPERTS = Operator[ExpertsProblem](
     "experts",
     reference,
     (
+        Route(
+            "experts.thin",
+            f"{__name__}.few_rows:run_experts",
+            _thin_can,
+            max_rows=lambda problem: _THIN_ROWS.get(problem.format.name, 8),
+        ),
         Route("experts.unsorted", f"{__name__}.unsorted:run_experts", _contract, max_rows=UNSORTED_ROWS),
         Route("experts.grouped", f"{__name__}.grouped:run_experts", _contract),
         Route(

@@ -107,7 +107,7 @@ def _contract(problem: ScoringProblem) -> str | None:
 INDEX_SCORES = Operator[ScoringProblem](
     "index_scores",
     score,
-    (Route("indexer.scores", f"{__name__}.scores:score", _contract, batch_invariant=True),),
+    (Route("indexer.scores", f"{__name__}.scores:score", _contract),),
     _for_scoring,
     writes=(2,),
     reference_captures=False,

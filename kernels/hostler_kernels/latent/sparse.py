@@ -18,7 +18,6 @@ from hostler_kernels.jit import await_inputs, ceil_div, kernel, launch, next_pow
 from hostler_kernels.latent import LatentProblem, Window
 from hostler_kernels.recent.rings import recall
 
-_HEADS = 16
 _LOG2_E = tl.constexpr(1 / math.log(2))
 
 
@@ -113,6 +112,14 @@ def _attend(
         store_span(partials, None, results, real, mixed_tail, top, total, BODY, TAIL, BODY + TAIL)
 
 
+def choose_tile(problem: LatentProblem, tokens: int) -> tuple[int, int, int, int]:
+    """The heads and the keys in a tile, and the warps and stages."""
+    is_roomy = problem.device.shared_memory > 200 * 1024
+    if tokens > 32 and problem.heads >= 32 and is_roomy and problem.dtype.itemsize == 2:
+        return (64, 64, 8, 2) if problem.heads >= 64 else (32, 32, 4, 2)
+    return 16, 32 if problem.dtype.itemsize == 2 else 16, 4, 3 if is_roomy else 1
+
+
 def attend(
     problem: LatentProblem,
     queries: Tensor,
@@ -120,9 +127,10 @@ def attend(
     slots: Tensor | None,
     window: Window | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
+    heads, keys, warps, stages = choose_tile(problem, len(queries))
     out, groups = (
         queries.new_empty(len(queries), problem.heads, problem.value_size),
-        ceil_div(problem.heads, _HEADS),
+        ceil_div(problem.heads, heads),
     )
     spans = Spans.plan(problem.device, out, groups, problem.window + problem.chosen)
     logs = out.new_empty(out.shape[:2], dtype=torch.float32) if problem.partial else None
@@ -143,11 +151,11 @@ def attend(
         SPAN=spans.size,
         ENTRIES=problem.entries,
         **record_constants(problem.record),
-        BLOCK_HEADS=_HEADS,
-        BLOCK_KEYS=32 if problem.dtype.itemsize == 2 else 16,
+        BLOCK_HEADS=heads,
+        BLOCK_KEYS=keys,
         BLOCK_SPAN=next_power_of_two(spans.size),
-        num_warps=8 if problem.record.format else 4,
-        num_stages=3 if problem.device.shared_memory > 200 * 1024 else 1,
+        num_warps=warps,
+        num_stages=stages,
     )
     mixed = spans.merged(problem.device, logs)
     return mixed if logs is None else (mixed, logs)

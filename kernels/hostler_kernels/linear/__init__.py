@@ -1,5 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The product of rows with a matrix that holds one output feature in each row."""
+"""The product of rows with a matrix that holds one output feature in each row.
+
+With several groups, a row holds each group's inputs in turn, and an equal share of the outputs reads each.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from hostler_kernels import thin
 from hostler_kernels.draw import Draw
 from hostler_kernels.formats import EXL3, SCALED, Format, Packed, Plain
 from hostler_kernels.formats.qpn import QPN8
@@ -32,15 +36,33 @@ class LinearProblem(Problem):
     result_dtype: torch.dtype
     format: Format
     topology: Topology = ALONE
+    groups: int = 1  # only in a format that joins, and with no bias
+
+    def splits_into(self, tile: int) -> str | None:
+        """The reason for a refusal, if a tile of that many outputs would span two groups."""
+        is_ragged = self.groups > 1 and self.outputs % (self.groups * tile)
+        return f"needs groups whose outputs are a multiple of {tile}" if is_ragged else None
+
+
+def by_group(problem: LinearProblem, rows: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    if problem.groups == 1:
+        return linear(rows, matrix, bias)
+    out = rows.new_empty(len(rows), problem.outputs)
+    inputs, results = (each.unflatten(1, (problem.groups, -1)).transpose(0, 1) for each in (rows, out))
+    torch.bmm(inputs, matrix.view(problem.groups, -1, problem.inputs).mT, out=results)
+    return out
 
 
 def reference(problem: LinearProblem, rows: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
-    return linear(rows, problem.format.decode(weight).to(problem.dtype), bias).to(problem.result_dtype)
+    return by_group(problem, rows, problem.format.decode(weight).to(problem.dtype), bias).to(
+        problem.result_dtype
+    )
 
 
 def _example(problem: LinearProblem, rows: int, draw: Draw) -> tuple[Any, ...]:
     weight = problem.format.random(draw, (problem.outputs, problem.inputs), problem.inputs**-0.5)
-    return draw.normal(rows, problem.inputs), weight, draw.normal(problem.outputs) if problem.biased else None
+    bias = draw.normal(problem.outputs) if problem.biased else None
+    return draw.normal(rows, problem.groups * problem.inputs), weight, bias
 
 
 def _cublas_can(problem: LinearProblem) -> str | None:
@@ -60,13 +82,21 @@ def _trellis_can(problem: LinearProblem) -> str | None:
 def _qpn8_can(problem: LinearProblem) -> str | None:
     if problem.result_dtype != problem.dtype:
         return "cannot keep a wider result"
-    return volta.qpn8(problem, problem.format, (problem.inputs, problem.outputs), problem.topology)
+    return volta.qpn8(
+        problem, problem.format, (problem.inputs, problem.outputs // problem.groups), problem.topology
+    )
 
 
 LINEAR = Operator[LinearProblem](
     "linear",
     reference,
     (
+        Route(
+            "linear.thin",
+            f"{__name__}.few_rows:multiply",
+            lambda problem: thin.contract(problem, problem.format, problem.inputs) or problem.splits_into(16),
+            max_rows=8,
+        ),
         Route(
             "linear.cublas",
             f"{__name__}.cublas:multiply",
@@ -96,7 +126,7 @@ LINEAR = Operator[LinearProblem](
         Route(
             "linear.split-k",
             f"{__name__}.split_k:multiply",
-            lambda problem: _decoders_can(problem) or needs_tensor_cores(problem),
+            lambda problem: _decoders_can(problem) or problem.splits_into(64) or needs_tensor_cores(problem),
             max_rows=128,
         ),
         Route(

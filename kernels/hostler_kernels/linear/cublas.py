@@ -3,13 +3,12 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from hostler_kernels.formats import Packed
-from hostler_kernels.linear import LinearProblem
+from hostler_kernels.linear import LinearProblem, by_group
 
 
 def multiply(problem: LinearProblem, rows: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     if problem.result_dtype == problem.dtype:
-        return linear(rows, weight[0], bias)
+        return by_group(problem, rows, weight[0], bias)
     return torch.mm(rows, weight[0].T, out_dtype=problem.result_dtype)

@@ -16,7 +16,9 @@ def multiply(problem: LinearProblem, rows: Tensor, weight: Packed, bias: Tensor 
     count, columns, inputs = rows.shape[0], padded(problem.outputs), _rotated(problem, rows, weight)
     octave = next_power_of_two(count)
     block_rows = min(64, max(8, octave))
-    spans = trellis.choose_spans(problem.device, -(-octave // block_rows), columns, inputs.shape[-1])
+    spans = trellis.choose_spans(
+        problem.device, -(-octave // block_rows), block_rows, columns, inputs.shape[-1]
+    )
     sums = rows.new_empty(1, 1, spans, count, columns, dtype=torch.float32)
     codebook, rates, cut = problem.format.codebook, [problem.format.rate], blocks.in_order(count, block_rows)
     trellis.multiply(problem.device, inputs, [(weight[0], None)], codebook, rates, cut, sums)

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Rows times FP8 weights in Volta's layout: up to 8 on its tensor cores, and more through cuBLAS."""
 
+import torch
 from torch import Tensor
 
 from hostler_kernels import blocks
@@ -10,8 +11,14 @@ from hostler_kernels.volta import product
 
 
 def multiply(problem: LinearProblem, rows: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
-    cut, out = blocks.in_order(len(rows), product.BLOCK_ROWS), rows.new_empty(len(rows), problem.outputs)
-    return product.multiply(problem.device, problem.format, rows, weight, bias, cut, out)
+    cut, groups = blocks.in_order(len(rows), product.BLOCK_ROWS), problem.groups
+    outs = rows.new_empty(groups, len(rows), problem.outputs // groups).unbind()
+    parts = zip(rows.chunk(groups, 1), weight[0].chunk(groups), weight[1].chunk(groups, 1), outs, strict=True)
+    for own, codes, scales, out in parts:
+        product.multiply(
+            problem.device, problem.format, own.contiguous(), (codes, scales.contiguous()), bias, cut, out
+        )
+    return torch.cat(outs, 1) if groups > 1 else outs[0]
 
 
 def multiply_expanded(problem: LinearProblem, rows: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:

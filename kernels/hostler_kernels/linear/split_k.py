@@ -47,6 +47,7 @@ def _multiply_span(
     PAIRED: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    GROUPS: tl.constexpr,
     SPANS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
@@ -58,9 +59,10 @@ def _multiply_span(
     columns = tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
     rows = tl.arange(0, BLOCK_ROWS)
     wrapped = (columns % COLUMNS).to(tl.int64)
+    group = tl.program_id(0) * BLOCK_COLUMNS // (COLUMNS // GROUPS)
     await_inputs(OVERLAP)
     sums = multiply_decoded(
-        inputs + rows * DEPTH, rows < count, codes, scales, factors, wrapped, span * SPAN,
+        inputs + (rows * GROUPS + group) * DEPTH, rows < count, codes, scales, factors, wrapped, span * SPAN,
         FORMAT, PAIRED, DEPTH, SPAN, BLOCK_DEPTH,
     )  # fmt: skip
     stored = (rows < count)[:, None] & (columns < COLUMNS)[None, :]
@@ -101,6 +103,7 @@ def multiply(problem: LinearProblem, rows: Tensor, weight: Packed, bias: Tensor 
         **decoder_constants(problem, problem.format),
         COLUMNS=columns,
         DEPTH=problem.inputs,
+        GROUPS=problem.groups,
         SPANS=spans,
         BLOCK_ROWS=max(16, next_power_of_two(count)),
         BLOCK_COLUMNS=_COLUMNS,

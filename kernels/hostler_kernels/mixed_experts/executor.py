@@ -33,8 +33,8 @@ def run_one_grid(
     hidden, width = padded(problem.hidden), padded(problem.width // problem.slices)
     matrices = min(next_power_of_two(count) * problem.top_k, problem.experts) * problem.slices
     spans = (
-        trellis.choose_spans(device, 2 * matrices, width, hidden),
-        trellis.choose_spans(device, matrices, hidden, width),
+        trellis.choose_spans(device, 2 * matrices, GRID_ROWS, width, hidden),
+        trellis.choose_spans(device, matrices, GRID_ROWS, hidden, width),
     )
     types = _scratch_types(problem, count, GRID_ROWS, spans)
     scratch = Scratch(*(rows.new_empty(shape, dtype=dtype) for shape, dtype in types))

@@ -1,8 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Norms each head's leading values, and turns some of its pairs by the token's position. Either is optional.
+"""Norms each head's leading values, turns some of its pairs by the token's position, and gates it.
 
-Heads come as [tokens, heads, size], with any strides but the last. A position's angles are its cosines and
-then its sines.
+Each is optional. Heads and gates come as [tokens, heads, size], with any strides but the last. A position's
+angles are its cosines and then its sines. A gate is the logit of a sigmoid.
 """
 
 from dataclasses import dataclass
@@ -38,6 +38,7 @@ class NormRotateProblem(Problem):
     size: int
     norm: Norm | None
     turn: Turn | None
+    gated: bool = False
 
 
 def reference(
@@ -47,6 +48,7 @@ def reference(
     bias: Tensor | None,
     positions: Tensor | None,
     angles: Tensor | None,
+    gates: Tensor | None,
 ) -> Tensor:
     values = heads.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     if norm := problem.norm:
@@ -62,7 +64,7 @@ def reference(
         low, high = (turned[..., ::2], turned[..., 1::2]) if turn.adjacent else turned.chunk(2, -1)
         sines = -sines if turn.backward else sines
         low[...], high[...] = low * cosines - high * sines, high * cosines + low * sines
-    return values.to(problem.dtype)
+    return (values if gates is None else values * gates.float().sigmoid()).to(problem.dtype)
 
 
 def _example(problem: NormRotateProblem, rows: int, draw: Draw) -> tuple[Any, ...]:
@@ -77,7 +79,8 @@ def _example(problem: NormRotateProblem, rows: int, draw: Draw) -> tuple[Any, ..
         if turn
         else (None, None)
     )
-    return heads, weight, bias, *table
+    gates = draw.normal(rows, problem.heads, 2, problem.size, scale=2)[:, :, 1] if problem.gated else None
+    return heads, weight, bias, *table, gates
 
 
 NORM_ROTATE = Operator[NormRotateProblem](

@@ -12,7 +12,7 @@ _VALUES_PER_BLOCK = 2048
 
 @kernel()
 def _normed(
-    source: tl.tensor,
+    values: tl.tensor,
     dims: tl.tensor,
     live: tl.tensor,
     mean: tl.tensor,
@@ -22,7 +22,6 @@ def _normed(
     NORMED: tl.constexpr,
     OFFSET: tl.constexpr,
 ) -> tl.tensor:
-    values = tl.load(source + dims, live, 0).to(tl.float32)
     if NORMED:
         result = (values - mean) * scale
         if weight is not None:
@@ -40,9 +39,12 @@ def _norm_rotate(
     bias: tl.tensor,
     positions: tl.tensor,
     angles: tl.tensor,
+    gates: tl.tensor,
     out: tl.tensor,
     token_stride: tl.tensor,
     head_stride: tl.tensor,
+    gate_token_stride: tl.tensor,
+    gate_head_stride: tl.tensor,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     NORMED: tl.constexpr,
@@ -61,28 +63,30 @@ def _norm_rotate(
     head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
     dims = tl.arange(0, BLOCK)[None, :]
     live, source = (head < HEADS) & (dims < SIZE), heads + token * token_stride + head * head_stride
+    if weight is not None:
+        weight += tl.minimum(head, HEADS - 1) * (NORMED if BY_HEAD else 0)
     await_inputs(OVERLAP)
-    mean, scale = 0.0, 1.0
+    values, mean, scale = tl.load(source + dims, live, 0).to(tl.float32), 0.0, 1.0
     if NORMED:
-        counted = live & (dims < NORMED)
-        values = tl.load(source + dims, counted, 0).to(tl.float32)
         if bias is not None:
-            mean = tl.sum(values, 1)[:, None] / NORMED
-            values = tl.where(counted, values - mean, 0)
-        scale = tl.rsqrt(tl.sum(values * values, 1)[:, None] / NORMED + EPSILON)
-        if weight is not None:
-            weight += head * (NORMED if BY_HEAD else 0)
-    result = _normed(source, dims, live, mean, scale, weight, bias, NORMED, OFFSET)
+            mean = tl.sum(tl.where(dims < NORMED, values, 0), 1)[:, None] / NORMED
+        centered = tl.where(dims < NORMED, values - mean, 0)
+        scale = tl.rsqrt(tl.sum(centered * centered, 1)[:, None] / NORMED + EPSILON)
+    result = _normed(values, dims, live, mean, scale, weight, bias, NORMED, OFFSET)
     if TURNED:
         turns = (dims >= FIRST) & (dims < FIRST + TURNED)
         within = tl.where(turns, dims - FIRST, 0)
         high = within % 2 if ADJACENT else within // (TURNED // 2)
         pair = within // 2 if ADJACENT else within % (TURNED // 2)
         partners = dims + (1 - 2 * high) * (1 if ADJACENT else TURNED // 2)
-        other = _normed(source, partners, live & turns, mean, scale, weight, bias, NORMED, OFFSET)
+        other = tl.load(source + partners, live & turns, 0).to(tl.float32)
+        other = _normed(other, partners, live & turns, mean, scale, weight, bias, NORMED, OFFSET)
         turn = angles + tl.load(positions + token).to(tl.int64) * TURNED + pair
         turned = result * tl.load(turn) + other * tl.load(turn + TURNED // 2) * (SIGN * (2 * high - 1))
         result = tl.where(turns, turned, result)
+    if gates is not None:
+        logits = tl.load(gates + token * gate_token_stride + head * gate_head_stride + dims, live, 0)
+        result *= tl.sigmoid(logits.to(tl.float32))
     tl.store(out + (token * HEADS + head) * SIZE + dims, result, live)
 
 
@@ -94,7 +98,13 @@ def norm_rotate(problem: NormRotateProblem, heads: Tensor, *tables: Tensor | Non
         _norm_rotate,
         (len(heads), ceil_div(problem.heads, block_heads)),
         problem.device,
-        *(heads, *tables, out, heads.stride(0), heads.stride(1)),
+        *(
+            heads,
+            *tables,
+            out,
+            *heads.stride()[:2],
+            *(heads if tables[-1] is None else tables[-1]).stride()[:2],
+        ),
         HEADS=problem.heads,
         SIZE=problem.size,
         NORMED=norm.size,

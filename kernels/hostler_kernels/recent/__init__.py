@@ -30,6 +30,7 @@ class ConvolutionProblem(Problem):
     length: int
     taps: int
     dilation: int
+    passed: int = 0  # columns after the convolved ones, which come out as they are
 
 
 @dataclass(frozen=True)
@@ -59,11 +60,12 @@ def convolve(
     problem: ConvolutionProblem, values: Tensor, ring: Tensor, places: Places, weight: Tensor
 ) -> Tensor:
     """Causal, by channel, and then SiLU."""
+    values, passed = values.split([problem.width, problem.passed], 1)
     total = torch.zeros_like(values, dtype=torch.float32)
     for tap in range(problem.taps):
         earlier, _ = recall(values, ring, places, [(problem.taps - 1 - tap) * problem.dilation])
         total += earlier[:, 0].float() * weight[:, 0, tap]
-    return silu(total).to(problem.dtype)
+    return torch.cat([silu(total).to(problem.dtype), passed], 1)
 
 
 def pool(problem: PoolProblem, values: Tensor, ring: Tensor, places: Places, bias: Tensor | None) -> Tensor:
@@ -85,9 +87,11 @@ def pool(problem: PoolProblem, values: Tensor, ring: Tensor, places: Places, bia
     return out
 
 
-def _values(width: int, length: int, tokens: int, draw: Draw) -> tuple[Tensor, Tensor, Places]:
+def _values(
+    width: int, length: int, tokens: int, draw: Draw, passed: int = 0
+) -> tuple[Tensor, Tensor, Places]:
     places, plan = random_places(tokens, 3 * length, draw)
-    return draw.normal(tokens, width + 16)[:, :width], draw.normal(len(plan), length, width), places
+    return draw.normal(tokens, width + passed + 16)[:, :-16], draw.normal(len(plan), length, width), places
 
 
 def _for_remembering(problem: RingProblem, tokens: int, draw: Draw) -> tuple[Any, ...]:
@@ -115,7 +119,7 @@ CONVOLUTION = Operator[ConvolutionProblem](
     convolve,
     (Route("recent.convolve", f"{__name__}.convolution:convolve", needs_gpu, batch_invariant=True),),
     lambda problem, tokens, draw: (
-        *_values(problem.width, problem.length, tokens, draw),
+        *_values(problem.width, problem.length, tokens, draw, problem.passed),
         draw.normal(problem.width, 1, problem.taps),
     ),
     reference_captures=False,

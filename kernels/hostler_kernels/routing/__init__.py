@@ -42,7 +42,7 @@ def reference(problem: RoutingProblem, scores: Tensor, guide: Tensor | None = No
 
 
 def _example(problem: RoutingProblem, rows: int, draw: Draw) -> tuple[Any, ...]:
-    scores = draw.normal(rows, problem.experts, scale=2, dtype=torch.float32)
+    scores = draw.normal(rows, problem.experts + 1, scale=2, dtype=torch.float32)[:, :-1]
     scores[1::4] = scores[1::4].round() + 0.5  # ties
     if problem.scoring == "softmax":
         return (scores,)

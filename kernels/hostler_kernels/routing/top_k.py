@@ -1,11 +1,14 @@
 # SPDX-License-Identifier: Apache-2.0
-"""One warp takes one token, and draws its best expert `top_k` times. Bound by the launch."""
+"""One warp takes one token, and draws its best expert `top_k` times. Bound by the launch.
+
+It compares integers, since a warp finds their largest in one instruction.
+"""
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from hostler_kernels.jit import await_inputs, kernel, launch, next_power_of_two, softplus
+from hostler_kernels.jit import await_inputs, kernel, launch, next_power_of_two, ordered, softplus
 from hostler_kernels.routing import RoutingProblem
 
 
@@ -14,12 +17,13 @@ def _affinity(scores: tl.tensor, SCORING: tl.constexpr) -> tl.tensor:
     return tl.sigmoid(scores) if SCORING == "sigmoid" else tl.sqrt(softplus(scores))
 
 
-@kernel()
+@kernel("router_scores", "stride")
 def _route(
     router_scores: tl.tensor,
     guide: tl.tensor,
     chosen: tl.tensor,
     shares: tl.tensor,
+    stride: tl.tensor,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     RENORMALIZE: tl.constexpr,
@@ -31,33 +35,29 @@ def _route(
     OVERLAP: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
-    experts, places = tl.arange(0, BLOCK_EXPERTS), tl.arange(0, BLOCK_K)
+    own, experts, places = router_scores + token * stride, tl.arange(0, BLOCK_EXPERTS), tl.arange(0, BLOCK_K)
     await_inputs(OVERLAP)
-    scores = tl.load(router_scores + token * EXPERTS + experts, experts < EXPERTS, float("-inf"))
-    if SCORING != "softmax":
-        affinities = _affinity(scores, SCORING)
-        if not GIVEN:
-            scores = affinities + tl.load(guide + experts, experts < EXPERTS, 0)
-    # Every real expert, even with NaN, ranks above padding and above those already drawn.
-    left = tl.where(experts < EXPERTS, tl.where(scores > -3e38, scores, -3e38), float("-inf"))
-    top = tl.max(left)
-    picks = tl.zeros([BLOCK_K], tl.int32)
-    picked_scores = tl.full([BLOCK_K], float("-inf"), tl.float32)
-    for place in tl.static_range(TOP_K):
-        best = tl.max(left)
-        pick = tl.min(tl.where(left == best, experts, BLOCK_EXPERTS))
-        if GIVEN:
-            pick = tl.load(guide + token * TOP_K + place)
+    scores = tl.load(own + experts, experts < EXPERTS, float("-inf"))
+    if GIVEN:
+        picks = tl.load(guide + token * TOP_K + places, places < TOP_K, 0).to(tl.int32)
+    else:
+        ranked = scores
         if SCORING != "softmax":
-            best = tl.sum(tl.where(experts == pick, affinities, 0))
-        left = tl.where(experts == pick, float("-inf"), left)
-        picks = tl.where(places == place, pick, picks)
-        picked_scores = tl.where(places == place, best, picked_scores)
+            ranked = _affinity(scores, SCORING) + tl.load(guide + experts, experts < EXPERTS, 0)
+        # Every real expert, even with NaN, ranks above padding and above those already drawn.
+        left = tl.where(experts < EXPERTS, ordered(tl.where(ranked > -3e38, ranked, -3e38)), -(2**31))
+        picks = tl.zeros([BLOCK_K], tl.int32)
+        for place in tl.static_range(TOP_K):
+            pick = tl.min(tl.where(left == tl.max(left), experts, BLOCK_EXPERTS))
+            left = tl.where(experts == pick, -(2**31), left)
+            picks = tl.where(places == place, pick, picks)
+    picked = tl.load(own + picks, places < TOP_K, float("-inf"))
     if SCORING == "softmax":
-        weights = tl.exp(picked_scores - top)
+        top = tl.max(picked)
+        weights = tl.exp(picked - top)
         total = tl.sum(weights) if RENORMALIZE else tl.sum(tl.exp(scores - top))
     else:
-        weights = tl.where(places < TOP_K, picked_scores, 0)
+        weights = tl.where(places < TOP_K, _affinity(picked, SCORING), 0)
         total = tl.sum(weights) + 1e-20 if RENORMALIZE else 1.0
     if SCALE != 1:
         weights *= SCALE
@@ -73,7 +73,7 @@ def route(problem: RoutingProblem, scores: Tensor, guide: Tensor | None = None) 
         _route,
         (rows,),
         problem.device,
-        *(scores, guide, chosen, shares),
+        *(scores, guide, chosen, shares, scores.stride(0)),
         EXPERTS=problem.experts,
         TOP_K=problem.top_k,
         RENORMALIZE=problem.renormalize,

@@ -4,7 +4,6 @@
 A linear layer is the case of one expert that every row chooses. Each source's header gives its shapes.
 """
 
-import struct
 from collections.abc import Collection, Sequence
 
 import torch
@@ -19,10 +18,15 @@ CODEBOOK_TYPES: dict[Codebook, str] = {"3inst": "ThreeInst", "mcg": "Mcg", "mul1
 _THREADS, _STEP = 128, 64
 
 
-def choose_spans(device: Device, blocks: int, columns: int, depth: int) -> int:
-    """Cuts the depth until about four blocks run on each processor, but leaves a span two steps."""
-    wanted, steps = 4 * device.processors // (blocks * columns // 128), depth // _STEP
-    return max(count for count in range(1, max(1, min(16, wanted, steps // 2)) + 1) if steps % count == 0)
+def choose_spans(device: Device, blocks: int, block_rows: int, columns: int, depth: int) -> int:
+    """Cuts the depth until each processor gets its share of blocks, but leaves a span four steps.
+
+    A launch that starts early piles its blocks on the processors that are free first. Few tall blocks fit
+    on one, but many short ones do, so those need several waves to even out.
+    """
+    share, steps = 24 if block_rows <= 8 else 4, depth // _STEP
+    most = min(share * device.processors // (blocks * columns // 128), steps // 4)
+    return max(count for count in range(1, max(1, most) + 1) if steps % count == 0)
 
 
 def rotate_inputs(
@@ -78,7 +82,7 @@ def rotate_inner(
         "trellis/rotate_inner.cu",
         _THREADS,
         SIZE=scales[0].shape[-1],
-        LIMIT_BITS=struct.unpack("i", struct.pack("f", limit or 0))[0],
+        LIMIT_BITS=cuda.float_bits(limit or 0),
         SLICES=slices,
         SPANS=spans,
     )

@@ -1,12 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0
 // Between an expert's products: rotates gates and values back, applies SwiGLU, and rotates for the way down.
 //   sums [2, SLICES, SPANS, pairs, padded SIZE]    scales [experts, SLICES, SIZE]    out [SLICES, pairs, padded SIZE]
+#include <activation/swiglu.cuh>
 #include <trellis/stretch.cuh>
-
-// LIMIT_BITS is a float, or 0 for none.
-INLINE float capped(float value) {
-  return LIMIT_BITS && value > __uint_as_float(LIMIT_BITS) ? __uint_as_float(LIMIT_BITS) : value;
-}
 
 KERNEL rotate_inner(const float* sums, const int* chosen, const Half* gate_scales, const Half* up_scales,
                     const Half* down_scales, Half* out, int pairs) {
@@ -22,9 +18,6 @@ KERNEL rotate_inner(const float* sums, const int* chosen, const Half* gate_scale
   const Stretch gates = finished(0, gate_scales), values = finished(1, up_scales);
   Stretch inner = Stretch::load<SIZE>(down_scales, matrix, at.column);
 #pragma unroll
-  for (int each = 0; each < 4; ++each) {
-    const float gate = capped(gates.values[each]);
-    inner.values[each] *= gate / (1 + __expf(-gate)) * -capped(-capped(values.values[each]));
-  }
+  for (int each = 0; each < 4; ++each) inner.values[each] *= swiglu(gates.values[each], values.values[each]);
   inner.rotated().store<padded(SIZE)>(out, i64(slice) * pairs + at.row, at.column);
 }

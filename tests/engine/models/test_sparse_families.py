@@ -6,9 +6,13 @@ import random
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from hostler_api.errors import HostlerError
+from hostler_api.models import describe
 from hostler_engine.protocol.step import Chunk, StepPlan
+from hostler_kernels.device import CPU
+from hostler_kernels.ngram_ids import NGRAM_IDS, NGramProblem
 from tests.support.driving import admit, logits_at_chunk_ends, on_either_device, run, runner_for
 from tests.support.sparse_models import CONFIGS, VOCABULARY, sparse_model
 
@@ -94,6 +98,33 @@ def test_the_drafts_are_those_of_the_formulas(family, tmp_path, monkeypatch):
             assert (ours - logits[0, -1]).abs().max() < 1e-4 * logits[0, -1].abs().max()
             assert token == logits[0, -1].argmax()
             hidden, following = torch.cat([hidden, carried[:, -1:]], 1), [*following, token]
+
+
+def test_ngram_ids_ignore_the_rows_beside_them_and_stop_at_an_end_token(tmp_path):
+    sparse_model("qwen4_exp_text", tmp_path)
+    (ngrams,) = describe(json.loads((tmp_path / "config.json").read_text())).ngrams
+    history, problem = (
+        torch.tensor([[5, 7, 9], [9, 0, 0], [5, 1, 9]]),
+        NGramProblem(CPU, torch.float32, 3, 4, 1),
+    )
+    step = [9, 9, 9], [0, 1, 2], [2, 0, 2]
+    tables = ngrams.multipliers, ngrams.head_rows, ngrams.head_starts
+    ids = NGRAM_IDS.reference(problem, *map(torch.tensor, step), history, *map(torch.tensor, tables))
+    assert ids.tolist() == [[54, 169, 283, 399], [3, 127, 288, 377], [3, 127, 288, 377]]
+
+
+def test_an_ngram_table_in_fp8(tmp_path):
+    def rounded(values):
+        return (values / 0.003).to(torch.float8_e4m3fn)
+
+    target, _ = sparse_model("qwen4_exp_text", tmp_path)
+    (table,) = (each for name, each in target.named_parameters() if name.endswith("ngram_embedding.weight"))
+    table.data = 0.003 * rounded(table.data).float()
+    tensors = load_file(tmp_path / "model.safetensors")
+    shards = {name: rounded(each) for name, each in tensors.items() if ".shard_" in name}
+    scale = {f"{min(shards).partition('.shard_')[0]}.weight_scale": torch.tensor([0.003])}
+    save_file(tensors | shards | scale, tmp_path / "model.safetensors")
+    assert largest_error(runner_for(tmp_path), target, *random_batch(0, [20])) < 1e-4
 
 
 @each_family

@@ -13,6 +13,8 @@
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __expf std::exp
+#define rsqrtf(value) (1 / std::sqrt(value))
+#define __fdividef(a, b) ((a) / (b))
 #include <cuda/types.cuh>
 
 using std::min;
@@ -63,10 +65,18 @@ inline u32 fma_halves(u32 a, u32 b, u32 c) {
   return by_half([=](int at) { return double(half_of(a, at)) * half_of(b, at) + half_of(c, at); });
 }
 
-inline float __shfl_xor_sync(u32, float value, int bits) {
+template <class T> T __shfl_xor_sync(u32, T value, int bits) {
   emulator::offer(&value, sizeof value);
-  return __uint_as_float(*emulator::offered_by(threadIdx.x % 32 ^ bits));
+  return std::bit_cast<T>(*emulator::offered_by(threadIdx.x % 32 ^ bits));
 }
+
+inline u32 __ballot_sync(u32, u32 vote) {
+  emulator::offer(&vote, sizeof vote);
+  u32 votes = 0;
+  for (int lane = 0; lane < 32; ++lane) votes |= u32(*emulator::offered_by(lane) != 0) << lane;
+  return votes;
+}
+inline int __popc(u32 bits) { return std::popcount(bits); }
 
 inline void mma_m8n8k4(float (&d)[8], u32 a0, u32 a1, u32 b0, u32 b1) {
   const u32 own[] = {a0, a1, b0, b1}, lane = threadIdx.x % 32;
@@ -79,16 +89,30 @@ inline void mma_m8n8k4(float (&d)[8], u32 a0, u32 a1, u32 b0, u32 b1) {
   }
 }
 
-inline void mma_m16n8k16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+template <float (*value_of)(u32, int) = half_of> void mma_m16n8k16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   const u32 own[] = {a[0], a[1], a[2], a[3], b0, b1}, lane = threadIdx.x % 32;
   emulator::offer(own, sizeof own);
   for (int each = 0; each < 4; ++each)
     for (int k = 0; k < 16; ++k) {
       const u32 left = emulator::offered_by(lane / 4 * 4 + k % 8 / 2)[each / 2 + k / 8 * 2];
       const u32 right = emulator::offered_by((lane % 4 * 2 + each % 2) * 4 + k % 8 / 2)[4 + k / 8];
-      d[each] += half_of(left, k % 2) * half_of(right, k % 2);
+      d[each] += value_of(left, k % 2) * value_of(right, k % 2);
     }
 }
+
+inline float bfloat_of(u32 word, int high) { return widen(BFloat{u16(word >> 16 * high)}); }
+inline u32 bfloat_bits(float value) {
+  BFloat rounded;
+  round_to(rounded, value);
+  return rounded.bits;
+}
+inline u32 twin_bfloats(float value) { return bfloat_bits(value) * 0x10001; }
+inline u32 multiply_bfloats(u32 a, u32 b) {
+  return bfloat_bits(bfloat_of(a, 0) * bfloat_of(b, 0)) | bfloat_bits(bfloat_of(a, 1) * bfloat_of(b, 1)) << 16;
+}
+constexpr auto mma_m16n8k16_bfloat = mma_m16n8k16<bfloat_of>;
+
+inline Chunk load_once(const Chunk* global) { return *global; }
 
 inline void load_matrices(u32 (&out)[4], const Chunk* row) {
   emulator::offer(row, sizeof *row);

@@ -1,0 +1,54 @@
+// SPDX-License-Identifier: Apache-2.0
+// Reads plain, FP8 and FP4 matrices a chunk at a time; scaled.py has the layouts. Codes decode to bfloat16.
+//
+// A chunk holds RUNS runs of 8 neighbouring weights. A code's bits, moved to the top of a bfloat16's exponent and
+// mantissa, are its value over a fixed power of two, which the multiplication by its scale takes back.
+#pragma once
+
+struct Piece {
+  Chunk codes;
+  u32 scales;
+};
+
+template <class Format, int DEPTH> struct Matrix {
+  static constexpr bool FOUR_BITS = is_same<Format, NvFp4> || is_same<Format, MxFp4>;
+  static constexpr int RUNS = is_same<Format, Plain> ? 1 : FOUR_BITS ? 4 : 2, CHUNKS = DEPTH / (8 * RUNS);
+  const Chunk* codes;
+  const u8* scales;
+  const float* factors;
+
+  INLINE Piece read(i64 row, int chunk) const {
+    const i64 place = row * CHUNKS + chunk;
+    const u32* floats = reinterpret_cast<const u32*>(scales);
+    Piece piece = {load_once(codes + place)};
+    if constexpr (is_same<Format, Fp8>) piece.scales = floats[row / 128 * ((CHUNKS + 7) / 8) + chunk / 8];
+    if constexpr (is_same<Format, RowFp8>) piece.scales = floats[row];
+    if constexpr (is_same<Format, NvFp4>) piece.scales = reinterpret_cast<const u16*>(scales)[place];
+    if constexpr (is_same<Format, MxFp4>) piece.scales = scales[place];
+    return piece;
+  }
+
+  // What is left to multiply a row by. Four-bit weights come out 512 times smaller, to keep their scales finite.
+  INLINE float factor(i64 row) const { return is_same<Format, NvFp4> ? 512 * factors[row] : FOUR_BITS ? 512 : 1; }
+
+  // Which 8 inputs a run meets.
+  static INLINE int inputs_of(int chunk, int run) {
+    return RUNS == 2 ? chunk / 2 * 4 + run * 2 + chunk % 2 : chunk * RUNS + run;
+  }
+
+  // Weights 2 x word and 2 x word + 1 of a run.
+  static INLINE u32 pair(const Piece& piece, int run, int word) {
+    const u32 bits = piece.codes.words[word];
+    if constexpr (RUNS == 1) return bits;
+    if constexpr (RUNS == 2) {
+      const u32 top = bits << 8 * run, moved = run ? bits << 4 : bits >> 4;
+      return multiply_bfloats((moved & 0x07F007F0) | (top & 0x80008000), twin_bfloats(__uint_as_float(piece.scales) * 0x1p120f));
+    }
+    // One integer product puts a copy of the code at the sign, and another at the exponent.
+    const u32 bytes = run < 2 ? bits >> 8 : bits;
+    const u32 copies = run % 2 ? (bytes & 0x000F000F) * 0x1040 : (bytes & 0x00F000F0) * 0x0104;
+    const float scale = is_same<Format, MxFp4> ? __uint_as_float(piece.scales << 23) * 0x1p117f
+                                               : widen(Half{u16((run < 2 ? piece.scales << 7 : piece.scales >> 1) & 0x3F80)}) * 0x1p125f;
+    return multiply_bfloats(copies & 0x81C081C0, twin_bfloats(scale));
+  }
+};
