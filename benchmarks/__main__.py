@@ -2,7 +2,10 @@
 """Measures prefill, decode and the cache tiers over HTTP, and prints each row beside its limit."""
 
 import argparse
+import itertools
+import statistics
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import limits, throughput, tiers
@@ -11,13 +14,14 @@ from benchmarks.client import Client
 from benchmarks.engine import serve
 from benchmarks.results import Results
 from hostler_api.metrics import Metric
+from hostler_api.models import describe
 
 TIERS, EXL3 = "tiers", "exl3-mixed"
 
 
 def select(filters: list[str]) -> dict[str, list[str]]:
     """The rows of each case. A filter is the start of a case's or a row's name."""
-    speed_rows = list(CASES[DEFAULT_TIER_CASE].rows)
+    speed_rows = list(dict.fromkeys(row for case in CASES.values() for row in case.rows))
     names = [*CASES, *speed_rows, TIERS, EXL3]
     for each in filters:
         if not any(name.startswith(each) for name in names):
@@ -28,7 +32,7 @@ def select(filters: list[str]) -> dict[str, list[str]]:
         return layer
     cases = [name for name in named if name in CASES]
     rows = [name for name in named if name not in (*CASES, EXL3)] or speed_rows
-    chosen = {case: [row for row in rows if row != TIERS] for case in cases or DEFAULT_CASES}
+    chosen = {case: [row for row in rows if row in CASES[case].rows] for case in cases or DEFAULT_CASES}
     if TIERS in rows or not filters:
         for case in cases or [DEFAULT_TIER_CASE]:
             chosen[case].append(TIERS)
@@ -36,26 +40,34 @@ def select(filters: list[str]) -> dict[str, list[str]]:
 
 
 def run_rows(client: Client, name: str, rows: list[str], results: Results) -> None:
-    case = CASES[name]
+    case, model = CASES[name], describe(CASES[name].config)
     client.complete(throughput.fresh_prompt(case, 16), 2)  # the first request pays for imports in the server
     for row in rows:
         workload = case.rows[row]
         with results.attempt(name, row):
             notes = {}
-            if workload.steps and "num_experts" in case.config:
-                notes["expected_experts"] = limits.experts_touched(case, workload.sequences)
+            if workload.steps and model.mixture:
+                tokens = workload.sequences * (1 + workload.draft_depth)
+                notes["expected_experts"] = limits.experts_touched(model, tokens)
             runs = throughput.measure(client, case, workload)
-            results.add(
-                name, row, runs, limits.tokens_per_second(case, workload), case.vllm.get(row), **notes
-            )
+            if workload.draft_depth:  # random drafts are as good as never right, which this would show
+                length = 1 + client.metric(Metric.ACCEPTED) / client.metric(Metric.DRAFTS)
+                runs = [run / length for run in runs]
+                notes |= {"acceptance_length": length, "step_ms": 1000 / statistics.median(runs)}
+            limit = limits.tokens_per_second(case, workload, results.gpu)
+            results.add(name, row, runs, limit, case.vllm.get(row), **notes)
 
 
-def run_engine(name: str, rows: list[str], results: Results) -> None:
-    with serve(CASES[name], results.folder / f"bench-{name}.log") as (client, seconds):
-        results.gpu = client.get_json("/hostler/report")["device"]
-        run_rows(client, name, rows, results)
-        figures = map(client.metric, (Metric.COMPILATIONS, Metric.PEAK_MEMORY, Metric.MEMORY_BUDGET))
-        results.add_engine(name, seconds, *figures)
+def run_engines(name: str, rows: list[str], results: Results) -> None:
+    for depth, own in itertools.groupby(rows, lambda row: CASES[name].rows[row].draft_depth):
+        case, title = CASES[name], f"{name}-mtp" if depth else name
+        if depth:
+            case = replace(case, engine=case.engine | {"speculation": {"method": "MTP", "depth": depth}})
+        with serve(case, results.folder / f"bench-{title}.log") as (client, seconds):
+            results.gpu = client.get_json("/hostler/report")["device"]
+            run_rows(client, name, list(own), results)
+            figures = map(client.metric, (Metric.COMPILATIONS, Metric.PEAK_MEMORY, Metric.MEMORY_BUDGET))
+            results.add_engine(title, seconds, *figures)
 
 
 def main() -> int:
@@ -81,7 +93,7 @@ def main() -> int:
             if arguments.url:
                 run_rows(Client(arguments.url, arguments.model), name, rows, results)
             elif rows != [TIERS]:
-                run_engine(name, [row for row in rows if row != TIERS], results)
+                run_engines(name, [row for row in rows if row != TIERS], results)
     for name in (name for name, rows in chosen.items() if TIERS in rows):
         with results.attempt(name, TIERS):
             tiers.run(name, CASES[name], results)

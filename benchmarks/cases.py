@@ -4,6 +4,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from benchmarks.published import DEEPSEEK, QWEN
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -11,6 +13,7 @@ class Workload:
     sequences: int = 1
     steps: int = 0  # decode steps to time; with none, the prefill is timed
     repeats: int = 3
+    draft_depth: int = 0  # of MTP; such a row has an engine of its own, and counts steps
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,7 @@ class Case:
     engine: dict[str, Any]
     prefix: int  # tokens that the tier rows restore
     value_bytes: int = 2
+    needs_gpu: bool = True
     vllm: dict[str, float] = field(default_factory=dict)  # tokens a second: version 0.26.0 on an H100
 
 
@@ -76,11 +80,18 @@ def _full(config: dict[str, Any], *vllm: float) -> Case:
     return Case(config, _FULL_ROWS, _FULL_ENGINE, 32768, vllm=dict(zip(_FULL_ROWS, vllm, strict=True)))
 
 
+def _sparse(config: dict[str, Any]) -> Case:
+    return Case(config, _FULL_ROWS | {"mtp-c1": Workload(1024, 1, 256, draft_depth=3)}, _FULL_ENGINE, 32768)
+
+
 CASES = {
     "dense-bf16": _full(DENSE, 39364, 25777, 146, 1086, 5853, 118),
     "moe-bf16": _full(MOE, 51058, 28049, 213, 676, 2499, 170),
     "moe-fp8": _full(MOE | {"quantization_config": _FP8}, 46774, 28468, 233, 970, 3825, 181),
     "moe-nvfp4": _full(MOE | {"quantization_config": _NVFP4}, 32393, 21696, 229, 1134, 4510, 179),
+    # These need an H200, and run only when they are named.
+    "qwen38-nvfp4": _sparse(QWEN | {"quantization_config": _NVFP4, "ple_embedding_dtype": "float8_e4m3fn"}),
+    "deepseek-half": _sparse(DEEPSEEK | {"num_hidden_layers": 22}),
     # Proves the benchmark itself on a CPU. It runs only when it is named.
     "tiny": Case(
         _TINY,
@@ -88,6 +99,7 @@ CASES = {
         {"dtype": "float32", "maxModelLen": 1152, "maxSequences": 64, "maxBatchTokens": 256},
         prefix=1024,
         value_bytes=4,
+        needs_gpu=False,
     ),
 }
 DEFAULT_CASES = ("dense-bf16", "moe-bf16", "moe-fp8", "moe-nvfp4")

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Starts Hostler's engine on a case's shape, with random weights."""
+"""Starts `hostler serve` on a case's shape, with random weights."""
 
 import json
 import socket
@@ -14,6 +14,7 @@ from typing import Any
 
 from benchmarks.cases import Case
 from benchmarks.client import BenchmarkError, Client
+from hostler_api.deployment import API_VERSION, KIND
 
 _START_SECONDS = 300
 _STOP_SECONDS = 20
@@ -35,26 +36,26 @@ def serve(case: Case, log: Path, kv_cache: dict[str, Any] | None = None) -> Iter
     with tempfile.TemporaryDirectory() as name, log.open("w") as output:
         folder = Path(name)
         write_model(case.config, folder)
-        config = {
-            "version": 1,
-            "model": {"source": folder.as_uri(), "names": ["bench"]},
-            "device": "GPU" if case.vllm else "Auto",
+        spec = {
+            "model": {"source": folder.as_uri()},
+            "resources": {"limits": {"nvidia.com/gpu": 1} if case.needs_gpu else {}},
             "engine": case.engine | {"loadFormat": "Dummy"},
             "kvCache": kv_cache or {},
             "restartPolicy": {"maxRestarts": 0},
-            "server": {"drainDelay": "0s"},
+            "qualification": {"enabled": False},
         }
-        (folder / "engine.json").write_text(json.dumps(config))
-        port, fault = _free_port(), folder / "fault.json"
-        command = [sys.executable, "-m", "hostler_engine", "serve", "--config", str(folder / "engine.json")]
-        command += ["--host", "127.0.0.1", "--port", str(port), "--termination-log", str(fault)]
+        manifest = {"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": "bench"}, "spec": spec}
+        (folder / "bench.yaml").write_text(json.dumps(manifest))
+        port = _free_port()
+        command = [sys.executable, "-m", "hostler_operator", "serve", "-f", str(folder / "bench.yaml")]
+        command += ["--port", str(port)]
         began = time.monotonic()
         process = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT)
         try:
             client = Client(f"http://127.0.0.1:{port}", "bench")
             while not client.is_ready():
                 if process.poll() is not None or time.monotonic() > began + _START_SECONDS:
-                    cause = json.loads(fault.read_text())["message"] if fault.exists() else "no cause given"
+                    cause = log.read_text().strip().rpartition("\n")[2]
                     raise BenchmarkError(f"the engine did not start: {cause}; see {log}")
                 time.sleep(0.1)
             yield client, time.monotonic() - began

@@ -1,48 +1,81 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The most that an H100 could do: decode is bound by the bytes of a step, and prefill by its arithmetic."""
+"""The most that a card could do: decode is bound by the bytes of a step, and prefill by its arithmetic."""
+
+from collections.abc import Iterator
+from dataclasses import replace
 
 from benchmarks.cases import Case, Workload
-from hostler_api.models.quantization import declared_quantization
+from hostler_api.models import Decoder, describe
+from hostler_api.models.deepseek_v4 import CompressedDecoder
+from hostler_api.models.region import total_bytes
+from hostler_api.models.weight import Weight
 
-MEMORY_BYTES_PER_SECOND = 3.2e12
+H100_BYTES_PER_SECOND, H200_BYTES_PER_SECOND = 3.2e12, 4.3e12
 SUSTAINED_FLOPS = 675e12
 HOST_LINK_BYTES_PER_SECOND = 52e9
+_BLOCK = 128  # tokens, which every family's entries divide
 
 
 def kv_bytes_per_token(case: Case) -> int:
-    config = case.config
-    values: int = 2 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"]
-    return values * case.value_bytes
+    return total_bytes(describe(case.config).page_regions(_BLOCK, "auto"), case.value_bytes) // _BLOCK
 
 
-def experts_touched(case: Case, tokens: int) -> float:
+def experts_touched(model: Decoder, tokens: int) -> float:
     """The expected count in one layer, if routing is uniform."""
-    experts, chosen = case.config["num_experts"], case.config["num_experts_per_tok"]
-    return float(experts * (1 - (1 - chosen / experts) ** tokens))
+    mixture = model.mixture
+    return mixture.experts * (1 - (1 - mixture.top_k / mixture.experts) ** tokens) if mixture else 0
 
 
-def tokens_per_second(case: Case, workload: Workload) -> float:
-    config = case.config
+def tokens_per_second(case: Case, workload: Workload, gpu: str | None = None) -> float:
+    """With drafts it counts steps, each of which also runs the draft layer and the head for every draft."""
+    model, sequences, depth = describe(case.config), workload.sequences, workload.draft_depth
     if not workload.steps:
-        # Scores and values, two operations each, over half of the prompt on average.
-        width = config["num_attention_heads"] * config["head_dim"]
-        attention = 2 * config["num_hidden_layers"] * width * workload.prompt
-        return float(SUSTAINED_FLOPS / (2 * _weights_touched(case, 1) + attention))
-    quantization = declared_quantization(config)
-    layers = _weights_touched(case, workload.sequences) * (
-        quantization.bits / 8 if quantization else case.value_bytes
-    )
-    head = config["vocab_size"] * config["hidden_size"] * case.value_bytes
-    cached = workload.sequences * (workload.prompt + workload.steps / 2)
-    step_bytes = layers + head + cached * kv_bytes_per_token(case)
-    return float(workload.sequences * MEMORY_BYTES_PER_SECOND / step_bytes)
+        layers = sum(weight.size * share for weight, share in _touched(model, 1) if weight.name != "head")
+        contexts = range(_BLOCK // 16, workload.prompt, _BLOCK // 8)
+        attention = sum(flops for context in contexts for _, flops in _attended(model, context, 1))
+        return SUSTAINED_FLOPS / (2 * layers + attention / len(contexts))
+
+    def step_bytes(own: Decoder, tokens: int) -> dict[str, float]:
+        context, itemsize = workload.prompt + workload.steps // 2, case.value_bytes
+        cached = sequences * sum(size for size, _ in _attended(own, context, itemsize))
+        return {"cache": cached} | {
+            weight.name: share * _bytes(own, weight, itemsize) for weight, share in _touched(own, tokens)
+        }
+
+    total, alone = sum(step_bytes(model, sequences * (1 + depth)).values()), step_bytes(model, sequences)
+    if depth:
+        drafting = sum(step_bytes(replace(model, drafts=True), sequences).values()) - sum(alone.values())
+        total += depth * (drafting + alone["head"])
+    return sequences * (H200_BYTES_PER_SECOND if "H200" in (gpu or "") else H100_BYTES_PER_SECOND) / total
 
 
-def _weights_touched(case: Case, tokens: int) -> float:
-    config = case.config
-    attention = 2 * (config["num_attention_heads"] + config["num_key_value_heads"]) * config["head_dim"]
-    if "num_experts" in config:
-        mlp = config["num_experts"] + 3 * config["moe_intermediate_size"] * experts_touched(case, tokens)
-    else:
-        mlp = 3 * config["intermediate_size"]
-    return float(config["num_hidden_layers"] * config["hidden_size"] * (attention + mlp))
+def _bytes(model: Decoder, weight: Weight, itemsize: int) -> int:
+    quantization = model.usual_quantization(weight)
+    return quantization.bytes(weight.shape) if quantization else weight.device_bytes(itemsize)
+
+
+def _touched(model: Decoder, tokens: int) -> Iterator[tuple[Weight, float]]:
+    """Each weight but the tables, and the share of it that is read."""
+    for weight in model.weights():
+        if weight.role not in ("embedding", "integers"):
+            is_routed = len(weight.shape) == 3 and weight.role != "vector"
+            yield weight, experts_touched(model, tokens) / weight.shape[0] if is_routed else 1
+
+
+def _attended(model: Decoder, context: int, itemsize: int) -> Iterator[tuple[float, float]]:
+    """The bytes that one token reads of each part of its cache, and the arithmetic on them."""
+    indexer, width = model.indexer, model.heads * model.head_dim
+    regions = list(model.page_regions(_BLOCK, "auto"))
+    indexed = {region.name.removesuffix(".index") for region in regions if region.name.endswith(".index")}
+    for region in regions:
+        (layer, kind), tokens, flops = region.name.split("."), context, 4 * width
+        if indexer and kind == "index":
+            flops = 2 * indexer.heads * indexer.head_dim
+        elif indexer and (layer in indexed or not isinstance(model, CompressedDecoder)):
+            tokens = min(context, indexer.top_k * indexer.ratio)
+        yield region.bytes(itemsize) * tokens / _BLOCK, flops * region.shape[-2] * tokens / _BLOCK
+    for region in model.state_regions(0, "auto"):
+        if region.name.endswith(".state"):
+            yield region.bytes(itemsize), 6 * region.bytes(itemsize) / 4  # three products with each value
+        elif region.name.endswith(".window"):
+            yield region.bytes(itemsize), 4 * width * region.shape[0]

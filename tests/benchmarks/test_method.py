@@ -62,6 +62,12 @@ def test_the_limits_give_vllm_the_shares_that_were_recorded_with_its_figures(cas
     assert found == pytest.approx(shares, abs=1)
 
 
+@pytest.mark.parametrize(("case", "gigabytes"), [("qwen38-nvfp4", 9.99), ("deepseek-half", 6.25)])
+def test_a_sparse_model_reads_what_its_published_sizes_add_up_to(case, gigabytes):
+    steps = limits.tokens_per_second(CASES[case], CASES[case].rows["decode-c1"], "NVIDIA H200")
+    assert 4300 / steps == pytest.approx(gigabytes, rel=0.02)
+
+
 @pytest.mark.parametrize(
     ("filters", "chosen"),
     [
@@ -71,6 +77,7 @@ def test_the_limits_give_vllm_the_shares_that_were_recorded_with_its_figures(cas
         (["dense", "moe-bf16"], {"dense-bf16": ROWS, "moe-bf16": ROWS}),
         (["moe", "decode-c1", "prefill-3k"], {case: ["prefill-3k", "decode-c1"] for case in MIXTURES}),
         (["prefill"], dict.fromkeys(["dense-bf16", *MIXTURES], ROWS[:2])),
+        (["qwen"], {"qwen38-nvfp4": [*ROWS, "mtp-c1"]}),
         (["tiers"], {"dense-bf16": ["tiers"]}),
         (["tiny", "tiers"], {"tiny": ["tiers"]}),
     ],

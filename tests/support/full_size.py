@@ -1,33 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """The published dimensions of the sparse families."""
 
+from benchmarks.published import DEEPSEEK, GLM, QWEN
 from tests.support.exl3 import SLICED
 
-GLM = {
-    "model_type": "glm_moe_dsa", "vocab_size": 154880, "hidden_size": 6144, "num_hidden_layers": 78,
-    "max_position_embeddings": 2**20, "num_attention_heads": 64, "q_lora_rank": 2048, "kv_lora_rank": 512,
-    "qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256, "index_n_heads": 32,
-    "index_head_dim": 128, "index_topk": 2048, "index_topk_freq": 4, "index_skip_topk_offset": 3,
-    "intermediate_size": 12288, "n_routed_experts": 256, "num_experts_per_tok": 8,
-    "moe_intermediate_size": 2048, "num_nextn_predict_layers": 1,
-}  # fmt: skip
-QWEN = {
-    "model_type": "qwen4_exp", "vocab_size": 248320, "hidden_size": 2560, "num_hidden_layers": 48,
-    "max_position_embeddings": 2**18, "num_attention_heads": 24, "num_key_value_heads": 2, "head_dim": 256,
-    "partial_rotary_factor": 0.25, "linear_num_key_heads": 16, "linear_num_value_heads": 48,
-    "linear_key_head_dim": 128, "linear_value_head_dim": 128, "output_gate_type": "sigmoid",
-    "indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128, "indexer_budget": 2048,
-    "indexer_compress_ratio": 4, "num_experts": 512, "num_experts_per_tok": 10, "moe_intermediate_size": 640,
-    "shared_expert_intermediate_size": 640, "ple_layer_ids": [2], "split_ngram_parts": 128,
-    "eos_token_id": 248044, "mtp_num_hidden_layers": 1,
-}  # fmt: skip
-DEEPSEEK = {
-    "model_type": "deepseek_v4", "vocab_size": 129280, "hidden_size": 4096, "num_hidden_layers": 43,
-    "max_position_embeddings": 2**20, "num_attention_heads": 64, "head_dim": 512, "qk_rope_head_dim": 64,
-    "q_lora_rank": 1024, "o_groups": 8, "o_lora_rank": 1024, "sliding_window": 128,
-    "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0], "index_n_heads": 64, "index_head_dim": 128,
-    "index_topk": 512, "n_routed_experts": 256, "num_experts_per_tok": 6, "moe_intermediate_size": 2048,
-    "num_nextn_predict_layers": 1, "expert_dtype": "fp4",
-    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
-}  # fmt: skip
+__all__ = ["DEEPSEEK", "GLM", "GLM_EXL3", "QWEN"]
 GLM_EXL3 = GLM | {"hybrid_tr3_tail": SLICED | {"experts_per_layer": 256, "moe_layers": [3, 78]}}
