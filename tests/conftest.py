@@ -46,6 +46,12 @@ def unscreened(monkeypatch):
         monkeypatch.setattr("hostler_kernels.kernel.screen", lambda *_: None)
 
 
+@pytest.fixture(params=["CPU", pytest.param("GPU", marks=pytest.mark.gpu)])
+def exactly(request):
+    """Settings for float32: with the references in `make test`, and through the graphs in `make test-gpu`."""
+    return {"device": request.param, "dtype": "float32"}
+
+
 @pytest.fixture
 def cache_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOSTLER_CACHE_DIR", str(tmp_path / "cache"))

@@ -9,9 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.cases import CASES, DEFAULT_CASES
-from hostler_engine.protocol.step import Chunk, StepPlan
 from hostler_engine.quantize.prose import PROSE
-from tests.support.driving import admit, logits_at_chunk_ends, run, runner_for
+from tests.support.driving import logits_at_chunk_ends, prefilled_logits, runner_for
 from tests.support.models import smollm2
 from tests.support.shapes import dummy_oracle, write_config
 
@@ -23,17 +22,6 @@ SIZES = {"max_model_len": 1024, "max_batch_tokens": 1024, "kv_cache": {"blocks":
 def mean_kl(exact, logits):
     exact, ours = exact.double().log_softmax(-1), logits.double().log_softmax(-1)
     return float((exact.exp() * (exact - ours)).sum(-1).mean())
-
-
-def prefilled_logits(runner, tokens, monkeypatch):
-    """In two chunks, so that the second attends to a prefix."""
-    features, forward = [], runner.phases.forward
-    start, grant = admit(runner, 1, tokens)
-    with monkeypatch.context() as patch:
-        patch.setattr(runner.phases, "forward", lambda *arguments: features.append(forward(*arguments)))
-        run(runner, StepPlan([Chunk(1, 0, 601, False)], [start], [grant]))
-        run(runner, StepPlan([Chunk(1, 601, len(tokens) - 601, False)]))
-    return torch.cat([runner.phases.model.logits(part) for part in torch.cat(features).split(256)])
 
 
 def check(runner, tokens, oracle, monkeypatch):

@@ -72,3 +72,14 @@ def generate(runner, prompt, count, sampling=None, row=0):
     for position in range(len(prompt), len(prompt) + count - 1):
         outputs += run(runner, StepPlan([Chunk(row, position, 1, True)]))
     return outputs
+
+
+def prefilled_logits(runner, tokens, monkeypatch):
+    """In two chunks, so that the second attends to a prefix."""
+    features, forward = [], runner.phases.forward
+    start, grant = admit(runner, 1, tokens)
+    with monkeypatch.context() as patch:
+        patch.setattr(runner.phases, "forward", lambda *arguments: features.append(forward(*arguments)))
+        run(runner, StepPlan([Chunk(1, 0, 601, False)], [start], [grant]))
+        run(runner, StepPlan([Chunk(1, 601, len(tokens) - 601, False)]))
+    return torch.cat([runner.phases.model.logits(part) for part in torch.cat(features).split(256)])

@@ -33,6 +33,7 @@ class Engine:
             answer = self.answers[output.id]
             answer.tokens += output.tokens
             answer.logprobs += [value for position in output.logprobs for _, value in position.top]
+            answer.scored += output.logprobs
             answer.cached_tokens += output.cached_tokens
             answer.finish, answer.error = output.finish, output.error
 

@@ -74,17 +74,17 @@ def assert_same(made, expected):
 
 
 @pytest.mark.slow
-def test_every_depth_gives_the_same_output(trained):
+def test_every_depth_gives_the_same_output(trained, exactly):
     expected = answers(engine_for(trained, max_model_len=64))
     for depth in range(1, 6):
-        engine = engine_for(trained, "MTP", depth, max_model_len=64)
+        engine = engine_for(trained, "MTP", depth, max_model_len=64, **exactly)
         assert_same(answers(engine), expected)
         assert 1.3 < engine.acceptance_length() < 1 + depth
 
 
 @pytest.mark.slow
-def test_a_trained_draft_layer_is_mostly_right(trained):
-    engine = engine_for(trained, "MTP", 3)
+def test_a_trained_draft_layer_is_mostly_right(trained, exactly):
+    engine = engine_for(trained, "MTP", 3, **exactly)
     for first in range(4):
         engine.submit(chain(first, 3), 24)
     engine.finish()
@@ -136,8 +136,8 @@ class NoMultiplesOfFive:
 
 
 @pytest.mark.slow
-def test_under_a_grammar(trained):
-    engines = engine_for(trained), engine_for(trained, "MTP")
+def test_under_a_grammar(trained, exactly):
+    engines = engine_for(trained), engine_for(trained, "MTP", **exactly)
     free, drafted = (engine.generate(chain(3, 4), 40, NoMultiplesOfFive(), logprobs=1) for engine in engines)
     assert_same([drafted], [free])
     assert 1 < engines[1].acceptance_length() < 4  # some drafts were right, and some wrong
@@ -145,9 +145,9 @@ def test_under_a_grammar(trained):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("trained", ["glm_moe_dsa"], indirect=True)
-def test_sampling_keeps_its_distribution(trained):
+def test_sampling_keeps_its_distribution(trained, exactly):
     """The third token's counts, against the oracle's exact probabilities summed over the second."""
-    engine, prompt = engine_for(trained, "MTP", 2, max_sequences=64, max_model_len=16), chain(3, 4)
+    engine, prompt = engine_for(trained, "MTP", 2, max_sequences=64, max_model_len=16, **exactly), chain(3, 4)
     first = SUCCESSOR[prompt[-1]]
     made = [engine.submit(prompt, 3, temperature=1, seed=seed) for seed in range(400)]
     engine.finish()
