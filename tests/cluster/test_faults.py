@@ -79,7 +79,7 @@ def failing(namespace, privileged_namespace, broken_models):
 def test_the_condition_names_the_cause(failing, name):
     reason, detail = CASES[name]
     model = failing[name]
-    eventually(lambda: detail in model.fault(reason))
+    eventually(lambda: detail in model.fault(reason, seconds=0))
     eventually(lambda: reason in model.namespace.kubectl("get", "infd", name))
     assert eventually(lambda: model.events(reason))
     assert bool(model.children("statefulsets")) == (name not in ("too-big", "taken"))
@@ -89,3 +89,19 @@ def test_the_condition_names_the_cause(failing, name):
 def test_the_service_of_someone_else_was_left_alone(failing, namespace):
     service = namespace.get("service", "taken")
     assert (service["spec"]["ports"][0]["port"], service["metadata"].get("ownerReferences")) == (80, None)
+
+
+def test_a_replica_that_was_never_ready_does_not_get_the_whole_grace_period(namespace):
+    """Its Python never installs a handler, so it loses SIGTERM as one that has only just started does."""
+    namespace.kubectl(
+        "create", "configmap", "deaf", "--from-literal=sitecustomize.py=import time; time.sleep(999)"
+    )
+    pod = {
+        "env": [{"name": "PYTHONPATH", "value": "/opt/deaf"}],
+        "volumes": [{"name": "deaf", "configMap": {"name": "deaf"}}],
+        "volumeMounts": [{"name": "deaf", "mountPath": "/opt/deaf"}],
+    }
+    model = namespace.deploy("deaf", pod=pod)
+    eventually(lambda: model.pod()["status"]["phase"] == "Running")
+    model.change(replicas=0)
+    eventually(lambda: model.children("pods")[0]["metadata"]["deletionGracePeriodSeconds"] == 10, seconds=20)

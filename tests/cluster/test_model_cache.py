@@ -6,7 +6,7 @@ import json
 import pytest
 
 from hack.testcluster import layout, mirror
-from tests.support.cluster import eventually
+from tests.support.cluster import NO_DRAIN_DELAY, eventually
 from tests.support.models import smollm2
 
 MODEL = {
@@ -32,7 +32,7 @@ def is_under_way(download):
 @pytest.fixture(scope="module")
 def model(namespace):
     namespace.set_secret("hub", token=mirror.GATED_TOKEN)
-    return namespace.deploy("cached", model=MODEL, rollout={"strategy": "StopFirst"})
+    return namespace.deploy("cached", model=MODEL, rollout={"strategy": "StopFirst"}, server=NO_DRAIN_DELAY)
 
 
 def test_no_replica_starts_until_the_model_is_cached(model):
@@ -88,7 +88,7 @@ def test_a_deleted_claim_is_made_and_filled_again(model):
 def test_the_claim_serves_as_a_source_and_goes_with_the_deployment_on_request(model, namespace):
     (stored,) = [item for item in model.children("controllerrevisions") if "download" in item["data"]]
     source = f"pvc://cached-models/models/revisions/{stored['data']['download']['name']}"
-    reader = namespace.deploy("reader", model={"source": source})
+    reader = namespace.deploy("reader", model={"source": source}, server=NO_DRAIN_DELAY)
     reader.wait_until_settled()
     assert "Paris" in reader.ask()
     reader.delete()

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from hack.testcluster.node import Node
-from tests.support.cluster import QUESTION, eventually
+from tests.support.cluster import NO_DRAIN_DELAY, QUESTION, eventually
 
 # A GPU that the scheduler counts would make the engine look for a real one, so the scarce device is another.
 DEVICE = "example.com/device"
@@ -25,6 +25,7 @@ def model(namespace):
         kvCache={"dram": {"size": "128Mi"}, "nvme": {"size": "256Mi"}, "restore": "Always"},
         restartPolicy={"maxRestarts": 1, "backoff": "5s"},
         resources={"limits": {DEVICE: 1}},
+        server=NO_DRAIN_DELAY,
     )
     deployed.wait_until_settled()
     return deployed

@@ -12,8 +12,8 @@ from tests.support.cluster import OPERATOR, install_chart, operator_logs
 CRD = "crd/inferencedeployments.hostler.dev"
 
 
-@pytest.fixture(autouse=True)
-def _restore_the_release():
+@pytest.fixture(scope="module", autouse=True)
+def _restore_the_release(cluster):
     yield
     install_chart()
 

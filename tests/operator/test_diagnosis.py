@@ -31,6 +31,7 @@ def report(reason):
     [
         (pod_that_exited(message=report("FromANewerEngine")), "FromANewerEngine", True, "Because."),
         (pod_that_exited(message="│ No such option │\n╰──╯"), "EngineCrashed", False, "1: No such option"),
+        (pod_that_exited(seconds=36, exitCode=137), "StartupTimedOut", True, "pod.startupTimeout"),
         (pod_that_exited(2, message=report("ModelDownloadFailed")), "ModelDownloadFailed", False, "Because."),
         (pod_that_exited(3, message=report("ModelDownloadFailed")), "ModelDownloadFailed", True, "Because."),
         (

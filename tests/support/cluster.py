@@ -30,6 +30,7 @@ import psutil
 (core,) = [child for child in psutil.Process(1).children() if "hostler_engine.core" in child.cmdline()]
 core.kill()
 """
+NO_DRAIN_DELAY = {"drainDelay": "0s"}  # For a test that sends nothing new to a pod that stops.
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
 

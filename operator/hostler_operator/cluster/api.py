@@ -87,11 +87,12 @@ class Api:
             item, "PATCH", _path_of(item), patch, "merge-patch+json", fieldManager=_MANAGER
         )
 
-    async def delete(self, item: Manifest) -> None:
+    async def delete(self, item: Manifest, grace_seconds: int | None = None) -> None:
         """Deletes this very object: one that is already gone, or has been made anew, is left alone."""
         options = {"propagationPolicy": "Background", "preconditions": {"uid": item["metadata"]["uid"]}}
+        grace = {} if grace_seconds is None else {"gracePeriodSeconds": grace_seconds}
         try:
-            await self._write(item, "DELETE", _path_of(item), options)
+            await self._write(item, "DELETE", _path_of(item), options | grace)
         except ApiError as error:
             if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
                 raise

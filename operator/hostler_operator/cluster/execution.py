@@ -3,6 +3,7 @@
 
 from hostler_api.reasons import Reason
 from hostler_operator.cluster.writer import Writer
+from hostler_operator.health.diagnosis import has_started
 from hostler_operator.resources.metadata import (
     NODE_LABEL,
     QUARANTINE_ANNOTATION,
@@ -11,6 +12,7 @@ from hostler_operator.resources.metadata import (
     labels_of,
     name_of,
 )
+from hostler_operator.resources.pod_template import UNSTARTED_GRACE_SECONDS
 from hostler_operator.resources.replica import claims, group_objects, replica_name, stateful_set
 from hostler_operator.resources.revision import Revision, config_map
 from hostler_operator.resources.service import disruption_budget
@@ -89,7 +91,10 @@ class Execution:
 
     async def _stop(self, stop: Stop) -> None:
         name = replica_name(stop.replica.revision, stop.replica.slot)
-        await self._writer.api.delete(self._children["StatefulSet"][name])
+        await self._writer.api.delete(live := self._children["StatefulSet"][name])
+        for pod in self._children.pods_of(live):
+            if pod is not None and not has_started(pod):
+                await self._writer.api.delete(pod, UNSTARTED_GRACE_SECONDS)
         for claim in self._children["PersistentVolumeClaim"].values():
             if stop.release_claims and slot_of(claim) == stop.replica.slot:
                 await self._writer.api.delete(claim)

@@ -62,6 +62,11 @@ def is_ready(pod: Manifest) -> bool:
     return condition_of(pod, "Ready").get("status") == "True" and "deletionTimestamp" not in pod["metadata"]
 
 
+def has_started(pod: Manifest) -> bool:
+    """Whether its engine has ever been ready in this container, and so may have requests to finish."""
+    return bool(engine_among(pod["status"].get("containerStatuses", [])).get("started"))
+
+
 def only_events_can_explain(pod: Manifest | None) -> bool:
     """A refused pod and a failed mount leave no trace in any status."""
     if pod is None:
@@ -172,4 +177,4 @@ def _was_stopped_by_startup_probe(probe: Manifest, ended: Manifest) -> bool:
         return False
     lifetime = datetime.fromisoformat(ended["finishedAt"]) - datetime.fromisoformat(ended["startedAt"])
     overrun = lifetime.total_seconds() - probe["periodSeconds"] * (probe["failureThreshold"] - 1)
-    return bool(0 <= overrun <= 60 and ended["exitCode"] in (0, 143))
+    return bool(0 <= overrun <= 60 and ended["exitCode"] in (0, 137, 143))

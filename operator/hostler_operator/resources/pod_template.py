@@ -18,6 +18,8 @@ CONTAINER_SECURITY = {
     "capabilities": {"drop": ["ALL"]},
     "readOnlyRootFilesystem": True,
 }
+# PID 1 loses a SIGTERM that comes as it starts, and would hold its GPU for the whole grace period.
+UNSTARTED_GRACE_SECONDS = 10
 _USER = 10001
 _STARTUP_TIMEOUT = "1h"
 _STARTUP_PERIOD_SECONDS = 2
@@ -125,8 +127,9 @@ def _probes(pod: PodSettings) -> Manifest:
         return {"httpGet": {"path": path, "port": "http"}, **timing}
 
     attempts = math.ceil(seconds(pod.startup_timeout or _STARTUP_TIMEOUT) / _STARTUP_PERIOD_SECONDS)
+    startup = probe("/ready", _STARTUP_PERIOD_SECONDS, min(attempts, 2**31 - 1))
     return {
-        "startupProbe": probe("/ready", _STARTUP_PERIOD_SECONDS, min(attempts, 2**31 - 1)),
+        "startupProbe": startup | {"terminationGracePeriodSeconds": UNSTARTED_GRACE_SECONDS},
         "readinessProbe": probe("/ready", period=2, failures=2),
         "livenessProbe": probe("/health", period=10, failures=15),  # Outlasts a restart in place.
     }
