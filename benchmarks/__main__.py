@@ -12,6 +12,7 @@ from benchmarks import limits, throughput, tiers
 from benchmarks.cases import CASES, DEFAULT_CASES, DEFAULT_TIER_CASE
 from benchmarks.client import Client
 from benchmarks.engine import serve
+from benchmarks.glm_profile import GLM_RANK
 from benchmarks.results import Results
 from hostler_api.metrics import Metric
 from hostler_api.models import describe
@@ -22,21 +23,21 @@ TIERS, EXL3 = "tiers", "exl3-mixed"
 def select(filters: list[str]) -> dict[str, list[str]]:
     """The rows of each case. A filter is the start of a case's or a row's name."""
     speed_rows = list(dict.fromkeys(row for case in CASES.values() for row in case.rows))
-    names = [*CASES, *speed_rows, TIERS, EXL3]
+    names = [*CASES, *speed_rows, TIERS, EXL3, GLM_RANK]
     for each in filters:
         if not any(name.startswith(each) for name in names):
             raise ValueError(f"no case or row starts with {each!r}; they are {', '.join(names)}")
     named = [name for name in names if name.startswith(tuple(filters))]
-    layer = {EXL3: [EXL3]} if EXL3 in named or not filters else {}
-    if named == [EXL3]:
-        return layer
+    in_process = {name: [name] for name in (EXL3, GLM_RANK) if name in named} if filters else {EXL3: [EXL3]}
+    if named and named == list(in_process):
+        return in_process
     cases = [name for name in named if name in CASES]
-    rows = [name for name in named if name not in (*CASES, EXL3)] or speed_rows
+    rows = [name for name in named if name not in (*CASES, *in_process)] or speed_rows
     chosen = {case: [row for row in rows if row in CASES[case].rows] for case in cases or DEFAULT_CASES}
     if TIERS in rows or not filters:
         for case in cases or [DEFAULT_TIER_CASE]:
             chosen[case].append(TIERS)
-    return {case: each for case, each in chosen.items() if each} | layer
+    return {case: each for case, each in chosen.items() if each} | in_process
 
 
 def run_rows(client: Client, name: str, rows: list[str], results: Results) -> None:
@@ -81,13 +82,13 @@ def main() -> int:
         chosen = select(arguments.filters)
     except ValueError as error:
         parser.error(str(error))
-    if arguments.url and (len(chosen) != 1 or {TIERS, EXL3}.intersection(*chosen.values())):
+    if arguments.url and (len(chosen) != 1 or {TIERS, EXL3, GLM_RANK}.intersection(*chosen.values())):
         parser.error(
             "with --url, name the one case that the server runs; the tier rows need their own engine"
         )
 
     results = Results(arguments.out)
-    has_layer = chosen.pop(EXL3, None)
+    has_layer, has_rank = chosen.pop(EXL3, None), chosen.pop(GLM_RANK, None)
     for name, rows in chosen.items():
         with results.attempt(name, "engine"):
             if arguments.url:
@@ -102,6 +103,11 @@ def main() -> int:
             from benchmarks import exl3  # the other cases need no torch here
 
             exl3.run(results)
+    if has_rank:
+        with results.attempt(GLM_RANK, "engine"):
+            from benchmarks import glm_rank
+
+            glm_rank.run(results)
     return 1 if results.failures else 0
 
 

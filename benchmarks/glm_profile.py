@@ -4,6 +4,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+from benchmarks import published
+
+GLM_RANK = "glm-rank"
+
 
 @dataclass(frozen=True)
 class Profile:
@@ -15,13 +19,8 @@ class Profile:
     steps: int
 
 
-GLM = {
-    "model_type": "glm_moe_dsa", "vocab_size": 154880, "hidden_size": 6144, "num_hidden_layers": 78,
-    "max_position_embeddings": 2**20, "num_attention_heads": 64, "q_lora_rank": 2048, "kv_lora_rank": 512,
-    "qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256, "index_n_heads": 32,
-    "index_head_dim": 128, "index_topk": 2048, "index_topk_freq": 4, "index_skip_topk_offset": 3,
-    "index_share_for_mtp_iteration": True, "intermediate_size": 12288, "n_routed_experts": 256,
-    "num_experts_per_tok": 8, "moe_intermediate_size": 2048, "num_nextn_predict_layers": 1,
+GLM = published.GLM | {
+    "index_share_for_mtp_iteration": True,
     "hybrid_tr3_tail": {
         "format": "exl3-trellis", "codebook": "mcg", "tp": 4, "experts_per_layer": 256, "moe_layers": [3, 78],
         "tensor_schema": "model.layers.{L}.mlp.experts.{E}.{proj}.rank{r}.{trellis|suh|svh|mcg}",

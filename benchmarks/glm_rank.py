@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from benchmarks.client import BenchmarkError
-from benchmarks.glm_profile import GLM52, Profile
+from benchmarks.glm_profile import GLM52, GLM_RANK, Profile
 from benchmarks.results import Results
 from hostler_api.engine_config import EngineConfig
 from hostler_api.fit import Hardware, ModelFacts, predict
@@ -32,7 +32,6 @@ from hostler_engine.runner.runner import Runner
 from hostler_engine.runner.startup import start_runner
 from hostler_engine.scheduler.scheduler import Scheduler
 
-CASE = "glm-rank"
 _CONCURRENCY = {f"mtp3-c{sequences}": sequences for sequences in (1, 2, 4, 8)}
 _REPEATED_TOKENS = 16384  # a shorter prefill runs several times
 _GIB = 2**30
@@ -83,7 +82,7 @@ class _Rank:
 
 def run(results: Results, rows: Collection[str] = (), profile: Profile = GLM52) -> None:
     """`rows` are the starts of names. With none, it runs all."""
-    document = {"version": 1, "model": {"source": "file:///", "names": [CASE]}} | profile.settings
+    document = {"version": 1, "model": {"source": "file:///", "names": [GLM_RANK]}} | profile.settings
     config = EngineConfig.model_validate(
         document | {"engine": profile.settings["engine"] | {"loadFormat": "Dummy"}}
     )
@@ -97,23 +96,27 @@ def run(results: Results, rows: Collection[str] = (), profile: Profile = GLM52) 
         Path(folder, "config.json").write_text(json.dumps(profile.model))
         runner = start_runner(config, Path(folder), device, seat, profile.device_memory)
     results.gpu, start_seconds = device.name, time.monotonic() - began
-    with results.attempt(CASE, "kv-tokens"):
+    with results.attempt(GLM_RANK, "kv-tokens"):
         _check_memory(runner, config, profile, results)
 
     rank = _Rank(runner, profile.model["vocab_size"] // layout.tensor)
     for row in (name for name in [*_CONCURRENCY, *profile.prefills] if name.startswith(tuple(rows) or "")):
-        with results.attempt(CASE, row):
+        with results.attempt(GLM_RANK, row):
             if sequences := _CONCURRENCY.get(row):
                 _, steps = rank.run(sequences, profile.context, profile.steps + 2 * sequences)
                 verified = [sequences * (1 + runner.report.capacity.draft_depth) / each for each in steps]
-                results.add(CASE, row, verified, None, step_ms=1000 * statistics.median(steps))
+                results.add(GLM_RANK, row, verified, None, step_ms=1000 * statistics.median(steps))
                 continue
             tokens = profile.prefills[row]
             runs = [tokens / rank.run(1, tokens, 1)[0] for _ in range(min(5, -(-_REPEATED_TOKENS // tokens)))]
-            results.add(CASE, row, runs, None, scheduler_us_per_token=1e6 * rank.scheduler.seconds / tokens)
+            results.add(
+                GLM_RANK, row, runs, None, scheduler_us_per_token=1e6 * rank.scheduler.seconds / tokens
+            )
     stats = rank.scheduler.stats()
-    results.add_engine(CASE, start_seconds, stats.compilations, stats.peak_memory, runner.report.budget.total)
-    print(f"{CASE:12}{stats.ooms} steps out of memory; {stats.preemptions} preemptions", flush=True)
+    results.add_engine(
+        GLM_RANK, start_seconds, stats.compilations, stats.peak_memory, runner.report.budget.total
+    )
+    print(f"{GLM_RANK:18}{stats.ooms} steps out of memory; {stats.preemptions} preemptions", flush=True)
     if stats.ooms or stats.preemptions:
         raise BenchmarkError("a step ran out of memory, or a sequence was preempted")
 
@@ -130,7 +133,7 @@ def _check_memory(runner: Runner, config: EngineConfig, profile: Profile, result
     weights = torch.accelerator.memory_allocated() - others if on_gpu else budget.weights
     tokens = report.capacity.blocks * config.kv_cache.block_size
     sizes = {"weights_gib": weights, "planned_gib": planned, "kv_gib": runner.pages[0].nbytes}
-    results.add(CASE, "kv-tokens", [tokens], None, **{name: size / _GIB for name, size in sizes.items()})
+    results.add(GLM_RANK, "kv-tokens", [tokens], None, **{name: size / _GIB for name, size in sizes.items()})
     if abs(weights / planned - 1) > 0.03:
         raise BenchmarkError("the weights differ from the plan by more than 3%")
     if report.fallbacks:
@@ -142,6 +145,6 @@ if __name__ == "__main__":
 
     configure_logging()
     outcome = Results(Path("build/bench-glm-rank.json"))
-    with outcome.attempt(CASE, "engine"):
+    with outcome.attempt(GLM_RANK, "engine"):
         run(outcome, sys.argv[1:])
     sys.exit(1 if outcome.failures else 0)

@@ -80,6 +80,7 @@ def test_a_sparse_model_reads_what_its_published_sizes_add_up_to(case, gigabytes
         (["qwen"], {"qwen38-nvfp4": [*ROWS, "mtp-c1"]}),
         (["tiers"], {"dense-bf16": ["tiers"]}),
         (["tiny", "tiers"], {"tiny": ["tiers"]}),
+        (["glm"], {"glm-rank": ["glm-rank"]}),
     ],
 )
 def test_filters(filters, chosen):

@@ -199,7 +199,7 @@ REAL = [
     (OFFER, ContestProblem, (2048, 64, 1, 4), (97,)),
     (WINNERS, ContestProblem, (2048, 64, 1, 4), (97,)),
     (MERGE_RANKS, MergeProblem, (4, 16, 512), (97,)),
-    (LATENT_ATTENTION, LatentProblem, (Record(512, 64, "nvfp4"), 64, 64, 2048, 0.0625, 0, 0, True), (4,)),
+    (LATENT_ATTENTION, LatentProblem, (Record(512, 64, "nvfp4"), 64, 64, 2048, 0.0625, 0, 0, True), (4, 193)),
     (LATENT_ATTENTION, LatentProblem, (Record(448, 64), 32, 64, 512, 0.044, 128, 131), (25, 97)),
     (LATENT_ATTENTION, LatentProblem, (Record(512, 64, "fp8"), 64, 64, 2048, 0.0625), (97,)),
     (CHOSEN_GROUPS_ATTENTION, ChosenGroupsProblem, (24, 2, 256, 64, 4, 512, None), (97,)),
