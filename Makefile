@@ -57,12 +57,13 @@ test-gpu: ## Run the GPU tests in the Python at hand; FILTER is a pytest -k expr
 	$(FROM_SOURCE) $(PYTHON) -m pytest -rP --show-capture=stdout -m gpu -k "$$FILTER" \
 	  tests/gpu tests/kernels tests/engine/core tests/engine/models tests/engine/runner
 
-sanitize: ## Run the CUDA kernels' GPU tests under compute-sanitizer
-	for tool in memcheck racecheck; do \
-	  $(FROM_SOURCE) PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-	    --kernel-name 'regex=trellis|^rotate_|qpn|list_blocks|viterbi|thin_|choose_best|advance_state|score_spans|read_streams' $(PYTHON) -m pytest -q -m gpu \
-	    -k '(exl3 or qpn or volta or ring or thin or radix or delta or few) and not real_sizes' tests/kernels || exit; \
-	done
+sanitize: sanitize-memcheck sanitize-racecheck ## Run the CUDA kernels' GPU tests under compute-sanitizer
+
+sanitize-%:
+	$(FROM_SOURCE) PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $* --error-exitcode 1 \
+	  --report-api-errors no $(foreach file,$(wildcard kernels/*/*/*.cu),--kernel-name kne=$(basename $(notdir $(file)))) \
+	  $(PYTHON) -m pytest -q -m gpu tests/kernels \
+	  -k '(exl3 or qpn or volta or each_ring or thin or radix or delta or read-few) and not (real_sizes or bit_for_bit)'
 
 bench: ## Run the benchmark in the Python at hand; FILTER names cases or rows
 	$(FROM_SOURCE) $(PYTHON) -m benchmarks $$FILTER

@@ -1,8 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """Four layers of each sparse family, in bfloat16, stay as close to float32 as `transformers` does."""
 
-import copy
 import functools
+import gc
 import json
 import random
 import shutil
@@ -17,12 +17,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from hostler_api.engine_settings import Speculation
 from hostler_api.models import describe
 from hostler_engine.quantize.divergence import divergence
+from hostler_kernels.device import limit_allocator
 from tests.support import full_size
 from tests.support.driving import kernel_device, prefilled_logits, runner_for
 from tests.support.resuming import PLACES, answers_after_hits, prompts_around
 
 pytestmark = pytest.mark.gpu
-TOKENS, GRID, MTP = 4096, 128, {"method": "MTP", "depth": 3}
+TOKENS, GRID, ANSWER, MTP = 4096, 128, 12, {"method": "MTP", "depth": 3}
 SIZES = {"max_model_len": TOKENS + GRID, "max_batch_tokens": TOKENS, "max_sequences": 2, "dtype": "bfloat16"}
 FEW_EXPERTS = {"n_routed_experts": 32}
 FOUR_LAYERS = {
@@ -52,65 +53,87 @@ def add_draft_layer(folder):
     (folder / "config.json").write_text(json.dumps(config))
 
 
-class Oracle:
-    def __init__(self, family, folder):
-        config = AutoConfig.for_model(
-            **{key: value for key, value in FOUR_LAYERS[family].items() if value} | {"num_hidden_layers": 4}
-        )
-        torch.manual_seed(0)
-        with torch.device(kernel_device().place):
-            theirs = AutoModelForCausalLM.from_config(
-                config, dtype=torch.bfloat16, attn_implementation="eager"
-            )
-        for name, table in theirs.state_dict().items():
-            if name.endswith("tid2eid"):
-                table.copy_(torch.rand(len(table), 32).topk(table.shape[1]).indices)
-        theirs.save_pretrained(folder)
-        self._models, self.vocabulary = (copy.deepcopy(theirs).float(), theirs), range(config.vocab_size)
+def write_model(family, folder):
+    settings = {key: value for key, value in FOUR_LAYERS[family].items() if value}
+    config = AutoConfig.for_model(**settings | {"num_hidden_layers": 4})
+    torch.manual_seed(0)
+    with torch.device(kernel_device().place):
+        oracle = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="eager")
+    for name, table in oracle.state_dict().items():
+        if name.endswith("tid2eid"):
+            table.copy_(torch.rand(len(table), 32).topk(table.shape[1]).indices)
+    oracle.save_pretrained(folder)
+    add_draft_layer(folder)
+    return oracle
 
-    @torch.no_grad()
-    def predictions(self, tokens, last):
-        """The log-probabilities after the last few tokens: in float32, and in bfloat16."""
-        inputs = torch.tensor([tokens], device=kernel_device().place)
-        return [each(inputs).logits[0, -last:].float().log_softmax(-1) for each in self._models]
+
+@torch.no_grad()
+def predictions(oracle, lasts):
+    """For each sequence, the log-probabilities after as many of its last tokens as `lasts` says."""
+    made = {}
+    for tokens, last in lasts.items():
+        inputs = torch.tensor([tokens], device=oracle.device)
+        made[tokens] = oracle(inputs, logits_to_keep=last).logits[0].float().log_softmax(-1)
+    torch.accelerator.empty_cache()
+    return made
 
 
 def ask(engine, prompt, salt):
     """A bias makes every draft right for half of the prompts. For the others, they are all wrong."""
-    return engine.generate(prompt, 12, salt=salt, logprobs=20, logit_bias={7: 100} if len(prompt) % 2 else {})
+    return engine.generate(
+        prompt, ANSWER, salt=salt, logprobs=20, logit_bias={7: 100} if len(prompt) % 2 else {}
+    )
 
 
-def drifts(predict, prompt, answer):
+def answers_of(runner, text, folder):
+    """By where the prefix was found, and then by the tokens that the model read."""
+    assert (runner.report.graph_sizes, runner.report.fallbacks) == ([1, 2], {})
+    prompts, found = prompts_around(text, GRID), {}
+    for place in PLACES:
+        answers = answers_after_hits(runner, text, place, folder, ask, room="1Gi")
+        found[place] = {(*prompts[shared], *each.tokens[:-1]): each for shared, each in answers.items()}
+    assert runner.watch.kernels == []
+    return found
+
+
+def drifts(answer, exact, theirs):
     """Ours and theirs for each token: the KL, as estimated from the likeliest tokens, which we report."""
-    exact, theirs = predict((*prompt, *answer.tokens[:-1]), len(answer.tokens))
     for position, wanted, other in zip(answer.scored, exact, theirs, strict=True):
-        top = dict(position.top)
-        found = wanted.new_tensor(list(top.values())), other[list(top)]
-        yield [float((each - wanted[list(top)]).square().mean() / 2) for each in found]
+        tokens, values = map(list, zip(*position.top, strict=True))
+        found = wanted.new_tensor(values), other[tokens]
+        yield [float((each - wanted[tokens]).square().mean() / 2) for each in found]
 
 
 @pytest.mark.parametrize("family", FOUR_LAYERS)
 def test_prefill_hits_and_speculation(family, tmp_path, monkeypatch, request):
     request.addfinalizer(functools.partial(shutil.rmtree, tmp_path))
-    oracle = Oracle(family, tmp_path)
-    add_draft_layer(tmp_path)
-    text, predict = random.Random(0).choices(oracle.vocabulary, k=TOKENS), functools.cache(oracle.predictions)
-    cache, figures = {"block_size": GRID, "blocks": 1200, "state_interval": GRID}, {}
-    for name, speculation in (("plain", None), ("MTP", MTP)):
+    oracle, cache = (
+        write_model(family, tmp_path),
+        {"block_size": GRID, "blocks": 1200, "state_interval": GRID},
+    )
+    text, runs = random.Random(0).choices(range(oracle.config.vocab_size), k=TOKENS), {}
+    for name, speculation in (("MTP", MTP), ("plain", None)):
         runner = runner_for(tmp_path, device="GPU", kv_cache=cache, speculation=speculation, **SIZES)
-        assert (runner.report.graph_sizes, runner.report.fallbacks) == ([1, 2], {})
-        for place in PLACES:
-            answers = answers_after_hits(runner, text, place, tmp_path / name, ask, room="1Gi")
-            prompts = prompts_around(text, GRID)
-            each = [pair for shared in prompts for pair in drifts(predict, prompts[shared], answers[shared])]
-            figures[f"{name}, {place}"] = [statistics.median(side) for side in zip(*each, strict=True)]
-        if not speculation:
-            exact, theirs = oracle.predictions(text, TOKENS)
-            ours = prefilled_logits(runner, text, monkeypatch).log_softmax(-1)
-            figures["prefill"] = [divergence(exact, each)["medianKL"] for each in (ours, theirs)]
-            del exact, theirs, ours
-        assert runner.watch.kernels == []
+        runs |= {
+            f"{name}, {place}": each for place, each in answers_of(runner, text, tmp_path / name).items()
+        }
+        prefilled = None if speculation else prefilled_logits(runner, text, monkeypatch).log_softmax(-1)
         del runner
-    for name, (ours, theirs) in figures.items():
-        print(f"median KL, {name}: transformers {theirs:.2e}, ours {ours:.2e}")
-    assert {name: ours / theirs for name, (ours, theirs) in figures.items() if not ours <= 1.5 * theirs} == {}
+        gc.collect()  # the oracle needs the room
+    limit_allocator(kernel_device(), None)
+
+    lasts = {tuple(text): TOKENS} | {tokens: ANSWER for answers in runs.values() for tokens in answers}
+    theirs, exact = predictions(oracle, lasts), predictions(oracle.float(), lasts)
+    figures = {
+        "prefill": [
+            divergence(exact[tuple(text)], each)["medianKL"] for each in (prefilled, theirs[tuple(text)])
+        ]
+    }
+    for name, answers in runs.items():
+        pairs = [
+            pair for read, answer in answers.items() for pair in drifts(answer, exact[read], theirs[read])
+        ]
+        figures[name] = [statistics.median(side) for side in zip(*pairs, strict=True)]
+    for name, (ours, bound) in figures.items():
+        print(f"median KL, {name}: transformers {bound:.2e}, ours {ours:.2e}")
+    assert [name for name, (ours, bound) in figures.items() if not ours <= 1.5 * bound] == []

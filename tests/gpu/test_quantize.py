@@ -33,6 +33,7 @@ def test_smollm2_answers_at_four_bits_and_loses_less_with_more(tmp_path):
         divergences.append(
             json.loads((tmp_path / bits / "quantization_report.json").read_text())["divergence"]["meanKL"]
         )
+    print("mean KL from bfloat16 at 3.25, 4 and 6 bits: {:.4f}, {:.4f}, {:.4f}".format(*divergences))
     assert divergences == sorted(divergences, reverse=True)
 
     runner, tokenizer = (

@@ -55,10 +55,11 @@ KERNEL viterbi(const float* tiles, u8* trails, int* states, int count) {
   await_inputs();
   for (i64 tile = blockIdx.x; tile < count; tile += gridDim.x) {
     for (int position = threadIdx.x; position < 256; position += THREADS) targets[position] = tiles[256 * tile + position];
+    if (threadIdx.x == 0) least = ~0u, closing = NODES - 1;
+    __syncthreads();
 #pragma unroll 1
     for (int pinned = 0; pinned < 2; ++pinned) {
       for (int node = threadIdx.x; node < NODES; node += THREADS) costs[node] = pinned && node != closing ? 1e30f : 0;
-      if (!pinned && threadIdx.x == 0) least = ~0u, closing = NODES - 1;
       __syncthreads();
 #pragma unroll 1
       for (int step = 0; step < 256; ++step) {
