@@ -40,11 +40,13 @@ def share_one_gpu():
 
 
 def interpret():
-    """Runs the routes in Triton's interpreter, where the screen would take minutes."""
+    """Runs the routes in the interpreter and the emulator, where the screen would take minutes."""
     from hostler_engine.core import forming
-    from hostler_kernels import kernel
+    from hostler_kernels import cuda, kernel
+    from tests.support import emulator
     from tests.support.driving import INTERPRETED_H100
 
+    cuda.launcher_for = emulator.launcher_for
     forming.choose_device, kernel.screen = lambda _: INTERPRETED_H100, lambda *_: None
 
 
