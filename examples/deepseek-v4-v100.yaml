@@ -23,6 +23,6 @@ spec:
     kernels:
       enable: [] # linear.qpn8 is made for this layout, and is lossy.
   qualification:
-    ceilings: {bitsPerByte: 1.5} # It needs no chat template, unlike a floor.
+    ceilings: {bitsPerByte: 1.5} # Unlike a floor, it does not depend on the chat template.
   auth:
     secretRef: {name: deepseek-v4-key, key: apiKey}

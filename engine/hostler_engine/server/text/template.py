@@ -8,6 +8,7 @@ from typing import Any
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from hostler_engine.server.errors import invalid
+from hostler_engine.server.model_files import read_json
 from hostler_engine.server.text.tokenizer import Tokenizer
 
 _RESERVED = {"messages", *inspect.signature(render_jinja_template).parameters} - {"documents"}
@@ -18,7 +19,7 @@ class ChatTemplate:
         file = folder / "chat_template.jinja"
         found = file.read_text("utf-8") if file.exists() else tokenizer.settings.get("chat_template")
         named = {entry["name"]: entry["template"] for entry in found} if isinstance(found, list) else {}
-        self._plain: str = named.get("default", "") if named else found or ""
+        self._plain: str = named.get("default", "") if named else found or _own_template(folder)
         self._with_tools: str = named.get("tool_use", self._plain)
         self._named_tokens = tokenizer.named_tokens
 
@@ -51,3 +52,10 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and may raise anything
             raise invalid("messages", f"The model's chat template refused these messages: {error}") from None
         return rendered[0][0]
+
+
+def _own_template(folder: Path) -> str:
+    """DeepSeek V4 publishes its format as a Python program, which the engine never runs."""
+    if read_json(folder / "config.json").get("model_type") != "deepseek_v4":
+        return ""
+    return Path(__file__).with_name("deepseek_v4.jinja").read_text("utf-8")
