@@ -60,7 +60,8 @@ class CompressedDecoder(Decoder):
 
     def usual_quantization(self, weight: Weight) -> Quantization | None:
         quantization = super().usual_quantization(weight)
-        return MXFP4 if quantization and self.four_bit_experts and len(weight.shape) == 3 else quantization
+        is_fp8 = quantization is not None and quantization.format == "fp8"
+        return MXFP4 if is_fp8 and self.four_bit_experts and len(weight.shape) == 3 else quantization
 
     def divisible(self) -> dict[str, int]:
         return super().divisible() | {"output groups": self.output_groups}

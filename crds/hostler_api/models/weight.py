@@ -76,7 +76,8 @@ class Weight:
         """Where an EXL3 checkpoint keeps one expert's matrix, although this one may stack them."""
         if self.stored.by_expert:
             return self.stored.modules(expert)[0]
-        return f"{self.stored.name.rsplit('.', 2)[0]}.experts.{expert}.{self.name.rpartition('.')[2]}_proj"
+        stem = self.stored.name.rsplit(".", 2)[0].removesuffix(".experts")
+        return f"{stem}.experts.{expert}.{self.name.rpartition('.')[2]}_proj"
 
     @property
     def row_axis(self) -> int:

@@ -3,6 +3,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -31,16 +32,13 @@ class Conversion:
             raise HostlerError(
                 Reason.UNSUPPORTED_MODEL, "The model is already quantized. Name its 16-bit release."
             )
-        if any(each.stored.first_row for each in weights if len(each.shape) == 2) or any(
-            usual != stored for usual, stored in source.files.stored_names.items()
-        ):
-            message = (
-                f"A quantized {source.model.family} cannot be saved yet. Quantize it at load, with {route}."
-            )
-            raise HostlerError(Reason.UNSUPPORTED_MODEL, message)
         online = OnlineQuantization(frozenset([route]))
         self._source, self._is_exl3 = source, route == ONLINE_EXL3
-        self._chosen = [weight for weight in weights if online.target(weight)]
+        self._chosen = [
+            _as_stored(weight)
+            for weight in weights
+            if (target := online.target(weight)) and _leads_its_tensor(weight, target.cuts[0])
+        ]
         if not self._chosen:
             message = "No matrix of the model has a multiple of 32 inputs. Use --format exl3."
             raise HostlerError(Reason.UNSUPPORTED_MODEL, message)
@@ -54,18 +52,16 @@ class Conversion:
         for weight in self._chosen:
             for (unit, module), matrix in zip(_places(weight), self._matrices(weight), strict=True):
                 format = EXL3("mcg", 2 * self.bits[unit]) if self._is_exl3 else RowFP8()
-                yield {
-                    f"{module}.{leaf}": each
-                    for leaf, each in encoder.published(module, matrix, format).items()
-                }
+                saved, leaves = self._saved_name(weight, module), encoder.published(module, matrix, format)
+                yield {f"{saved}.{leaf}": each for leaf, each in leaves.items()}
                 advance(matrix.numel())
             modules |= {weight.stored.modules(expert)[0] for expert in range(weight.stored_count)}
-        for name in self._source.files.dtypes:
+        for name, saved in self._source.files.stored_names.items():
             module, _, leaf = name.rpartition(".")
             if module not in modules or leaf != "weight":
                 tensor = self._source.files.tensor(name).clone()
                 is_padded = self._is_exl3 and module in modules and leaf == "bias"
-                yield {name: pad(tensor.float(), (0, -len(tensor) % 128)) if is_padded else tensor}
+                yield {saved: pad(tensor.float(), (0, -len(tensor) % 128)) if is_padded else tensor}
 
     def settings(self) -> dict[str, Any]:
         """The result's `quantization_config`."""
@@ -78,10 +74,11 @@ class Conversion:
             }
             return {"quant_method": "exl3", "producer": _PRODUCER} | own
         products = (each for each in self._source.model.weights() if each.role in ("projection", "output"))
+        names, chosen = self._source.files.stored_names, {weight.stored.name for weight in self._chosen}
         kept = {
-            weight.stored.modules(expert)[0]
+            names[weight.stored.name.format(expert=expert)].removesuffix(".weight")
             for weight in products
-            if weight not in self._chosen
+            if weight.stored.name not in chosen
             for expert in range(weight.stored_count)
         }
         scheme = {"num_bits": 8, "type": "float", "strategy": "channel", "symmetric": True, "dynamic": False}
@@ -93,6 +90,13 @@ class Conversion:
             "config_groups": {"group_0": {"targets": ["Linear"], "weights": scheme}},
             "ignore": sorted(kept | {"lm_head"}),
         }
+
+    def _saved_name(self, weight: Weight, module: str) -> str:
+        """Checkpoints differ in what comes before `layers.`, and the result keeps its source's."""
+        usual = weight.stored.name.format(expert=0)
+        before, _, within = usual.partition("layers.")
+        stored = self._source.files.stored_names[usual]
+        return stored.partition("layers.")[0] + module.removeprefix(before) if within else module
 
     def _matrices(self, weight: Weight) -> Tensor:
         (values,) = self._source.read(weight, CPU.place, torch.float32)
@@ -109,6 +113,16 @@ class Conversion:
         return [
             Unit(name, name.partition(".experts.")[0], size, energies[name]) for name, size in sizes.items()
         ]
+
+
+def _as_stored(weight: Weight) -> Weight:
+    """Dense matrices that share a tensor are encoded as one."""
+    return replace(weight, shape=weight.stored.shape) if len(weight.shape) == 2 else weight
+
+
+def _leads_its_tensor(weight: Weight, multiple: int) -> bool:
+    """A shared tensor stays plain if the format could not be cut between its matrices."""
+    return weight == _as_stored(weight) or not (weight.stored.first_row or weight.shape[0] % multiple)
 
 
 def _places(weight: Weight) -> list[tuple[str, str]]:

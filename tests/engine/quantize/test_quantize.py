@@ -3,19 +3,22 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
+from hostler_api.models import describe
 from hostler_engine.cli import app
 from hostler_engine.quantize import output
 from hostler_engine.quantize.allocation import Unit, choose_bits
 from hostler_engine.quantize.divergence import divergence, predictions
+from hostler_engine.weights.checkpoint import Checkpoint
 from hostler_kernels import encoding
 from hostler_kernels.device import CPU
 from tests.support.driving import logits_at_chunk_ends, runner_for
 from tests.support.models import tiny_model
 from tests.support.quantized import TOKENS
+from tests.support.sparse_models import CONFIGS, randomized
 
 pytestmark = pytest.mark.usefixtures("cache_folder")
 
@@ -66,6 +69,89 @@ def test_the_checkpoint_is_what_online_quantization_makes(
     assert torch.equal(
         logits(tmp_path / "out"), logits(folder, kernels={"enable": [f"online.{format}"]} | online)
     )
+
+
+def small_sparse_model(family, folder, **overrides):
+    sizes = {"num_hidden_layers": 1, "num_experts_per_tok": 1}
+    randomized(family, **sizes | overrides).save_pretrained(folder)
+    return folder
+
+
+def published_qwen(folder):
+    """With the names of the model that also sees images, and each layer's experts in two tensors."""
+    family, stem = "qwen4_exp_text", "model.language_model."
+    small_sparse_model(family, folder, full_attention_interval=1, ple_layer_ids=None, num_experts=2)
+    saved = load_file(folder / "model.safetensors")
+    tensors = {name.replace(stem, "model.").replace("model.", stem): each for name, each in saved.items()}
+    experts = f"{stem}layers.0.mlp.experts"
+    gate, up, down = (
+        torch.stack([tensors.pop(f"{experts}.{at}.{part}_proj.weight") for at in range(2)])
+        for part in ("gate", "up", "down")
+    )
+    fused = {f"{experts}.gate_up_proj": torch.cat([gate, up], 1), f"{experts}.down_proj": down}
+    save_file(tensors | fused, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def matrices_of(folder, names):
+    source = Checkpoint(folder, describe(json.loads((folder / "config.json").read_text())))
+    weights = [weight for weight in source.model.weights() if weight.name in names]
+    return torch.stack(
+        [source.format_of(each).decode(source.read(each, CPU.place, torch.float32)) for each in weights]
+    )
+
+
+def saved_tensors(folder, out, *options):
+    status, text = quantize(folder, "--out", out, "--no-report", *options)
+    assert status == 0, text
+    return load_file(out / "model-00001.safetensors")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("format", "options", "online", "name"),
+    [
+        ("qpn8", [], {}, "gate_up_proj"),
+        ("exl3", ["--bits", 2], {"online_bits": 2}, "1.up_proj.trellis"),
+    ],
+)
+def test_the_published_qwen_keeps_its_names(format, options, online, name, tmp_path):
+    folder, out = published_qwen(tmp_path / "model"), tmp_path / "out"
+    tensors = saved_tensors(folder, out, "--format", format, *options)
+    assert f"model.language_model.layers.0.mlp.experts.{name}" in tensors
+    assert not [name for name in tensors if name.startswith("model.layers.")]
+    assert torch.equal(logits(out), logits(folder, kernels={"enable": [f"online.{format}"]} | online))
+
+
+def small_deepseek(folder, **overrides):
+    sizes = {"compress_ratios": [128], "n_routed_experts": 2, "num_attention_heads": 2, "head_dim": 64}
+    return small_sparse_model("deepseek_v4", folder, **sizes | overrides)
+
+
+@pytest.mark.slow
+def test_deepseek_in_eight_bits_is_what_online_quantization_makes(tmp_path):
+    folder, out = small_deepseek(tmp_path / "model"), tmp_path / "out"
+    tensors = saved_tensors(folder, out, "--format", "qpn8")
+    assert [len(each) for name, each in tensors.items() if name.endswith("wo_a.weight_scale")] == [32]
+    assert torch.equal(logits(out), logits(folder, kernels={"enable": ["online.qpn8"]}))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rank", "leaf"), [(128, "trellis"), (16, "weight")])
+def test_deepseeks_output_groups_share_a_trellis_if_it_can_be_cut(rank, leaf, tmp_path):
+    folder, out = small_deepseek(tmp_path / "model", o_lora_rank=rank), tmp_path / "out"
+    assert any(name.endswith(f"wo_a.{leaf}") for name in saved_tensors(folder, out, "--bits", 4))
+    exact, saved = (matrices_of(each, ["0.o_down.0", "0.o_down.1"]) for each in (folder, out))
+    # At 4 bits the CPU's encoder leaves under 1% of the variance.
+    assert (saved - exact).square().mean() <= (0.02 * exact.var() if leaf == "trellis" else 0)
+    assert logits(out).isfinite().all()
+
+
+def test_deepseek_in_exl3_is_not_sized_as_if_its_experts_were_still_fp4():
+    config = CONFIGS["deepseek_v4"] | {"model_type": "deepseek_v4", "expert_dtype": "fp4"}
+    model = describe(config | {"quantization_config": {"quant_method": "exl3", "bits": 3}})
+    experts = [weight for weight in model.weights() if weight.stored.by_expert]
+    assert {model.usual_quantization(weight).bits for weight in experts} == {3}
 
 
 @pytest.mark.slow
