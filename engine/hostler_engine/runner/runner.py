@@ -43,13 +43,16 @@ class Runner:
         self._measure_peak = peak
         self._peak = 0
 
-    def submit(self, plan: StepPlan) -> None:
+    def prepare_rows(self, plan: StepPlan) -> None:
         for start in plan.starts:
             self._starts[start.row] = start
             start_row(self.phases.rows, start)
             self._states.load(start.row, self.pages[0], start.state)
         for grant in plan.grants:
             self.phases.grant(grant)
+
+    def submit(self, plan: StepPlan) -> None:
+        self.prepare_rows(plan)
         step = QueuedStep(plan.chunks, self._starts)
         chunks = len(step.chunks)
         graphed = self._graphs.serves(chunks, step.shape) and not step.prompt_logprobs

@@ -201,6 +201,16 @@ def test_the_divergence_is_that_between_transformers_models(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("family", CONFIGS)
+def test_the_report_starts_from_a_clean_state(family, tmp_path):
+    model = randomized(family)
+    model.save_pretrained(tmp_path)
+    with torch.no_grad():
+        expected = model(torch.tensor([TOKENS])).logits[0].log_softmax(-1)
+    torch.testing.assert_close(predictions(tmp_path, TOKENS, CPU), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
 def test_a_real_model_gets_its_report(tmp_path):
     from tests.support.models import smollm2
 
