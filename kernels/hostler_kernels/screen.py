@@ -23,8 +23,6 @@ def example(operator: Operator[P], problem: P, rows: int) -> tuple[Any, ...]:
 def screen(operator: Operator[P], function: Implementation, problem: P, rows: int) -> str | None:
     """Says how `function` differs from the reference, in what it returns or writes. None if it agrees."""
     arguments = example(operator, problem, rows)
-    if problem.device.overlaps_launches:
-        torch.cuda.synchronize()  # kernels read their weights without waiting for whatever ran before
     ours = _outcome(operator, function, problem, arguments)
     theirs = _outcome(operator, operator.reference, problem, arguments)
     for actual, expected in zip(ours, theirs, strict=True):
@@ -37,6 +35,8 @@ def _outcome(
     operator: Operator[P], function: Implementation, problem: P, arguments: tuple[Any, ...]
 ) -> list[Tensor]:
     own = [_copy(value) if index in operator.writes else value for index, value in enumerate(arguments)]
+    if problem.device.overlaps_launches:
+        torch.cuda.synchronize()  # kernels read weights and state without waiting for whatever ran before
     returned = function(problem, *own)
     return list(_tensors((returned, *(own[index] for index in operator.writes))))
 

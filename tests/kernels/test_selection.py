@@ -6,9 +6,10 @@ import dataclasses
 import pytest
 import torch
 
+from hostler_kernels import thin
 from hostler_kernels.device import CPU
 from hostler_kernels.experts import EXPERTS, ExpertsProblem
-from hostler_kernels.formats import Plain
+from hostler_kernels.formats import FP8, Plain
 from hostler_kernels.kernel import Kernel, Span
 from hostler_kernels.routes import Operator, Problem, Route
 from hostler_kernels.routing import ROUTING, RoutingProblem
@@ -103,3 +104,14 @@ def test_routing_names_distinct_real_experts_whatever_the_scores(value):
     scores = torch.full((1, 6), value, device=device.place)
     chosen, _ = ROUTING.routes[0].load()(RoutingProblem(device, torch.float16, 6, 3, True), scores)
     assert chosen.tolist() == [[0, 1, 2]]
+
+
+def test_the_thin_routes_take_only_whole_and_aligned_chunks():
+    problem = Problem(INTERPRETED_H100, torch.bfloat16)
+    assert thin.contract(problem, Plain(torch.bfloat16), 40) is None
+    assert thin.contract(problem, FP8(), 40) == "needs inputs that are a multiple of 32"
+    values = torch.arange(48, dtype=torch.bfloat16).view(2, 24)
+    for view in (values[:1, 3:19], values[:, :16]):
+        rows = thin.in_chunks(view)
+        assert (rows.equal(view), rows.is_contiguous(), rows.data_ptr() % 16) == (True, True, 0)
+    assert thin.in_chunks(values) is values

@@ -18,6 +18,7 @@ from hostler_kernels.jit import await_inputs, ceil_div, kernel, launch, next_pow
 from hostler_kernels.step.device_side import read_chunk
 
 _PRECISIONS = {torch.bfloat16: "tf32", torch.float16: "tf32x3", torch.float32: "ieee"}  # of the inverse
+_FACTORS = tl.constexpr(5)
 
 
 @kernel("first_chunk")
@@ -42,6 +43,7 @@ def _solve(
     """A token's two rows of `mixes` give its update from the tile's errors, and its result from the updates.
 
     Its `factors` scale the state at its key, the state at its query, its update at the end, and that state.
+    The last is beta, which so stays in float32.
     """
     head, steps = tl.program_id(0), tl.arange(0, TILE)
     await_inputs(OVERLAP)
@@ -56,10 +58,11 @@ def _solve(
         spans = tl.cumsum(tl.where(later > earlier, decay[:, None], 0), 0)
         between = tl.where(later >= earlier, tl.exp(spans), 0) * of_key[None, :]
         own, since_start = tokens * HEADS + head, tl.exp(tl.cumsum(decay))
-        tl.store(factors + 4 * own, of_key * since_start, live)
-        tl.store(factors + 4 * own + 1, of_query * since_start, live)
-        tl.store(factors + 4 * own + 2, tl.sum(tl.where(later == TILE - 1, between, 0), 0), live)
-        tl.store(factors + 4 * own + 3, tl.zeros([TILE], tl.float32) + tl.exp(tl.sum(decay)), live)
+        tl.store(factors + _FACTORS * own, of_key * since_start, live)
+        tl.store(factors + _FACTORS * own + 1, of_query * since_start, live)
+        tl.store(factors + _FACTORS * own + 2, tl.sum(tl.where(later == TILE - 1, between, 0), 0), live)
+        tl.store(factors + _FACTORS * own + 3, tl.zeros([TILE], tl.float32) + tl.exp(tl.sum(decay)), live)
+        tl.store(factors + _FACTORS * own + 4, beta, live)
         rows = mixes + own[:, None] * (2 * TILE) + earlier
         seen = tl.dot(query, tl.trans(key), input_precision="ieee") * between * of_query[:, None]
         tl.store(rows + TILE, seen, live[:, None])
@@ -72,7 +75,7 @@ def _solve(
             across = tl.where((apart >= size) & (apart < 2 * size), -coupling, 0)
             across = tl.dot(inverse, across, input_precision=PRECISION)
             inverse, size = tl.dot(across, inverse, inverse, input_precision=PRECISION), 2 * size
-        tl.store(rows, inverse * beta[None, :], live[:, None])
+        tl.store(rows, inverse, live[:, None])
 
 
 @kernel("first_chunk")
@@ -100,7 +103,7 @@ def _carry(
     row, first, count = read_chunk(plan, first_chunk + tl.program_id(2))
     kept, in_state = (
         states + row * state_stride + (head * KEY + dims) * VALUE + columns,
-        (dims < KEY) & (columns < VALUE),
+        (dims < KEY) & (columns < VALUE) & (row >= 0),
     )
     state = tl.load(kept, in_state, 0)
     for step in range(0, count, TILE):
@@ -112,11 +115,12 @@ def _carry(
         )
         query, key = read_vectors(starts, live, head, KEY_HEADS, HEADS, KEY, BLOCK_KEY)
         value = tl.load(starts[None, :] + 2 * KEY_HEADS * KEY + head * VALUE + columns, present, 0)
-        rows, scales = mixes + own[None, :] * (2 * TILE) + steps[:, None], factors + 4 * own[None, :]
+        rows, scales = mixes + own[None, :] * (2 * TILE) + steps[:, None], factors + _FACTORS * own[None, :]
         narrow = state.to(key.dtype)
         errors = value - tl.dot(narrow, tl.trans(key), input_precision="ieee") * tl.load(
             scales, live[None, :], 0
         )
+        errors *= tl.load(scales + 4, live[None, :], 0)
         updates = tl.dot(errors.to(key.dtype), tl.load(rows, live[None, :], 0), input_precision="ieee")
         result = tl.dot(narrow, tl.trans(query), input_precision="ieee") * tl.load(
             scales + 1, live[None, :], 0
@@ -125,7 +129,7 @@ def _carry(
             updates.to(key.dtype), tl.load(rows + TILE, live[None, :], 0), result, input_precision="ieee"
         )
         tl.store(out + own[None, :] * VALUE + columns, result, present)
-        state *= tl.load(factors + 4 * ((first + step).to(tl.int64) * HEADS + head) + 3)
+        state *= tl.load(factors + _FACTORS * ((first + step).to(tl.int64) * HEADS + head) + 3)
         state = tl.dot(
             (updates * tl.load(scales + 2, live[None, :], 0)).to(key.dtype),
             key,
@@ -157,7 +161,10 @@ def run_prompts(
         },
         problem.device,
     )
-    solved = inputs.new_empty(len(inputs), heads, 2, tile), states.new_empty(len(inputs), heads, 4)
+    solved = (
+        inputs.new_empty(len(inputs), heads, 2, tile),
+        states.new_empty(len(inputs), heads, _FACTORS.value),
+    )
     grid = (heads, ceil_div(len(inputs), tile), chunks)
     launch(
         _solve,

@@ -89,7 +89,7 @@ def _contract(problem: ExpertsProblem) -> str | None:
 def _thin_can(problem: ExpertsProblem) -> str | None:
     if problem.top_k > thin.MOST_WARPS:
         return f"needs at most {thin.MOST_WARPS} experts for a token"
-    return _contract(problem) or thin.contract(problem, problem.format)
+    return _contract(problem) or thin.contract(problem, problem.format, problem.hidden, problem.width)
 
 
 def _qpn_can(problem: ExpertsProblem) -> str | None:

@@ -18,7 +18,15 @@ def run_experts(
     program, blocks = thin.plan(
         "thin_up", *kind, (2 * width, hidden), blocks_each=top_k, OUTPUTS=width, TOP_K=top_k, LIMIT_BITS=limit
     )
-    cuda.launch(program, (blocks, len(inner)), device, rows, *decoder_arguments(gate_up), chosen, inner)
+    cuda.launch(
+        program,
+        (blocks, len(inner)),
+        device,
+        thin.in_chunks(rows),
+        *decoder_arguments(gate_up),
+        chosen,
+        inner,
+    )
     program, blocks = thin.plan("thin_down", *kind, (hidden, width), teams=top_k, OUTPUTS=hidden, TOP_K=top_k)
     cuda.launch(program, (blocks, len(rows)), device, inner, *decoder_arguments(down), chosen, shares, out)
     return out

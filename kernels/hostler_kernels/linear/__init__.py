@@ -66,8 +66,8 @@ def _example(problem: LinearProblem, rows: int, draw: Draw) -> tuple[Any, ...]:
 
 
 def _cublas_can(problem: LinearProblem) -> str | None:
-    if problem.biased and problem.result_dtype != problem.dtype:
-        return "cannot add a bias to a wider result"
+    if (problem.biased or problem.groups > 1) and problem.result_dtype != problem.dtype:
+        return "cannot keep a wider result with a bias, or in groups"
     return needs_gpu(problem)
 
 

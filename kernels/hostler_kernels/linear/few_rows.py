@@ -18,6 +18,6 @@ def multiply(problem: LinearProblem, rows: Tensor, weight: Packed, bias: Tensor 
     )
     out = rows.new_empty(count, problem.outputs, dtype=problem.result_dtype)
     cuda.launch(
-        program, (blocks,), problem.device, rows.contiguous(), *decoder_arguments(weight), bias, out, count
+        program, (blocks,), problem.device, thin.in_chunks(rows), *decoder_arguments(weight), bias, out, count
     )
     return out

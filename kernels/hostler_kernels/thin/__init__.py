@@ -5,6 +5,7 @@ import functools
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from hostler_kernels import cuda
 from hostler_kernels.cuda.program import Constant
@@ -27,8 +28,9 @@ def contract(problem: Problem, format: Format, *depths: int) -> str | None:
         return "needs plain, FP8 or FP4 weights as they are published"
     if problem.dtype != torch.bfloat16 and not (isinstance(format, Plain) and problem.dtype == torch.float16):
         return "needs bfloat16, or plain weights in float16"
-    if any(depth % 8 for depth in depths):
-        return "needs inputs that are a multiple of 8"
+    multiple = 8 if isinstance(format, Plain) else 32
+    if any(depth % multiple for depth in depths):
+        return f"needs inputs that are a multiple of {multiple}"
     return needs_gpu(problem) or ("needs sm_80" if problem.device.capability < 80 else None)
 
 
@@ -36,6 +38,12 @@ class Cut(NamedTuple):
     parts: int  # of the depth, in one warp
     team: int  # warps that share the depth
     steps: int  # that each of them loads at once
+
+
+def in_chunks(rows: Tensor) -> Tensor:
+    """The kernels load 16 bytes at a time, which a view may not allow."""
+    is_ready = rows.is_contiguous() and rows.data_ptr() % 16 == 0
+    return rows if is_ready else rows.clone(memory_format=torch.contiguous_format)
 
 
 def choose_cut(problem: Problem, steps: int, tiles: int, teams: int, most_parts: int) -> Cut:
