@@ -35,7 +35,7 @@ def test_it_serves_from_two_nodes_and_only_its_leader_is_in_the_service(model):
 
 
 def test_its_policy_is_restored_and_selects_its_pods(model):
-    model.namespace.kubectl("delete", "networkpolicies", "--all")
+    model.namespace.remove("networkpolicies", "--all")
     (policy,) = eventually(lambda: model.children("networkpolicies"))
     members = policy["spec"]["podSelector"]["matchLabels"].items()
     assert [members <= pod["metadata"]["labels"].items() for pod in model.pods()] == [True, True]

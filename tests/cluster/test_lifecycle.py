@@ -108,7 +108,7 @@ def test_the_idle_operator_stays_under_150_mb(model):
 @pytest.mark.parametrize("kind", ["services", "configmaps", "pdb", "statefulsets"])
 def test_a_deleted_child_comes_back(model, kind):
     child = model.children(kind)[0]  # Of the ConfigMaps, the dossier comes second.
-    model.namespace.kubectl("delete", kind, child["metadata"]["name"])
+    model.namespace.remove(kind, child["metadata"]["name"])
     eventually(
         lambda: (
             model.namespace.get(kind, child["metadata"]["name"])["metadata"]["uid"]
@@ -122,7 +122,7 @@ def test_a_deleted_child_comes_back(model, kind):
 def test_a_deleted_revision_comes_back_as_it_was(model):
     name = model.read()["status"]["currentRevision"]
     record = model.namespace.get("controllerrevision", name)["data"]
-    model.namespace.kubectl("delete", "controllerrevision", name)
+    model.namespace.remove("controllerrevision", name)
     assert eventually(lambda: model.namespace.get("controllerrevision", name))["data"] == record
     assert eventually(
         lambda: any("ControllerRevision" in message for message in model.events("DriftRepaired"))

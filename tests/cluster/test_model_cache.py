@@ -80,7 +80,7 @@ def test_it_outlives_the_deployment_and_the_next_one_downloads_nothing(model, na
 
 def test_a_deleted_claim_is_made_and_filled_again(model):
     before = downloads()
-    model.namespace.kubectl("delete", "pvc", "cached-models")
+    model.namespace.remove("pvc", "cached-models")
     eventually(lambda: len(model.events("ModelCached")) == 2)
     assert downloads() == before + 1
 

@@ -159,6 +159,6 @@ def test_the_canary_takes_a_replica_out_of_service_until_it_is_right_again(model
     shutil.copyfile(smollm2() / "model.safetensors", weights.with_suffix(".mended"))
     weights.with_suffix(".mended").replace(weights)
     assert model.read()["status"]["readyReplicas"] == 0
-    model.namespace.kubectl("delete", "pods", "--selector=hostler.dev/deployment=proven")
+    model.namespace.remove("pods", "--selector=hostler.dev/deployment=proven")
     model.wait_until_settled()
     assert fingerprint() == pytest.approx(good, abs=1e-3)

@@ -48,6 +48,10 @@ class Namespace:
     def apply(self, document, *options):
         return self.kubectl("apply", "--filename=-", *options, stdin=json.dumps(document))
 
+    def remove(self, *arguments):
+        """For what comes back at once under its name, which kubectl may miss and then wait for ever."""
+        self.kubectl("delete", *arguments, "--wait=false")
+
     def deploy(self, name, **spec):
         self.apply(manifest(name, **merged(_SMALL, spec)))
         return Deployed(self, name)
