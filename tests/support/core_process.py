@@ -5,12 +5,13 @@ import json
 import socket
 import subprocess
 import sys
+import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import count
 
 from hostler_engine.protocol.framing import Decoder, encode
-from hostler_engine.protocol.messages import Failed, FromCore, Ready, Stats, Submit, Update
+from hostler_engine.protocol.messages import Beat, Failed, FromCore, Ready, Stats, Submit, Update
 from hostler_engine.protocol.sampling import Sampling
 
 
@@ -33,6 +34,7 @@ class CoreProcess:
         with theirs:
             self.process = self._start(["--config", folder / "engine.json", "--model-dir", model_dir], theirs)
         self.stats, self.report, self.failure = Stats(), None, None
+        self.beats, self._news_at = 0, 0.0
         self.answers = defaultdict(Answer)
         self._decoder = Decoder(FromCore)
         self._ids = count()
@@ -66,13 +68,19 @@ class CoreProcess:
         return self.answer(self.submit(prompt, max_tokens, **options))
 
     def wait(self, condition):
+        self._news_at = time.monotonic()
         while not condition():
+            assert time.monotonic() - self._news_at < self.socket.gettimeout(), "the core only beats"
             data = self.socket.recv(2**20)
             assert data, f"the core ended: {self.failure}"
             for message in self._decoder.feed(data):
                 self._take(message)
 
     def _take(self, message):
+        if isinstance(message, Beat):
+            self.beats += 1
+            return
+        self._news_at = time.monotonic()
         match message:
             case Ready(report):
                 self.report = report

@@ -5,9 +5,12 @@ import contextlib
 import select
 import socket
 import threading
+import time
 
 from hostler_engine.protocol.framing import Decoder, encode
-from hostler_engine.protocol.messages import FromCore, ToCore
+from hostler_engine.protocol.messages import Beat, FromCore, ToCore
+
+_BEAT_SECONDS = 1
 
 
 class Channel:
@@ -28,6 +31,17 @@ class Channel:
         """Safe from any thread."""
         with self._sending:
             self._connection.sendall(encode(message))
+
+    def keep_beating(self) -> None:
+        """From now on, the supervisor takes silence for a frozen process."""
+
+        def beat() -> None:
+            with contextlib.suppress(OSError):
+                while True:
+                    self.send(Beat())
+                    time.sleep(_BEAT_SECONDS)
+
+        threading.Thread(target=beat, name="beat", daemon=True).start()
 
     def close(self) -> None:
         self._connection.close()

@@ -89,7 +89,7 @@ class Core:
             executor = GroupExecutor(runner, group, seconds(self.config.restart_policy.hang_timeout))
             service = Service(channel, executor, grammars, everyones, group.send)
         grammars.wait_ready()
-        _settle(group)
+        _settle(group, channel)
         self.serving.set()
         with contextlib.suppress(ConnectionError):
             channel.send(Ready(runner.report.model_dump(mode="json")))
@@ -107,7 +107,7 @@ class Core:
             runner, group.rank, lambda: group.inboxes[0].put(None) if serving.is_set() else None
         )
         group.handlers[Draining] = lambda _, news: channel.send(news) if channel else None
-        _settle(group)
+        _settle(group, channel)
         serving.set()
         group.inboxes[0].put(None)
         if channel is not None:
@@ -125,9 +125,11 @@ class Core:
         return Tiers(settings, runner.pages, runner.cache_abi, wake, rank, self.config.parallelism.ranks)
 
 
-def _settle(group: Group | None) -> None:
+def _settle(group: Group | None, channel: Channel | None) -> None:
     gc.freeze()  # a full collection would otherwise walk all of torch between two steps
     sys.setswitchinterval(0.0005)  # the loop waits this long for a worker thread; the default is a whole step
     if group is not None:
         group.poll(None)
         group.serving = True
+        if channel is not None:  # the other ranks would notice it freeze, but only its supervisor can end it
+            channel.keep_beating()

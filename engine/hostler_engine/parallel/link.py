@@ -9,7 +9,8 @@ import time
 from collections import deque
 
 from hostler_engine.protocol.framing import Decoder, encode
-from hostler_engine.protocol.ranks import Beat, BetweenRanks
+from hostler_engine.protocol.messages import Beat
+from hostler_engine.protocol.ranks import BetweenRanks
 
 LOST_SECONDS = 15  # of silence from a host, or from a rank that serves
 _BEAT_SECONDS = 1

@@ -109,5 +109,9 @@ class Draining(Struct, frozen=True, tag=True):
     """From the leader's server, through the cores, to the other nodes': it is finishing its last requests."""
 
 
+class Beat(Struct, frozen=True, tag=True):
+    """The sender lives."""
+
+
 ToCore = Submit | Abort | Draining
-FromCore = Ready | Update | Failed | Draining
+FromCore = Ready | Update | Failed | Draining | Beat

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from hostler_engine.protocol.messages import Draining, Failed, TierStats
+from hostler_engine.protocol.messages import Beat, Draining, Failed, TierStats
 from hostler_engine.protocol.step import RowAdvance, StepPlan, StepResult
 
 
@@ -21,10 +21,6 @@ class Welcome(Struct, frozen=True, tag=True):
 
     address: str  # the leader's, as other nodes reach it
     store_port: int  # where torch.distributed meets
-
-
-class Beat(Struct, frozen=True, tag=True):
-    """The sender lives."""
 
 
 class Vote(Struct, frozen=True, tag=True):

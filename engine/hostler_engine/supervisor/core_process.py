@@ -14,7 +14,7 @@ from hostler_api.metrics import RestartCause
 from hostler_api.reasons import Reason
 from hostler_api.reports import EngineReport
 from hostler_engine.protocol.framing import Decoder
-from hostler_engine.protocol.messages import Draining, Failed, FromCore, Ready
+from hostler_engine.protocol.messages import Beat, Draining, Failed, FromCore, Ready
 from hostler_engine.server.engine import Engine
 from hostler_engine.server.keys import KEY_VARIABLE
 from hostler_engine.supervisor.children import Children
@@ -22,6 +22,7 @@ from hostler_engine.supervisor.host_memory import oom_kills
 
 logger = logging.getLogger(__name__)
 
+SILENT_SECONDS = 15.0  # of a core that beats, as those of a group do
 _EXIT_SECONDS = 10.0  # for a core to finish its writes to the cache tiers
 _KILL_SECONDS = 30.0  # for a driver to take back a killed core's memory
 _POLL_SECONDS = 0.05
@@ -52,6 +53,9 @@ class CoreProcess(asyncio.Protocol):
         self._last_word: Fault | None = None
         self._transport: asyncio.Transport | None = None
         self._started_at = time.monotonic()
+        self._silence: float | None = (
+            None  # since its last beat, in ticks so that our own pauses do not count
+        )
         self._earlier_oom_kills = oom_kills()
         self.start_seconds: float | None = None  # set once it is ready
 
@@ -75,6 +79,10 @@ class CoreProcess(asyncio.Protocol):
         while not (await asyncio.wait(ends, timeout=tick, return_when=asyncio.FIRST_COMPLETED))[0]:
             if self.start_seconds is None and time.monotonic() - self._started_at > start_limit:
                 return await self._hung(f"The engine did not start again within {start_limit:.0f} s.")
+            if self._silence is not None:
+                self._silence += tick
+                if self._silence > SILENT_SECONDS:
+                    return await self._hung(f"This node's first rank was silent for {SILENT_SECONDS:g} s.")
             if self._engine.progress != progress:
                 progress, stalled = self._engine.progress, 0.0
             elif (
@@ -107,6 +115,8 @@ class CoreProcess(asyncio.Protocol):
                 logger.info("Ready after %.1f s", self.start_seconds)
             elif isinstance(message, Failed):
                 self._last_word = Fault(Reason(message.reason), message.message)
+            elif isinstance(message, Beat):
+                self._silence = 0.0
             elif isinstance(message, Draining):
                 self._engine.leader_drains = True
             else:

@@ -125,3 +125,5 @@ def test_a_group_forms_past_strangers_and_a_name_that_comes_late(model, tmp_path
         with node(1, address, model, tmp_path, layout, prepare=rank_faults.names_resolve_late) as follower:
             assert leader.ready().generate([1, 2, 3], 3).finish == "length"
             assert follower.ready().report == leader.report
+            for core in (leader, follower):  # or its supervisor could not tell that it froze
+                core.wait(lambda core=core: core.beats > 1)
