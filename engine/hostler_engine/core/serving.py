@@ -122,7 +122,7 @@ class Core:
         from hostler_engine.cache.tiers.tiers import Tiers  # lmcache takes a second to import
 
         settings = self.config.kv_cache.model_copy(update={"block_size": runner.report.capacity.block_size})
-        return Tiers(settings, runner.pages, runner.cache_abi, wake, rank, self.config.parallelism.ranks)
+        return Tiers(settings, runner.pages, runner.cache_abi, wake, rank, self.config.parallelism)
 
 
 def _settle(group: Group | None, channel: Channel | None) -> None:

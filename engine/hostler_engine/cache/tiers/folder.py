@@ -11,6 +11,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from pathlib import Path
 
+from hostler_api.parallelism import Parallelism
 from hostler_engine.cache.tiers.entry import NAMESPACE_PREFIX, PAGE, EntryFormat
 from hostler_engine.cache.tiers.library import file_name
 
@@ -141,13 +142,17 @@ class Folder:
         self._stale.reverse()
 
 
-def rank_folder(path: Path, size: int, entries: EntryFormat, rank: int, ranks: int) -> Folder:
-    """One rank's share. What another number of ranks left there would break the bound, so it is deleted."""
-    own = path / f"rank-{rank}-of-{ranks}" if ranks > 1 else path
+def rank_folder(path: Path, size: int, entries: EntryFormat, rank: int, layout: Parallelism) -> Folder:
+    """One rank's share. What any but this node's ranks left there would break the bound, so it is deleted."""
+    ranks, first = layout.ranks, rank - rank % layout.ranks_per_node
+    in_use = {
+        each: path / f"rank-{each}-of-{ranks}" if ranks > 1 else path
+        for each in range(first, first + layout.ranks_per_node)
+    }
     with contextlib.suppress(OSError):  # the tier reports a folder that it cannot use
         for lock in [*path.glob("hostler.lock"), *path.glob("rank-*-of-*/hostler.lock")]:
-            if lock.parent != own and (lock.parent == path or not lock.parent.name.endswith(f"-of-{ranks}")):
+            if lock.parent not in in_use.values():
                 other = Folder(lock.parent, PAGE, entries)  # with no room
                 other.acquire()
                 other.release()
-    return Folder(own, size // ranks, entries)
+    return Folder(in_use[rank], size // ranks, entries)

@@ -14,6 +14,7 @@ import torch
 
 from hostler_api.errors import HostlerError
 from hostler_api.kv_cache_settings import KVCacheSettings, NVMeSettings
+from hostler_api.parallelism import Parallelism
 from hostler_api.quantity import to_bytes
 from hostler_api.reasons import Reason
 from hostler_engine.cache.location import cache_folder
@@ -36,6 +37,7 @@ _MEASURABLE_BYTES = 32 * 2**20  # a smaller restore shows latency, not speed
 _STORE_SECONDS = 2.0  # the longest that a slow disk keeps blocks held on the device
 _REPORT_SECONDS = 1.0  # a woken loop takes the interpreter from the copies, so progress is told seldom
 _FLUSH_SECONDS = 3.0
+_ONE_RANK = Parallelism()
 
 
 class Tiers:
@@ -48,14 +50,14 @@ class Tiers:
         abi: Mapping[str, str],
         wake: Callable[[], None],
         rank: int = 0,
-        ranks: int = 1,
+        layout: Parallelism = _ONE_RANK,
     ) -> None:
         self.progress = 0
         self._settings = settings
         self._wake = wake
         self._entries = entries = EntryFormat(abi, [group.shape[1] for group in pages])
-        folder = _folder(settings.nvme, entries, rank, ranks) if settings.nvme is not None else None
-        self.dram = DRAMTier(settings.dram_bytes, entries, ranks)
+        folder = _folder(settings.nvme, entries, rank, layout) if settings.nvme is not None else None
+        self.dram = DRAMTier(settings.dram_bytes, entries, layout.ranks)
         log.info("DRAM tier: %d blocks, in the namespace %s", self.dram.slots, entries.namespace)
         self._batch = max(1, min(_BATCH_BYTES // entries.size, _BATCH_BLOCKS, self.dram.slots // 8))
         self.nvme = NVMeTier(folder, self.dram, entries, self._batch, wake) if folder is not None else None
@@ -171,12 +173,12 @@ class Tiers:
         return copy
 
 
-def _folder(settings: NVMeSettings, entries: EntryFormat, rank: int, ranks: int) -> Folder:
+def _folder(settings: NVMeSettings, entries: EntryFormat, rank: int, layout: Parallelism) -> Folder:
     path = Path(settings.path or cache_folder().expanduser() / "kv")
-    folder = rank_folder(path, to_bytes(settings.size), entries, rank, ranks)
+    folder = rank_folder(path, to_bytes(settings.size), entries, rank, layout)
     if not folder.slots:
+        enough = layout.ranks * (entries.size // 2**20 + 2)
         raise HostlerError(
-            Reason.INVALID_CONFIG,
-            f"kvCache.nvme.size holds no block; set it to {ranks * (entries.size // 2**20 + 2)}Mi or more",
+            Reason.INVALID_CONFIG, f"kvCache.nvme.size holds no block; set it to {enough}Mi or more"
         )
     return folder
