@@ -12,6 +12,7 @@ import torch.distributed as dist
 from hostler_engine.core import forming, serving, stall_watch
 from hostler_engine.parallel import link, link_check
 from hostler_engine.runner.phases import Phases
+from hostler_kernels.library import Library
 
 
 def impatient():
@@ -34,6 +35,16 @@ def dies_before_joining():
 def one_gpu():
     os.environ["CUDA_VISIBLE_DEVICES"] = "5"
     forming.find_gpu = lambda: os.environ["CUDA_VISIBLE_DEVICES"] or None
+
+
+def one_loses_a_route():
+    settle = Library.settle
+
+    def settle_unevenly(library, threads):
+        settle(library, threads)
+        library.kernels[0].fallbacks |= {"norm.fused": "failed the screen"} if dist.get_rank() else {}
+
+    Library.settle = settle_unevenly
 
 
 def other_version():

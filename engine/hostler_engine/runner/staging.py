@@ -46,6 +46,22 @@ def check_schemas(everyones: list[list[str]], stride: int) -> None:
             )
 
 
+def check_arithmetic(shop: Workshop, seat: Seat) -> None:
+    """Tensor ranks each route a token for themselves, so at a near tie they must round alike."""
+    fallbacks = {name for kernel in shop.library.kernels for name in kernel.fallbacks}
+    everyones = seat.poll([shop.device.name, sorted(fallbacks)])
+    for rank, (device, lost) in enumerate(everyones):
+        first = rank - rank % seat.tensor.ranks
+        first_device, first_lost = everyones[first]
+        if device != first_device:
+            cause = f"run on {first_device} and {device}. Give a stage's ranks one kind of device"
+        elif uneven := sorted(set(lost) ^ set(first_lost)):
+            cause = f"differ in whether {uneven[0]} passed the screen. Add it to engine.kernels.disable"
+        else:
+            continue
+        raise HostlerError(Reason.RANKS_DISAGREE, f"Ranks {first} and {rank} {cause}.")
+
+
 def transfer_routes(shop: Workshop, sizing: Sizing) -> list[RouteReport]:
     return _contract(shop, sizing).routes() if shop.stages > 1 else []
 

@@ -32,7 +32,7 @@ from hostler_engine.runner.memory import GPUMemory, HostMemory, Memory
 from hostler_engine.runner.relay import RelayRunner
 from hostler_engine.runner.route_report import report_fallbacks, report_lossy, report_routes
 from hostler_engine.runner.runner import Runner
-from hostler_engine.runner.staging import build_phases, transfer_routes
+from hostler_engine.runner.staging import build_phases, check_arithmetic, transfer_routes
 from hostler_engine.runner.states import States
 from hostler_engine.runner.warm_up import warm_up
 from hostler_engine.weights.checkpoint import Checkpoint
@@ -129,6 +129,7 @@ def _load_and_warm_up(shop: Workshop, sizing: Sizing, seat: Seat, gpu_memory: in
     started = time.monotonic()
     shop.library.settle(_own_cores(sizing))
     log.info("Compiled and screened the routes in %.1f s", time.monotonic() - started)
+    check_arithmetic(shop, seat)
     routes = report_routes(shop.library) + transfer_routes(shop, sizing)
     memory.used()
     shop.parameters.load()

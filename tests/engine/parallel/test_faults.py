@@ -54,6 +54,7 @@ def test_a_rank_that_fails_in_a_step_ends_the_group(number, reason, words, model
         (rank_faults.sums_hang, "InterconnectFailed", "did not end within 2 s"),
         (rank_faults.sums_are_wrong, "InterconnectFailed", "got wrong numbers from the sum"),
         (rank_faults.dies_before_joining, "EngineCrashed", "Rank 1 ended with status 7"),
+        (rank_faults.one_loses_a_route, "RanksDisagree", "whether norm.fused passed the screen"),
         (rank_faults.one_gpu, "GPUNotFound", "needs 2 GPUs on each node, but node 0 has 1"),
     ],
 )
