@@ -59,11 +59,15 @@ test-gpu: ## Run the GPU tests in the Python at hand; FILTER is a pytest -k expr
 
 sanitize: sanitize-memcheck sanitize-racecheck ## Run the CUDA kernels' GPU tests under compute-sanitizer
 
+# Racecheck itself faults in the tests that also run cuBLAS, so it has tests of its own.
+SANITIZED_memcheck := (exl3 or qpn or volta or each_ring or thin or radix or delta or read-few) \
+  and not (real_sizes or bit_for_bit)
+SANITIZED_racecheck := test_races
+
 sanitize-%:
 	$(FROM_SOURCE) PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $* --error-exitcode 1 \
 	  --report-api-errors no $(foreach file,$(wildcard kernels/*/*/*.cu),--kernel-name kne=$(basename $(notdir $(file)))) \
-	  $(PYTHON) -m pytest -q -m gpu tests/kernels \
-	  -k '(exl3 or qpn or volta or each_ring or thin or radix or delta or read-few) and not (real_sizes or bit_for_bit)'
+	  $(PYTHON) -m pytest -q -m gpu tests/kernels -k '$(SANITIZED_$*)'
 
 bench: ## Run the benchmark in the Python at hand; FILTER names cases or rows
 	$(FROM_SOURCE) $(PYTHON) -m benchmarks $$FILTER

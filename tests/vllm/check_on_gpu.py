@@ -48,7 +48,9 @@ def test_it_passes_the_gates_is_scraped_and_drains(tmp_path, monkeypatch):
         "engine": {"dtype": "bfloat16", "maxModelLen": 2048, "maxSequences": 8},
         "kvCache": {"blocks": 1024},
         # With a given size it does not measure the free memory, so it can share the card.
-        "vllm": {"args": ["--gpu-memory-utilization=0.03", "--kv-cache-memory-bytes=2000000000"]},
+        "vllm": {
+            "args": ["--gpu-memory-utilization=0.03", "--kv-cache-memory-bytes=2000000000", "--enforce-eager"]
+        },
     }
 
     async def read_log():

@@ -1,0 +1,50 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A CUDA kernel gives the same bits twice. Racecheck runs these, since they launch nothing of cuBLAS's."""
+
+import pytest
+import torch
+
+from hostler_kernels.draw import Draw
+from hostler_kernels.encoding import viterbi
+from hostler_kernels.screen import _outcome, example
+from tests.kernels.cases import SMALL, problem_of, trial_name, trials
+from tests.support.driving import kernel_device
+
+pytestmark = pytest.mark.gpu
+IN_CUDA = (
+    ".thin",
+    ".exl3",
+    ".exl3-grid",
+    ".exl3-serial",
+    ".qpn8",
+    ".qpn-grouped",
+    ".radix",
+    ".read-few",
+    "delta.fused",
+)
+TRIALS = [
+    (trial, torch.bfloat16) for trial in trials(SMALL, torch.bfloat16) if trial[1].name.endswith(IN_CUDA)
+]
+TRIALS += [
+    (trial, torch.float16)
+    for trial in trials(SMALL)
+    if trial[1].name.endswith(IN_CUDA) and "qpn" in trial[1].name
+]
+
+
+@pytest.mark.parametrize(("trial", "dtype"), TRIALS, ids=[trial_name(trial) for trial, _ in TRIALS])
+def test_a_route_repeats(trial, dtype):
+    operator, route, kind, sizes, row_counts = trial
+    problem = problem_of(kind, sizes, kernel_device(), dtype)
+    for rows in row_counts:
+        arguments = list(example(operator, problem, rows))
+        if route.name == "delta.fused":  # so that every chunk takes the CUDA kernel
+            arguments[2] = arguments[2]._replace(singles=len(arguments[2].plan))
+        first, second = (_outcome(operator, route.load(), problem, tuple(arguments)) for _ in range(2))
+        assert all(map(torch.equal, first, second))
+
+
+def test_the_encoder_repeats():
+    device = kernel_device()
+    tiles = Draw(device.place, torch.float32, 0).normal(1, 256)
+    assert torch.equal(*(viterbi.search(tiles, 6, "mcg", device) for _ in range(2)))
