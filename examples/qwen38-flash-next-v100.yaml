@@ -12,7 +12,7 @@ spec:
     names: [Qwen3.8-Flash-Next]
     cache: {size: 200Gi}
   resources:
-    limits: {nvidia.com/gpu: 4, memory: 144Gi} # The n-gram table (PLE) stays in host memory, and takes 95 GiB.
+    limits: {nvidia.com/gpu: 4, memory: 144Gi} # The n-gram table (PLE) stays in host memory, and takes up to 95 GiB.
   parallelism: {tensor: 4}
   engine:
     dtype: float16
