@@ -8,7 +8,7 @@ INSTALLED := .venv/.installed
 # For the targets that use the Python at hand, where the project need not be installed.
 FROM_SOURCE := PYTHONPATH="$(CURDIR)/crds:$(CURDIR)/engine:$(CURDIR)/kernels:$(CURDIR)/operator$${PYTHONPATH:+:$$PYTHONPATH}"
 
-.PHONY: help demo test test-local test-cluster check lint soak test-layouts bench-fleet bench-routing test-vllm test-vllm-gpu test-exllamav3 test-gpu sanitize bench
+.PHONY: help demo test test-local test-cluster check lint soak test-layouts bench-fleet bench-routing test-vllm test-vllm-gpu test-exllamav3 test-gpu sanitize bench bench-agent
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1	\2/p' Makefile | expand -t 16
@@ -71,6 +71,9 @@ sanitize-%:
 
 bench: ## Run the benchmark in the Python at hand; FILTER names cases or rows
 	$(FROM_SOURCE) $(PYTHON) -m benchmarks $$FILTER
+
+bench-agent: ## Run the agent trace on a GPU, in the Python at hand; FILTER names the case
+	$(FROM_SOURCE) $(PYTHON) -m benchmarks.agent $$FILTER
 
 $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info[:2] <= (3, 12) else \

@@ -27,6 +27,7 @@ class Completion:
     sent: float
     progress: list[tuple[float, float]]  # when each event came, and the tokens so far
     cached_tokens: int
+    prompt_tokens: int
 
     @property
     def first_token_seconds(self) -> float:
@@ -66,10 +67,16 @@ class Client:
         raise BenchmarkError(f"the server does not export {metric.exported}")
 
     def complete(self, prompt: list[int], tokens: int) -> Completion:
-        request = {"model": self.model, "prompt": prompt, "max_tokens": tokens, "temperature": 0}
+        return self._stream("/v1/completions", {"prompt": prompt}, tokens)
+
+    def chat(self, request: dict[str, Any], tokens: int) -> Completion:
+        return self._stream("/v1/chat/completions", request, tokens)
+
+    def _stream(self, path: str, request: dict[str, Any], tokens: int) -> Completion:
+        request = request | {"model": self.model, "max_tokens": tokens, "temperature": 0}
         options = {"include_usage": True, "continuous_usage_stats": True}
         body = json.dumps(request | {"ignore_eos": True, "stream": True, "stream_options": options})
-        with self._request("/v1/completions", body.encode()) as (response, sent):
+        with self._request(path, body.encode()) as (response, sent):
             lines = [(time.perf_counter(), line) for line in response]
         return parse_stream(sent, lines, tokens)
 
@@ -106,4 +113,6 @@ def parse_stream(sent: float, lines: list[tuple[float, bytes]], tokens: int) -> 
         for number, (at, so_far) in enumerate(chunks, start=1)
     ]
     cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-    return Completion(sent, [(at, count) for at, count in counts if count], cached)
+    return Completion(
+        sent, [(at, count) for at, count in counts if count], cached, usage.get("prompt_tokens", 0)
+    )

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -31,11 +31,16 @@ def write_model(config: dict[str, Any], folder: Path) -> None:
 
 
 @contextmanager
-def serve(case: Case, log: Path, kv_cache: dict[str, Any] | None = None) -> Iterator[tuple[Client, float]]:
+def serve(
+    case: Case,
+    log: Path,
+    kv_cache: dict[str, Any] | None = None,
+    write: Callable[[dict[str, Any], Path], None] = write_model,
+) -> Iterator[tuple[Client, float]]:
     """Yields a client once the engine is ready, and the seconds that took."""
     with tempfile.TemporaryDirectory() as name, log.open("w") as output:
         folder = Path(name)
-        write_model(case.config, folder)
+        write(case.config, folder)
         spec = {
             "model": {"source": folder.as_uri()},
             "resources": {"limits": {"nvidia.com/gpu": 1} if case.needs_gpu else {}},
