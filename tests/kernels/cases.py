@@ -138,7 +138,7 @@ SMALL = [
     (CONVOLUTION, ConvolutionProblem, (120, 7, 4, 1, 12), (3,)),
     (LINEAR, LinearProblem, (192, 64, False, None, None, Topology(), 3), (3,)),
     (LINEAR, LinearProblem, (256, 160, False, None, FP8(), Topology(), 2), (3,)),
-    (LINEAR, LinearProblem, (17, 2600, False, torch.float32, None), (1, 2, 7)),
+    (LINEAR, LinearProblem, (17, 2600, False, None, None), (1, 2, 7)),
     (HOST_TABLE, TableProblem, (20,), (3,)),
     (HOST_TABLE, TableProblem, (20, True), (3,)),
     (ACTIVATION, ActivationProblem, (50, 1.5), (3,)),
