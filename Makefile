@@ -5,10 +5,11 @@ FILTER ?=
 export FILTER
 
 INSTALLED := .venv/.installed
+COMPILE_TESTS := tests/kernels/test_architectures.py
 # For the targets that use the Python at hand, where the project need not be installed.
 FROM_SOURCE := PYTHONPATH="$(CURDIR)/crds:$(CURDIR)/engine:$(CURDIR)/kernels:$(CURDIR)/operator$${PYTHONPATH:+:$$PYTHONPATH}"
 
-.PHONY: help demo test test-local test-cluster check lint soak test-layouts bench-fleet bench-routing test-vllm test-vllm-gpu test-exllamav3 test-gpu sanitize bench bench-agent
+.PHONY: help demo test test-local test-cluster test-compile check lint soak test-layouts bench-fleet bench-routing test-vllm test-vllm-gpu test-exllamav3 test-gpu sanitize bench bench-agent
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1	\2/p' Makefile | expand -t 16
@@ -17,14 +18,17 @@ demo: $(INSTALLED) ## Deploy a small model, stream an answer, and clean up
 	@hack/demo
 
 test: lint ## Run the linters and every test that needs no GPU
-	@# Side by side, since the cluster tests mostly wait.
-	$(MAKE) --no-print-directory --jobs=2 --keep-going test-local test-cluster
+	@# Side by side, since the cluster tests mostly wait. The compiler takes the place of whichever ends first.
+	$(MAKE) --no-print-directory --jobs=2 --keep-going test-local test-cluster test-compile
 
 test-local: $(INSTALLED)
-	OMP_NUM_THREADS=1 .venv/bin/pytest -ra --durations=10 --ignore=tests/cluster
+	OMP_NUM_THREADS=1 .venv/bin/pytest -ra --durations=10 --ignore=tests/cluster --ignore=$(COMPILE_TESTS)
 
 test-cluster: $(INSTALLED)
 	.venv/bin/pytest -ra --durations=10 tests/cluster
+
+test-compile: $(INSTALLED)
+	.venv/bin/pytest -ra $(COMPILE_TESTS)
 
 check: lint ## Run the linters and the quick tests
 	.venv/bin/pytest -q -m 'not (gpu or slow or cluster)'
