@@ -31,7 +31,7 @@ test-compile: $(INSTALLED)
 	.venv/bin/pytest -ra $(COMPILE_TESTS)
 
 check: lint ## Run the linters and the quick tests
-	.venv/bin/pytest -q -m 'not (gpu or slow or cluster)'
+	OMP_NUM_THREADS=1 .venv/bin/pytest -q -m 'not (gpu or slow or cluster)'
 
 lint: $(INSTALLED) ## Run the linters
 	hack/lint
