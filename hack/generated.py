@@ -8,6 +8,7 @@ from typing import Any, Literal
 import yaml
 from pydantic import Field
 
+from hack.crd_reference import crd_reference
 from hack.dashboards import dashboards
 from hostler_api.crd import custom_resource_definition, structural_schema
 from hostler_api.defaults import Defaults
@@ -106,6 +107,7 @@ def generated_files() -> dict[Path, str]:
         # crds/inferencedeployments.yaml links here, since a chart cannot reach outside its folder.
         CHART / "files/inferencedeployments.yaml": _HEADER + crd,
         CHART / "values.schema.json": json.dumps(values, indent=2) + "\n",
+        CHART.parents[1] / "docs/crd-reference.md": crd_reference(),
         **{CHART / f"files/dashboards/{name}.json": text for name, text in dashboards().items()},
     }
 
