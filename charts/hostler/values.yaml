@@ -30,6 +30,25 @@ defaults:
   # that off where your own policies say who may reach the engines.
   # openGroupHttp: false
 
+  # What a manifest may ask for. * is any text, a leading ! refuses, and the last match decides. A list replaces its
+  # default. docs/security.md says what each one gives away.
+  allow:
+    modelPaths: [] # For file:// sources, such as /srv/models/*
+    nvmePaths: [] # For kvCache.nvme.path, such as /mnt/nvme
+    hostPaths: []
+    nfsExports: [] # SERVER:PATH
+    csiDrivers: []
+    serviceAccounts: []
+    priorityClasses: []
+    runtimeClasses: []
+    tolerations: [nvidia.com/*, node.kubernetes.io/not-ready, node.kubernetes.io/unreachable]
+    affinityNamespaces: []
+    annotations: [prometheus.io/*]
+    env: ["*", "!NVIDIA_VISIBLE_DEVICES", "!NVIDIA_MIG_*", "!NVIDIA_IMEX_*"]
+    images: ["*"]
+    secrets: ["*"]
+    gateways: [] # NAMESPACE/NAME. Those of the deployment's own namespace need no entry.
+
   # Any field of spec.pod; see `kubectl explain infd.spec.pod`. The operator also uses `proxy` and `caBundle`
   # itself, to ask the hub for a model's commit.
   pod:

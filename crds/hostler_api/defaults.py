@@ -1,10 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
 """The chart's `defaults`: what every deployment gets unless its spec says otherwise."""
 
-from pydantic import Field
-
+from hostler_api.allowances import Allowances
 from hostler_api.quantity import Size
-from hostler_api.references import HttpUrl
+from hostler_api.references import HttpUrl, Image
 from hostler_api.schema import Schema
 from hostler_api.spec.pod import PodSettings
 
@@ -16,9 +15,11 @@ class Defaults(Schema):
     """A server to download models from in place of the hub."""
     gpu_memory: Size | None = None
     """The memory of the cluster's largest GPU. A model that cannot fit it never takes a GPU."""
-    helper_image: str | None = Field(default=None, pattern=r"^\S+$", max_length=1024)
+    helper_image: Image | None = None
     """The image that downloads models and routes requests. The chart's default is the operator's own."""
     open_group_http: bool = True
     """Whether the network policy of a replica that spans nodes lets everyone reach its HTTP port."""
+    allow: Allowances = Allowances()
+    """What a manifest may ask for."""
     pod: PodSettings = PodSettings()
     """Settings of the engine's pods. The fields are those of spec.pod."""

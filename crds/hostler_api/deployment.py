@@ -1,13 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
 """The InferenceDeployment resource."""
 
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
 from hostler_api.engine_settings import EngineSettings
 from hostler_api.parallelism import Parallelism
-from hostler_api.references import KeyReference, LabelName
+from hostler_api.references import AnnotationKey, KeyReference, LabelKey, LabelName, LabelValue
 from hostler_api.restart_settings import RestartPolicy
 from hostler_api.rules import RuledSchema
 from hostler_api.schema import Schema
@@ -100,3 +100,27 @@ class InferenceDeployment(Schema):
     metadata: Metadata
     spec: DeploymentSpec
     status: DeploymentStatus = DeploymentStatus()
+
+
+class WrittenMetadata(Metadata):
+    """In a file an unknown key is a slip. From the API server, it may be an addition to Kubernetes."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    labels: dict[LabelKey, LabelValue] = Field(default={})
+    annotations: dict[AnnotationKey, str] = Field(default={})
+    finalizers: list[str] = Field(default=[])
+    owner_references: list[dict[str, Any]] = Field(default=[])
+    managed_fields: list[dict[str, Any]] = Field(default=[])
+    generate_name: str | None = None
+    resource_version: str | None = None
+    self_link: str | None = None
+    creation_timestamp: str | None = None
+    deletion_timestamp: str | None = None
+    deletion_grace_period_seconds: int | None = None
+
+
+class WrittenDeployment(InferenceDeployment):
+    """One that no API server has checked."""
+
+    metadata: WrittenMetadata

@@ -3,7 +3,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from hostler_api.durations import PositiveDuration
 from hostler_api.references import KeyReference
@@ -17,7 +17,11 @@ class NeedleSettings(Schema):
     """Lengths of the text, in the server's tokens. One that passes the context is cut to just under it."""
 
 
-class Floors(Schema):
+class _Finite(Schema):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class Floors(_Finite):
     """The least that a revision must reach. Scores are shares of a gate's items, from 0 to 1."""
 
     arithmetic: float | None = Field(default=None, ge=0, le=1)
@@ -44,14 +48,14 @@ class Floors(Schema):
     """Mean tokens that a speculative step yields."""
 
 
-class Ceilings(Schema):
+class Ceilings(_Finite):
     """The most that a revision may reach."""
 
     bits_per_byte: float | None = Field(default=None, gt=0)
     """Surprise at a fixed English text. Sound models stay near 1; broken weights give several."""
 
 
-class Tolerances(Schema):
+class Tolerances(_Finite):
     """How far a revision may fall behind the last good one, or differ from itself."""
 
     score: float | None = Field(default=None, ge=0, le=1)

@@ -23,10 +23,19 @@ def to_number(quantity: int | str) -> Fraction:
     """The exact value, so that `2048Mi` equals `2Gi`."""
     match = re.fullmatch(_PATTERN, str(quantity))
     if match is None or len(str(quantity)) > _MAX_LENGTH:
-        raise ValueError(f"{quantity!r} is not a quantity; write one such as 4, 500m or 16Gi")
+        raise ValueError(f"{quantity!r:.40} is not a quantity; write {_meant(str(quantity))}")
     suffix = match[3] or ""
     factor = _FACTORS[suffix] if suffix in _FACTORS else Fraction(10 ** int(suffix[1:]))
     return Fraction(match[1]) * factor
+
+
+def _meant(text: str) -> str:
+    if match := re.fullmatch(r"([0-9.]+)\s*([KMGT])i?B?", text[:_MAX_LENGTH].strip(), re.IGNORECASE):
+        number, prefix = match[1], match[2].upper()
+        return (
+            f"{number}{prefix}i for powers of 1024, or {number}{prefix.replace('K', 'k')} for powers of 1000"
+        )
+    return "one such as 4, 500m or 16Gi"
 
 
 def to_bytes(quantity: int | str) -> int:
@@ -36,14 +45,16 @@ def to_bytes(quantity: int | str) -> int:
 
 def _check_quantity(value: object) -> int | str:
     if isinstance(value, bool) or not isinstance(value, int | str):
-        raise ValueError(f"{value!r} is not a quantity; write a whole number, or a string such as 500m")
+        raise ValueError(f"{value!r:.40} is not a quantity; write a whole number, or a string such as 500m")
     to_number(value)
+    if isinstance(value, int) and value >= 2**63:
+        raise ValueError("is too large for a whole number")
     return value
 
 
 def _check_size(value: int | str) -> int | str:
     if to_number(value) < 2**20:
-        raise ValueError("must be at least 1Mi")
+        raise ValueError("must be at least 1Mi; give a unit, as in 512Mi or 16Gi")
     return value
 
 

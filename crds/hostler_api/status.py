@@ -138,6 +138,8 @@ class DeploymentStatus(Report):
     """The last revision that served alone. A failed rollout returns to it."""
     previous_revision: str | None = None
     """The current revision before that. `hostler rollback` returns to it."""
+    record_digests: dict[str, str] = Field(default={})
+    """SHA-256 of each stored revision. A deleted one is restored only from a copy that matches."""
     failed_revision: FailedRevision | None = None
     """Set when the target revision was given up. It is not tried again until the spec changes."""
     verdict: RevisionVerdict | None = None

@@ -52,6 +52,7 @@ def chart_values() -> dict[str, Any]:
         "image": {"repository": repository, "tag": tag},
         "defaults": {
             "mirror": layout.MIRROR_URL,
+            "allow": {"modelPaths": ["/*"], "nvmePaths": ["/*"], "annotations": ["*"]},
             "pod": {
                 "image": images.ENGINE_IMAGE,
                 "caBundle": {"name": "kube-root-ca.crt", "key": "ca.crt"},

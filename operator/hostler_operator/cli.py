@@ -6,17 +6,19 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-import yaml
 
 from hostler_api.errors import HostlerError
+from hostler_api.reasons import Reason
 from hostler_operator import __version__
 from hostler_operator.cluster.command import DefaultsFile, operator
 from hostler_operator.control import commands as control
 from hostler_operator.control.status_command import status
+from hostler_operator.documents.yaml_text import dump_document
 from hostler_operator.download.command import download
 from hostler_operator.fit.command import plan
 from hostler_operator.local.command import serve
 from hostler_operator.manifests import read_defaults, read_deployments
+from hostler_operator.policy import pod_refusal, routing_refusal
 from hostler_operator.qualify.commands import compare, verify
 from hostler_operator.router.command import route
 
@@ -59,8 +61,13 @@ def render(
 
     settings = read_defaults(defaults)
     for deployment in read_deployments(file):
+        spec, where = deployment.spec, deployment.metadata.namespace or namespace
+        if refusal := pod_refusal(spec, settings, where) or routing_refusal(spec.routing, settings, where):
+            if defaults is not None:
+                raise HostlerError(Reason.POD_REFUSED, refusal)
+            typer.echo(f"Under the chart's default values, the operator refuses this. {refusal}", err=True)
         for item in render_objects(deployment, settings, namespace):
-            yaml.safe_dump(item, sys.stdout, sort_keys=False, explicit_start=True, allow_unicode=True)
+            sys.stdout.write(dump_document(item))
 
 
 @app.command()

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 import yaml
 
+from hostler_api.allowances import Allowances
 from hostler_api.defaults import Defaults
 from tests.support.deployments import CHECKOUT
 
@@ -78,7 +79,9 @@ def test_the_defaults_reach_the_operator_as_written():
     objects = render(defaults={"pod": pod}, monitoring={"scrape": "None", "dashboards": {"enabled": False}})
     written = yaml.safe_load(only("ConfigMap", objects)["data"]["defaults.yaml"])
     image = only("Deployment", objects)["spec"]["template"]["spec"]["containers"][0]["image"]
-    assert Defaults.model_validate(written) == Defaults.model_validate({"pod": pod, "helperImage": image})
+    assert Defaults.model_validate(written) == Defaults.model_validate(
+        {"pod": pod, "helperImage": image, "allow": Allowances().model_dump()}
+    )
     environment = only("Deployment", objects)["spec"]["template"]["spec"]["containers"][0]["env"]
     assert {"name": "NO_PROXY", "value": "$(KUBERNETES_SERVICE_HOST),.svc"} in environment
 

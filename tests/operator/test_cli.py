@@ -76,6 +76,50 @@ def test_a_model_is_served_under_the_name_as_typed(tmp_path, monkeypatch):
         assert (config.model.source, config.model.names, config.device) == (source, [typed], "Auto")
 
 
+@pytest.mark.parametrize(
+    ("pasted", "revision"),
+    [
+        ("hf://Qwen/Qwen3-8B", None),
+        ("https://huggingface.co/Qwen/Qwen3-8B", None),
+        (" huggingface.co/Qwen/Qwen3-8B/?library=vllm#usage", None),
+        ("https://hf.co/Qwen/Qwen3-8B.git", None),
+        ("https://huggingface.co/Qwen/Qwen3-8B/tree/main", None),
+        ("https://www.huggingface.co/Qwen/Qwen3-8B/tree/3.25bpw/", "3.25bpw"),
+        ("https://huggingface.co/Qwen/Qwen3-8B/tree/refs%2Fpr%2F7", "refs/pr/7"),
+        ("https://huggingface.co/Qwen/Qwen3-8B/tree/refs/pr/7", "refs/pr/7"),
+        ("https://huggingface.co/Qwen/Qwen3-8B/blob/v2/config.json", "v2"),
+        ("https://huggingface.co/Qwen/Qwen3-8B/commit/61d2b6b", "61d2b6b"),
+        ("Qwen/Qwen3-8B@v2", "v2"),
+    ],
+)
+def test_serve_takes_a_pasted_address(pasted, revision):
+    model = plan_launch(deployment_of(pasted), {}).config.model
+    assert (model.source, model.revision, model.names) == ("hf://Qwen/Qwen3-8B", revision, ["Qwen/Qwen3-8B"])
+
+
+@pytest.mark.parametrize(
+    "pasted",
+    [
+        *("", "a" * 5000, "https://huggingface.co/Qwen", "huggingface.co/Qwen"),
+        *("https://huggingface.co/datasets/squad", "https://huggingface.co/Qwen/Qwen3-8B/tree/main/int4"),
+        *("https://example.com/Qwen/Qwen3-8B", "https://huggingface.co.example.com/Qwen/Qwen3-8B"),
+    ],
+    ids=lambda pasted: pasted[:60],
+)
+def test_an_address_of_anything_else_is_refused(pasted):
+    with pytest.raises(HostlerError, match="the address of a whole model"):
+        deployment_of(pasted)
+
+
+def test_render_holds_a_manifest_to_the_values_that_it_is_given(tmp_path):
+    on_a_node, values = json.dumps(manifest(model={"source": "file:///srv/a"})), tmp_path / "values.yaml"
+    values.write_text("allow: {modelPaths: [/data/*]}")
+    warned = hostler("render", "-f", "-", stdin=on_a_node)
+    refused = hostler("render", "-f", "-", "--defaults", values, stdin=on_a_node)
+    assert (warned.returncode, refused.returncode, refused.stdout) == (0, 1, "")
+    assert "defaults.allow.modelPaths" in warned.stderr and "defaults.allow.modelPaths" in refused.stderr
+
+
 def test_a_manifest_keeps_its_meaning_or_says_what_it_loses():
     secret = {"name": "B", "valueFrom": {"secretKeyRef": {"name": "secret", "key": "b"}}}
     launch = plan_launch(

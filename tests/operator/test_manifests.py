@@ -1,12 +1,15 @@
 # SPDX-License-Identifier: Apache-2.0
 import json
+import re
 
 import pytest
 import yaml
 
+from hostler_api.defaults import Defaults
 from hostler_api.errors import HostlerError
 from hostler_operator.manifests import read_defaults, read_deployments
 from tests.support.deployments import BAD_MANIFESTS, CHECKOUT, GOOD_MANIFESTS, manifest
+from tests.support.spellings import MEANING, REFUSED, SAME
 
 
 @pytest.fixture
@@ -42,11 +45,33 @@ def test_a_misspelt_field_gets_a_suggestion(read):
         read(manifest(engine={"maxModelLength": 1}))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_files_are_read_as_editors_save_them(read, encoding):
-    text = yaml.safe_dump_all([{"kind": "Secret"}, None, manifest("one"), manifest("two")])
-    found = read(text.replace("\n", "\r\n").encode(encoding))
-    assert [item.metadata.name for item in found] == ["one", "two"]
+@pytest.mark.parametrize("form", SAME)
+def test_every_spelling_has_the_same_meaning(read, form):
+    (found,) = read(SAME[form])
+    assert found.model_dump(exclude_unset=True) == MEANING
+
+
+@pytest.mark.parametrize("complaint", REFUSED)
+def test_a_slip_is_named_with_its_remedy(read, complaint):
+    with pytest.raises(HostlerError, match=re.escape(complaint)):
+        read(REFUSED[complaint])
+
+
+def test_among_several_the_faulty_one_is_named(read):
+    with pytest.raises(HostlerError, match="Deployment 2 of "):
+        read(yaml.safe_dump_all([manifest(), manifest(replicas=-1)]).encode())
+
+
+@pytest.mark.parametrize("text", ["gpuMemory: 80Gi", "replicas: 1\r\ndefaults: {gpuMemory: 80Gi}\r\n---\r\n"])
+def test_defaults_stand_alone_or_among_the_charts_values(tmp_path, text):
+    (tmp_path / "values.yaml").write_bytes(text.encode("utf-8-sig"))
+    assert read_defaults(tmp_path / "values.yaml") == Defaults(gpu_memory="80Gi")
+
+
+def test_a_second_document_of_defaults_is_not_passed_over(tmp_path):
+    (tmp_path / "values.yaml").write_text("gpuMemory: 80Gi\n---\nopenGroupHttp: false\n")
+    with pytest.raises(HostlerError, match="several documents"):
+        read_defaults(tmp_path / "values.yaml")
 
 
 @pytest.mark.parametrize(
@@ -54,7 +79,8 @@ def test_files_are_read_as_editors_save_them(read, encoding):
     [
         (b"", "holds no document with `kind: InferenceDeployment`"),
         (b"- a\n", "holds no document"),
-        (b"kind: InferenceDeployment\nspec: &a {engine: *a}", "it contains itself"),
+        (b"kind: InferenceDeployment\nspec: &a {engine: *a}", "must come after all of &a"),
+        (b"a: &a {b: 1}\nc: {b: 2, <<: *a}", "would replace b; put << first"),
         (b"a: [", "not valid YAML"),
         (b"\xff\x00\x01", "not valid YAML"),
         (b"spec:\n  replicas: 1\n  replicas: 2\n", "replicas is set twice"),

@@ -92,6 +92,7 @@ def test_local_sources_are_mounted_read_only(source, volume, seen_as):
 POD_FIELDS = {
     "image": "engine:other",
     "imagePullPolicy": "Never",
+    "serviceAccountName": "reader",
     "imagePullSecrets": [{"name": "registry"}],
     "env": [{"name": "A", "value": "1"}],
     "labels": {"team": "a"},

@@ -66,6 +66,10 @@ BAD_MANIFESTS = [
     ("spec.model.source", manifest(model={"source": None})),
     ("spec.model.source", manifest(model={"source": "Qwen/Qwen3-8B"})),
     ("spec.model.source", manifest(model={"source": "hf://a/b\n"})),
+    ("spec.model.source", manifest(model={"source": "https://huggingface.co/Qwen/Qwen3-8B"})),
+    ("metadata.labels", manifest() | {"metadata": {"name": "demo", "labels": {"two words": "a"}}}),
+    ("spec.pod.image", manifest(pod={"image": "engine:1\xa0"})),
+    ("spec.resources.limits.memory", manifest(resources=_memory(2**63))),
     ("spec.model.source", manifest(model={"source": "pvc://models/../etc"})),
     ("spec.model.source", manifest(model={"source": "file://relative"})),
     ("spec.model.revision", manifest(model={**_ON_A_CLAIM, "revision": "main"})),
@@ -149,6 +153,14 @@ BAD_MANIFESTS = [
     ("spec.pod.env[0].valueFrom", manifest(pod={"env": [{"name": "A", "valueFrom": {}}]})),
     ("spec.pod.volumes[0].name", manifest(pod={"volumes": [{"name": "data"}]})),
     ("spec.pod.volumes[0].name", manifest(pod={"volumes": [{"name": "hostler-tmp", "emptyDir": {}}]})),
+    (
+        "spec.pod.volumeMounts[0].name",
+        manifest(pod={"volumeMounts": [{"name": "hostler-model", "mountPath": "/writable"}]}),
+    ),
+    (
+        "spec.pod.volumes[0].nfs.path",
+        manifest(pod={"volumes": [{"name": "a", "nfs": {"server": "nas", "path": "/models/../home"}}]}),
+    ),
 ]
 
 # Each is as near as can be to one of the bad ones.

@@ -148,6 +148,9 @@ spec:
                 - source
                 type: object
                 x-kubernetes-validations:
+                - fieldPath: .source
+                  message: must not be a web address; write hf://owner/name, and put a branch or commit in revision
+                  rule: '!self.source.startsWith(''http'') && !self.source.startsWith(''huggingface.co'')'
                 - fieldPath: .revision
                   message: applies only to an hf:// source
                   rule: '!has(self.revision) || self.source.startsWith(''hf://'')'
@@ -190,7 +193,7 @@ spec:
                         type: string
                   mirror:
                     maxLength: 1024
-                    pattern: ^https?://[^\s/]\S*$
+                    pattern: ^https?://[!-.0-~][!-~]*$
                     type: string
                     description: 'A server to download from in place of the hub. Default: the chart''s.'
                   names:
@@ -728,7 +731,7 @@ spec:
                 properties:
                   image:
                     maxLength: 1024
-                    pattern: ^\S+$
+                    pattern: ^[!-~]+$
                     type: string
                     description: 'The engine''s image. Default: the chart''s, at the time when the revision is made.'
                   imagePullPolicy:
@@ -835,7 +838,7 @@ spec:
                   labels:
                     additionalProperties:
                       maxLength: 63
-                      pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                      pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
                       type: string
                     description: Labels of the pods.
                     maxProperties: 64
@@ -849,7 +852,7 @@ spec:
                   nodeSelector:
                     additionalProperties:
                       maxLength: 63
-                      pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
+                      pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?$
                       type: string
                     description: Labels that a node must have.
                     maxProperties: 64
@@ -1453,6 +1456,8 @@ spec:
                           type: string
                           description: The taint's effect. With none, every effect matches.
                         tolerationSeconds:
+                          maximum: 9007199254740992
+                          minimum: -2147483648
                           type: integer
                           description: 'How long the pod stays on a node with a NoExecute taint. Default: for ever.'
                     maxItems: 64
@@ -1467,6 +1472,11 @@ spec:
                     pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                     type: string
                     description: The PriorityClass.
+                  serviceAccountName:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                    description: The service account, for a cloud identity or a pull secret. Its token is never mounted.
                   volumes:
                     description: More volumes.
                     items:
@@ -1622,9 +1632,13 @@ spec:
                               description: Whether writes are refused.
                             server:
                               description: The server's name or address.
+                              maxLength: 253
+                              pattern: ^[-.:\[\]A-Za-z0-9]+$
                               type: string
                             path:
                               description: The path that it exports.
+                              maxLength: 1024
+                              pattern: ^(/|(/\.{0,2}[^/.][^/]*)+/?)$
                               type: string
                         csi:
                           required:
@@ -1663,6 +1677,10 @@ spec:
                       - name
                       - mountPath
                       type: object
+                      x-kubernetes-validations:
+                      - fieldPath: .name
+                        message: must not start with hostler-, which marks Hostler's own volumes
+                        rule: '!self.name.startsWith(''hostler-'')'
                       properties:
                         readOnly:
                           type: boolean
@@ -1702,7 +1720,7 @@ spec:
                         description: The proxy for HTTP and HTTPS. If the URL holds a password, set HTTPS_PROXY from a Secret
                           instead.
                         maxLength: 1024
-                        pattern: ^https?://[^\s/]\S*$
+                        pattern: ^https?://[!-.0-~][!-~]*$
                         type: string
                       noProxy:
                         description: Hosts, domains and networks to reach directly.
@@ -1987,6 +2005,11 @@ spec:
               previousRevision:
                 type: string
                 description: The current revision before that. `hostler rollback` returns to it.
+              recordDigests:
+                additionalProperties:
+                  type: string
+                description: SHA-256 of each stored revision. A deleted one is restored only from a copy that matches.
+                type: object
               failedRevision:
                 required:
                 - name

@@ -78,6 +78,12 @@ class ModelSpec(RuledSchema):
     """A claim that keeps the download and the compiled kernels. It is filled before any replica starts."""
 
     rules: ClassVar = (
+        Rule(  # The pattern refuses it too, but the API server's words for that are of no help.
+            "source",
+            "must not be a web address; write hf://owner/name, and put a branch or commit in revision",
+            "!self.source.startsWith('http') && !self.source.startsWith('huggingface.co')",
+            lambda model: not model.source.startswith(("http", "huggingface.co")),
+        ),
         _only_for_the_hub("revision", "revision"),
         _only_for_the_hub("tokenSecretRef", "token_secret_ref"),
         _only_for_the_hub("mirror", "mirror"),

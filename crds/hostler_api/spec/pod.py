@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from hostler_api.durations import PositiveDuration
-from hostler_api.references import HttpUrl, KeyReference, ObjectName, ObjectReference
+from hostler_api.references import HttpUrl, Image, KeyReference, LabelValue, ObjectName, ObjectReference
 from hostler_api.rules import Rule, RuledSchema
 from hostler_api.schema import Schema
 from hostler_api.spec.scheduling import Affinity, Toleration
@@ -68,14 +68,13 @@ class Proxy(Schema):
     """Hosts, domains and networks to reach directly."""
 
 
-LabelValue = Annotated[str, Field(pattern=r"^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$", max_length=63)]
 UserId = Annotated[int, Field(ge=1, le=2**31 - 1)]
 
 
 class PodSettings(RuledSchema):
     """Settings of the engine's pods."""
 
-    image: str | None = Field(default=None, pattern=r"^\S+$", max_length=1024)
+    image: Image | None = None
     """The engine's image. Default: the chart's, at the time when the revision is made."""
     image_pull_policy: Literal["Always", "IfNotPresent", "Never"] | None = None
     """When the node pulls the image."""
@@ -97,6 +96,8 @@ class PodSettings(RuledSchema):
     """The RuntimeClass, where the GPU runtime is not the node's default."""
     priority_class_name: ObjectName | None = None
     """The PriorityClass."""
+    service_account_name: ObjectName | None = None
+    """The service account, for a cloud identity or a pull secret. Its token is never mounted."""
     volumes: list[Volume] = Field(default=[], max_length=32)
     """More volumes."""
     volume_mounts: list[VolumeMount] = Field(default=[], max_length=32)

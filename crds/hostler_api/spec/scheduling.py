@@ -18,7 +18,7 @@ class Toleration(RuledSchema):
     """The taint's value."""
     effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
     """The taint's effect. With none, every effect matches."""
-    toleration_seconds: int | None = None
+    toleration_seconds: int | None = Field(default=None, ge=-(2**31), le=2**53)
     """How long the pod stays on a node with a NoExecute taint. Default: for ever."""
 
     rules: ClassVar = (

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 from pydantic import Field
 
 from hostler_api.quantity import Size
-from hostler_api.references import AbsolutePath, LabelName, ObjectName, ObjectReference
+from hostler_api.references import PATH_SEGMENTS, AbsolutePath, LabelName, ObjectName, ObjectReference
 from hostler_api.rules import Rule, RuledSchema
 from hostler_api.schema import Schema
 
@@ -66,9 +66,9 @@ class HostPathVolume(Schema):
 
 
 class NFSVolume(Protectable):
-    server: str
+    server: str = Field(pattern=r"^[-.:\[\]A-Za-z0-9]+$", max_length=253)
     """The server's name or address."""
-    path: str
+    path: str = Field(pattern=f"^(/|{PATH_SEGMENTS}+/?)$", max_length=1024)
     """The path that it exports."""
 
 
@@ -82,6 +82,12 @@ class CSIVolume(Protectable):
 
 
 _SOURCES = ("configMap", "secret", "persistentVolumeClaim", "emptyDir", "hostPath", "nfs", "csi")
+_NOT_OUR_OWN = Rule(
+    "name",
+    f"must not start with {OWN_VOLUME_PREFIX}, which marks Hostler's own volumes",
+    f"!self.name.startsWith('{OWN_VOLUME_PREFIX}')",
+    lambda volume: not volume.name.startswith(OWN_VOLUME_PREFIX),
+)
 
 
 class Volume(RuledSchema):
@@ -103,12 +109,7 @@ class Volume(RuledSchema):
     """A volume that a CSI driver makes for this pod."""
 
     rules: ClassVar = (
-        Rule(
-            "name",
-            f"must not start with {OWN_VOLUME_PREFIX}, which marks Hostler's own volumes",
-            f"!self.name.startsWith('{OWN_VOLUME_PREFIX}')",
-            lambda volume: not volume.name.startswith(OWN_VOLUME_PREFIX),
-        ),
+        _NOT_OUR_OWN,
         Rule(
             "name",
             f"must come with exactly one of {', '.join(_SOURCES)}",
@@ -118,10 +119,12 @@ class Volume(RuledSchema):
     )
 
 
-class VolumeMount(Protectable):
+class VolumeMount(Protectable, RuledSchema):
     name: LabelName
     """The volume's name."""
     mount_path: AbsolutePath
     """Where the engine sees it."""
     sub_path: str | None = None
     """The part of the volume to mount. Default: all of it."""
+
+    rules: ClassVar = (_NOT_OUR_OWN,)  # A second mount of the model's folder could be a writable one.

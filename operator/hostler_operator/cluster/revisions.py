@@ -9,17 +9,27 @@ from hostler_api.reports import FailureReport
 from hostler_operator.cluster.writer import Writer
 from hostler_operator.fit.admission import refusal
 from hostler_operator.model_hub import resolve_commit
-from hostler_operator.resources.revision import RECORD_KEY, Revision, controller_revision, make_revision
+from hostler_operator.resources.revision import (
+    RECORD_KEY,
+    Revision,
+    controller_revision,
+    make_revision,
+    record_digest,
+)
 from hostler_operator.rollout.children import Children
 from hostler_operator.rollout.decision import Aim
 from hostler_operator.turns import Aside
 
 
 async def restore_revisions(writer: Writer, children: Children) -> None:
-    """Made anew from today's defaults, a deleted record would change what its pods run with no rollout."""
+    """Made anew from today's defaults, a deleted record would change what its pods run with no rollout.
+
+    Whoever may edit ConfigMaps could write any pod into a copy, but not its digest into the status.
+    """
     for name, config_map in children["ConfigMap"].items():
         copy = config_map.get("data", {}).get(RECORD_KEY)
-        if copy is not None and name not in children["ControllerRevision"]:
+        is_missing = copy is not None and name not in children["ControllerRevision"]
+        if is_missing and record_digest(copy) == writer.status.record_digests.get(name):
             await _store(writer, Revision.model_validate_json(copy), children, is_repair=True)
 
 

@@ -11,6 +11,8 @@ from hostler_api.deployment import DeploymentSpec, InferenceDeployment
 from hostler_api.durations import seconds
 from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
+from hostler_api.reports import FailureReport
+from hostler_api.spec.pod import PodSettings
 from hostler_api.spec.rollout import QualificationSpec
 from hostler_api.status import FailedRevision
 from hostler_operator.cluster.api import ApiError
@@ -24,12 +26,14 @@ from hostler_operator.cluster.stockist import Stockist
 from hostler_operator.cluster.writer import Writer
 from hostler_operator.health.downloads import Stock
 from hostler_operator.manifests import parse
+from hostler_operator.policy import pod_refusal, routing_refusal
 from hostler_operator.qualify.suite import Suite
+from hostler_operator.resources.comparison import digest
 from hostler_operator.resources.dossier import dossier_name, log_entries, read_cached, verdict_entries
 from hostler_operator.resources.metadata import Manifest
 from hostler_operator.resources.pod_settings import DEFAULT_HELPER_IMAGE, merge_settings
 from hostler_operator.resources.pod_template import ENGINE_CONTAINER, engine_among
-from hostler_operator.resources.revision import Revision, make_revision, read_revision
+from hostler_operator.resources.revision import Revision, make_revision, read_revision, record_digest
 from hostler_operator.rollout.children import Children, is_running
 from hostler_operator.rollout.decision import Aim, Decision, decide, take_aim
 from hostler_operator.rollout.gatekeeping import Standing, dossier_of, settled_standing, standing_by_gates
@@ -73,10 +77,16 @@ class Pass:
         if not spec.paused:
             await restore_revisions(writer, children)
         aim = take_aim(deployment, children["ControllerRevision"])
-        if aim.target not in children["ControllerRevision"] and not spec.paused:
+        is_new = aim.target not in children["ControllerRevision"]
+        forbidden = pod_refusal(spec, self._defaults, writer.owner.namespace)
+        if is_new and not (forbidden or spec.paused):
             await store_revision(writer, aim, self._defaults, children, self._attendant.aside)
         revisions = {name: read_revision(item) for name, item in children["ControllerRevision"].items()}
         target = revisions.get(aim.target) or make_revision(aim.remedied, self._defaults)
+        if is_new and forbidden:  # No promotion lifts this. Other chart values do, since the terms change.
+            aim = replace(aim, promotion=None, terms=digest([aim.terms, forbidden]))
+            refusal = FailureReport(reason=Reason.POD_REFUSED, message=forbidden)
+            target = target.model_copy(update={"refusal": refusal})
         seen = observe(deployment, target, children, watch.symptoms, self._now)
         seen = replace(seen, terms=aim.terms, desired=watch.autoscaler.desired(deployment))
         if not spec.paused:
@@ -94,7 +104,11 @@ class Pass:
         self._attendant.assign(
             writer, self._examiner, decision, children, revisions, spec.qualification, self._suite
         )
-        pod = merge_settings(self._defaults.pod, spec.pod)
+        pod = spec.pod
+        if forbidden:  # The routers are no part of a revision, and must not get what the replicas may not.
+            granted = revisions[plan.wanted].spec if plan.wanted in revisions else {}
+            pod = PodSettings.model_validate(granted.get("pod", {}))
+        pod = merge_settings(self._defaults.pod, pod)
         self._status = describe(
             writer.owner,
             deployment,
@@ -106,13 +120,17 @@ class Pass:
             interruption=interruption.cause if interruption else None,
             now=self._now,
         )
+        digests = {name: record_digest(revision.record) for name, revision in revisions.items()}
+        kept = writer.status.record_digests if spec.paused else digests  # Nothing is restored in a pause.
+        self._status = self._status.model_copy(update={"record_digests": kept})
         if spec.paused:
             return True
+        no_route = routing_refusal(spec.routing, self._defaults, writer.owner.namespace)
+        routing = spec.routing.model_copy(update={"gateway": None}) if no_route else spec.routing
         frontage = Frontage(writer, children)
-        front = await frontage.keep(
-            spec.routing, pod, self._helper_image, was_settled=seen.current is not None
-        )
-        self._status = with_routing(self._status, writer.status, front.status, front.fault, self._now)
+        front = await frontage.keep(routing, pod, self._helper_image, was_settled=seen.current is not None)
+        fault = no_route or front.fault
+        self._status = with_routing(self._status, writer.status, front.status, fault, self._now)
         if spec.autoscaling:
             await self._record_scaling(seen.desired)
         await self._record(decision, children)
@@ -137,8 +155,8 @@ class Pass:
         if seen.has_given_up:
             await stockist.stock(revisions.get(str(seen.current)))
             return Stock()
-        target = revisions[seen.target]
-        is_refused = target.refusal and aim.promotion is None and seen.current != target.name
+        target = revisions.get(seen.target)
+        is_refused = target and target.refusal and aim.promotion is None and seen.current != target.name
         return await stockist.stock(None if is_refused else target)
 
     async def _standing(

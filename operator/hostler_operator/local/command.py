@@ -20,7 +20,7 @@ from hostler_operator.qualify.commands import Baseline, Cases, Out, subject_of
 
 
 def serve(
-    model: Annotated[str | None, typer.Argument(help="owner/name on the model hub, or a folder.")] = None,
+    model: Annotated[str | None, typer.Argument(help="owner/name, its page on the hub, or a folder.")] = None,
     file: Annotated[
         Path | None, typer.Option("--file", "-f", help="A manifest, or - for standard input.")
     ] = None,

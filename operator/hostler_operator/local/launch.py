@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Turns a manifest, or a model's name alone, into what a local engine is started with."""
 
-import re
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,7 @@ from hostler_api.engine_config import EngineConfig
 from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
 from hostler_operator.engine_config import Surroundings, engine_config
+from hostler_operator.hub_links import read_link
 from hostler_operator.manifests import parse
 
 _CLUSTER_FIELDS = ("resources", "autoscaling", "routing", "rollout", "remediation", "paused")
@@ -25,21 +26,22 @@ class Launch:
 
 
 def deployment_of(model: str) -> InferenceDeployment:
-    """The manifest that `hostler serve MODEL` stands for. The model is served under the name as typed."""
-    if "://" in model:
-        source = model
-    elif Path(model).is_dir():
-        source = f"file://{Path(model).resolve()}"
-    elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) and not model.endswith((".yaml", ".yml")):
-        source = f"hf://{model}"
+    """The manifest that `hostler serve MODEL` stands for. It serves the folder as typed, or owner/name."""
+    fields: dict[str, object]
+    if os.path.isdir(model):  # noqa: PTH112 - Path would raise for a long name, and take "" for this folder.
+        fields = {"source": f"file://{Path(model).resolve()}", "names": [model]}
+    elif (link := read_link(model)) and not link.repository.endswith((".yaml", ".yml")):
+        fields = {**link.fields, "names": [link.repository]}
+    elif model.startswith(("file://", "pvc://")):
+        fields = {"source": model, "names": [model]}
     else:
-        remedy = "For a manifest, use -f FILE."
-        raise HostlerError(Reason.MODEL_NOT_FOUND, f"{model} is neither a folder nor owner/name. {remedy}")
+        cause = f"{model!r:.200} is not a folder, owner/name, or the address of a whole model on the hub."
+        raise HostlerError(Reason.MODEL_NOT_FOUND, f"{cause} For a manifest, use -f FILE.")
     document = {
         "apiVersion": API_VERSION,
         "kind": KIND,
         "metadata": {"name": "local"},
-        "spec": {"model": {"source": source, "names": [model.removeprefix("hf://")]}},
+        "spec": {"model": fields},
     }
     return parse(InferenceDeployment, document, "MODEL")
 

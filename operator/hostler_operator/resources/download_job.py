@@ -16,7 +16,7 @@ _VARIABLES = re.compile(r"USER|HOME|HF_(ENDPOINT|TOKEN)|SSL_CERT_(FILE|DIR)|(?i:
 _VOLUMES = {"hostler-cache", "hostler-ca"}
 _COPIED_FIELDS = (
     *("automountServiceAccountToken", "enableServiceLinks", "imagePullSecrets", "nodeSelector"),
-    *("priorityClassName", "securityContext", "tolerations"),
+    *("priorityClassName", "securityContext", "serviceAccountName", "tolerations"),
 )
 
 

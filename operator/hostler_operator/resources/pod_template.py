@@ -25,7 +25,10 @@ _STARTUP_TIMEOUT = "1h"
 _STARTUP_PERIOD_SECONDS = 2
 _GRACE_SECONDS = 300
 _EXIT_SECONDS = 15  # Of the grace period, for the engine to flush its tiers and exit.
-_COPIED_FIELDS = ("affinity", "imagePullSecrets", "nodeSelector", "priorityClassName", "runtimeClassName")
+_COPIED_FIELDS = (
+    *("affinity", "imagePullSecrets", "nodeSelector"),
+    *("priorityClassName", "runtimeClassName", "serviceAccountName"),
+)
 
 
 def engine_among(containers: list[Manifest]) -> Manifest:

@@ -4,6 +4,7 @@
 Repair, scaling and rollback build from this record, so a newer operator or chart restarts nothing.
 """
 
+import hashlib
 import json
 from typing import Any, Literal
 
@@ -48,6 +49,14 @@ class Revision(Report):
     """Those that `spec` includes."""
     refusal: FailureReport | None = None
     """Why it certainly cannot run. No pod is started for it."""
+
+    @property
+    def record(self) -> str:
+        return json.dumps(self.model_dump(exclude_none=True), sort_keys=True)
+
+
+def record_digest(record: str) -> str:
+    return hashlib.sha256(record.encode()).hexdigest()
 
 
 def revision_name(deployment: InferenceDeployment) -> str:
@@ -107,7 +116,7 @@ def config_map(owner: Owner, revision: Revision) -> Manifest:
     data = {
         **(revision.files or {}),
         volumes.CONFIG_FILE.name: json.dumps(revision.engine_config, sort_keys=True),
-        RECORD_KEY: json.dumps(revision.model_dump(exclude_none=True), sort_keys=True),
+        RECORD_KEY: revision.record,
     }
     return owner.child("v1", "ConfigMap", revision.name, {REVISION_LABEL: revision.name}) | {"data": data}
 

@@ -44,6 +44,7 @@ def routers(owner: Owner, pod: PodSettings, image: str) -> Manifest:
         "imagePullSecrets": [secret.model_dump() for secret in pod.image_pull_secrets],
         "tolerations": [toleration.model_dump(exclude_unset=True) for toleration in pod.tolerations],
         "topologySpreadConstraints": [spread | {"labelSelector": selector}],
+        "serviceAccountName": pod.service_account_name,
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,
         "terminationGracePeriodSeconds": grace_seconds(pod),

@@ -52,7 +52,9 @@ class Children:
 
 
 def is_running(pod: Manifest) -> bool:
-    return bool(pod["status"].get("podIP")) and "deletionTimestamp" not in pod["metadata"]
+    """Ours never use the node's network: one that does is forged, to aim our requests at the node."""
+    has_own_address = pod["status"].get("podIP") and not pod["spec"].get("hostNetwork")
+    return bool(has_own_address) and "deletionTimestamp" not in pod["metadata"]
 
 
 def left_behind(pods: list[Manifest | None]) -> list[Manifest]:

@@ -1,0 +1,37 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Files as editors and shells save them."""
+
+import codecs
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+from hostler_api.errors import HostlerError
+from hostler_api.reasons import Reason
+from hostler_operator.documents.limits import MAX_BYTES, TOO_LARGE
+
+
+def read_bytes(path: Path) -> bytes:
+    """`-` is standard input."""
+    try:
+        with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise HostlerError(Reason.INVALID_CONFIG, f"Cannot read {path}: {error.strerror}.") from None
+    if len(content) > MAX_BYTES:
+        raise HostlerError(Reason.INVALID_CONFIG, f"Cannot read {path}: {TOO_LARGE}.")
+    return content
+
+
+def decode(content: bytes | str) -> str:
+    """UTF-8, or the UTF-16 that PowerShell writes. Files that were joined have a mark at each seam."""
+    if isinstance(content, bytes):
+        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        try:
+            content = content.decode("utf-16" if is_wide else "utf-8")
+        except UnicodeDecodeError as error:
+            line = error.object.count(b"\n", 0, error.start) + 1
+            raise ValueError(f"line {line} is not UTF-8; save the file in that encoding") from None
+    if "\0" in content:
+        raise ValueError("it is not UTF-8 text; save the file in that encoding")
+    return content.removeprefix("\ufeff").replace("\n\ufeff", "\n")

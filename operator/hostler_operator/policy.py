@@ -1,0 +1,127 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Holds a manifest to the chart's `defaults.allow`, so that it gains nothing beyond its namespace."""
+
+import re
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from hostler_api.defaults import Defaults
+from hostler_api.deployment import DeploymentSpec
+from hostler_api.spec.pod import PodSettings
+from hostler_api.spec.routing import Routing
+from hostler_api.spec.scheduling import Affinity
+from hostler_api.spec.volumes import Volume
+
+_EVERY = "*"
+_MOST_NAMED = 3
+
+
+class Wish(NamedTuple):
+    field: str
+    allowance: str
+    value: str | None
+
+
+def pod_refusal(spec: DeploymentSpec, defaults: Defaults, namespace: str) -> str | None:
+    """Why no pod may be made of this spec."""
+    wishes = [*_wishes_of_spec(spec), *_wishes_of_pod(spec.pod, namespace)]
+    # Repeating one of the chart's settings gains nothing. Its volumes, though, may be read-only.
+    charts = defaults.pod.model_copy(update={"volumes": [], "env": [], "annotations": {}})
+    granted = set(_wishes_of_pod(charts, namespace))
+    return _refusal((wish for wish in wishes if wish not in granted), defaults) or _remounted(spec, defaults)
+
+
+def routing_refusal(routing: Routing, defaults: Defaults, namespace: str) -> str | None:
+    """On a shared Gateway, a route can take the requests for another namespace's host."""
+    if (gateway := routing.gateway) is None or gateway.namespace in (None, namespace):
+        return None
+    return _refusal([Wish("routing.gateway", "gateways", f"{gateway.namespace}/{gateway.name}")], defaults)
+
+
+def is_allowed(value: str, patterns: Iterable[str]) -> bool:
+    allowed = False
+    for pattern in patterns:
+        refuses = pattern.startswith("!")
+        only_stars = re.sub(r"[?[]", r"[\g<0>]", pattern.removeprefix("!"))
+        if fnmatchcase(value, only_stars) or (refuses and value == _EVERY):
+            allowed = not refuses
+    return allowed
+
+
+def _refusal(wishes: Iterable[Wish], defaults: Defaults) -> str | None:
+    allowances = defaults.allow.model_dump()
+    refused = [
+        f"spec.{field}: {value[:120]!r} is not in the chart's defaults.allow.{allowance}."
+        for field, allowance, value in dict.fromkeys(wishes)
+        if value is not None and not is_allowed(value, allowances[allowance])
+    ]
+    if not refused:
+        return None
+    more = [f"Nor are {len(refused) - _MOST_NAMED} more."] if len(refused) > _MOST_NAMED else []
+    return " ".join([*refused[:_MOST_NAMED], *more, "Leave it out, or ask whoever installed Hostler."])
+
+
+def _remounted(spec: DeploymentSpec, defaults: Defaults) -> str | None:
+    """Mounted anew, one of the chart's volumes would lose its readOnly or its subPath."""
+    own = {volume.name for volume in spec.pod.volumes}
+    mounted = {mount.name for mount in spec.pod.volume_mounts} - own
+    volumes = [volume for volume in defaults.pod.volumes if volume.name in mounted]
+    wishes = (wish._replace(field="pod.volumeMounts") for item in volumes for wish in _wishes_of_volume(item))
+    return _refusal(wishes, defaults)
+
+
+def _wishes_of_spec(spec: DeploymentSpec) -> Iterator[Wish]:
+    if spec.model.scheme == "file":
+        yield Wish("model.source", "modelPaths", _plain(spec.model.location))
+    if spec.kv_cache.nvme and spec.kv_cache.nvme.path:
+        yield Wish("kvCache.nvme.path", "nvmePaths", _plain(spec.kv_cache.nvme.path))
+    if spec.model.token_secret_ref:
+        yield Wish("model.tokenSecretRef", "secrets", spec.model.token_secret_ref.name)
+    if spec.auth:
+        yield Wish("auth.secretRef", "secrets", spec.auth.secret_ref.name)
+
+
+def _wishes_of_pod(pod: PodSettings, namespace: str) -> Iterator[Wish]:
+    yield Wish("pod.image", "images", pod.image)
+    yield Wish("pod.serviceAccountName", "serviceAccounts", pod.service_account_name)
+    yield Wish("pod.priorityClassName", "priorityClasses", pod.priority_class_name)
+    yield Wish("pod.runtimeClassName", "runtimeClasses", pod.runtime_class_name)
+    yield from (Wish("pod.tolerations", "tolerations", item.key or _EVERY) for item in pod.tolerations)
+    yield from (Wish("pod.annotations", "annotations", key) for key in pod.annotations)
+    yield from (Wish("pod.imagePullSecrets", "secrets", secret.name) for secret in pod.image_pull_secrets)
+    for variable in pod.env:
+        yield Wish("pod.env", "env", variable.name)
+        if variable.value_from and variable.value_from.secret_key_ref:
+            yield Wish("pod.env", "secrets", variable.value_from.secret_key_ref.name)
+    for volume in pod.volumes:
+        yield from _wishes_of_volume(volume)
+    for other in sorted(set(_namespaces_in(pod.affinity or Affinity())) - {namespace}):
+        yield Wish("pod.affinity", "affinityNamespaces", other)
+
+
+def _wishes_of_volume(volume: Volume) -> Iterator[Wish]:
+    if volume.host_path:
+        yield Wish("pod.volumes", "hostPaths", _plain(volume.host_path.path))
+    if volume.nfs:
+        yield Wish("pod.volumes", "nfsExports", f"{volume.nfs.server}:{_plain(volume.nfs.path)}")
+    if volume.secret:
+        yield Wish("pod.volumes", "secrets", volume.secret.secret_name)
+    if volume.csi:
+        yield Wish("pod.volumes", "csiDrivers", volume.csi.driver)
+        if volume.csi.node_publish_secret_ref:
+            yield Wish("pod.volumes", "secrets", volume.csi.node_publish_secret_ref.name)
+
+
+def _namespaces_in(affinity: Affinity) -> Iterator[str]:
+    for rules in filter(None, (affinity.pod_affinity, affinity.pod_anti_affinity)):
+        preferred = rules.preferred_during_scheduling_ignored_during_execution
+        required = rules.required_during_scheduling_ignored_during_execution
+        for term in (*required, *(item.pod_affinity_term for item in preferred)):
+            yield from term.namespaces if term.namespace_selector is None else [_EVERY]
+
+
+def _plain(path: str) -> str:
+    """Without a closing slash. The schema has refused `..` already."""
+    return str(PurePosixPath(path))
