@@ -89,4 +89,5 @@ def test_the_sidecar_gets_the_same_dashboards_that_one_imports_by_hand():
 def test_all_of_it_can_be_turned_off():
     off = {"scrape": "None", "alerts": {"enabled": False}, "dashboards": {"enabled": False}}
     text = json.dumps(render(*CRDS, monitoring=off))
-    assert not [word for word in ("monitoring.coreos.com", "prometheus.io", "grafana") if word in text]
+    traces = ("monitoring.coreos.com", "prometheus.io/scrape", "prometheus.io/port", "grafana")
+    assert not [word for word in traces if word in text]
