@@ -9,7 +9,7 @@ COMPILE_TESTS := tests/kernels/test_architectures.py
 # For the targets that use the Python at hand, where the project need not be installed.
 FROM_SOURCE := PYTHONPATH="$(CURDIR)/crds:$(CURDIR)/engine:$(CURDIR)/kernels:$(CURDIR)/operator$${PYTHONPATH:+:$$PYTHONPATH}"
 
-.PHONY: help demo test test-local test-cluster test-compile check lint soak test-layouts bench-fleet bench-routing test-vllm test-vllm-gpu test-exllamav3 test-gpu sanitize bench bench-agent
+.PHONY: help demo test test-local test-cluster test-compile check lint soak soak-qualification test-layouts bench-fleet bench-routing test-vllm test-vllm-gpu test-exllamav3 test-gpu sanitize bench bench-agent
 
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/make \1	\2/p' Makefile | expand -t 16
@@ -36,7 +36,10 @@ check: lint ## Run the linters and the quick tests
 lint: $(INSTALLED) ## Run the linters
 	hack/lint
 
-soak: $(INSTALLED) ## Qualify one model twenty times on the test cluster
+soak: $(INSTALLED) ## Run traffic under faults on the test cluster for 30 minutes; takes SEED and MINUTES
+	OMP_NUM_THREADS=1 .venv/bin/pytest -s tests/cluster/soak_faults.py
+
+soak-qualification: $(INSTALLED) ## Qualify one model twenty times on the test cluster
 	.venv/bin/pytest -s tests/cluster/soak_qualification.py
 
 test-layouts: $(INSTALLED) ## Compare every family under every parallel layout with one process

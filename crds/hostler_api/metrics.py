@@ -15,6 +15,7 @@ class RestartCause(StrEnum):
     HANG = "hang"
     OOM = "oom"
     HOST_OOM = "host_oom"
+    NODE_LOST = "node_lost"
 
 
 class Described(Enum):
@@ -76,7 +77,11 @@ class Metric(Described):
     INFERENCE_TIME = "vllm:request_inference_time_seconds", "From the first step to the last token."
 
     READY = "hostler_engine_ready", "1 while the engine runs and has warmed up."
-    RESTARTS = "hostler_engine_restarts_total", "Restarts in place: crash, hang, oom, host_oom.", "cause"
+    RESTARTS = (
+        "hostler_engine_restarts_total",
+        "Restarts in place: crash, hang, oom, host_oom, node_lost.",
+        "cause",
+    )
     STEPS = "hostler_steps_total", "Steps run."
     OOMS = "hostler_ooms_total", "Allocations that failed in a step."
     COMPILATIONS = "hostler_compilations_after_warmup_total", "Kernels compiled after warm-up."

@@ -9,6 +9,7 @@ import contextlib
 import os
 import signal
 import subprocess
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,6 +31,9 @@ class Machine:
     def boot(self) -> None:
         run("ip", "netns", "add", self.namespace)
         self.ip("link set lo up")
+        self.power_on()
+
+    def power_on(self) -> None:
         isolate = ["unshare", "--mount", "--uts", "--pid", "--fork", "--mount-proc"]
         self._detach(_INIT, ["nsenter", f"--net=/run/netns/{self.namespace}", *isolate, _INIT, "-P"])
         wait_until(f"{self.name} is up", lambda: self.is_up)
@@ -43,11 +47,14 @@ class Machine:
     def ip(self, *commands: str) -> None:
         run("ip", "-netns", self.namespace, "-batch", "-", stdin="\n".join(commands) + "\n")
 
+    @property
+    def root(self) -> Path:
+        """Where the host finds this machine's files, with its own mounts."""
+        return Path(f"/proc/{self._init()}/root")
+
     def enter(self) -> list[str]:
         """The words that make a command run on this machine."""
-        if not (init := self._processes(_INIT)):
-            raise ClusterError(f"{self.name} is not running. Start the cluster with `hack/cluster up`.")
-        return ["nsenter", f"--target={init[0]}", "--mount", "--net", "--pid", "--uts"]
+        return ["nsenter", f"--target={self._init()}", "--mount", "--net", "--pid", "--uts"]
 
     def run(self, *command: object) -> str:
         return run(*self.enter(), *command)
@@ -63,10 +70,26 @@ class Machine:
                 os.kill(pid, signal.SIGKILL)
         wait_until(f"{program} has ended on {self.name}", lambda: not self._processes(program))
 
-    def destroy(self) -> None:
+    def restart(self, program: str, after_seconds: float = 0) -> None:
+        """Kills a daemon, and starts it again with the same arguments."""
+        command = Path(f"/proc/{self._processes(program)[0]}/cmdline").read_text().split("\0")[:-1]
+        self.stop(program)
+        time.sleep(after_seconds)
+        self.start(*command)
+
+    def power_off(self) -> None:
+        """Kills every process at once. The network and the disk stay."""
         self.stop(_INIT)
         wait_until(f"{self.name} is down", lambda: not run("ip", "netns", "pids", self.namespace).strip())
+
+    def destroy(self) -> None:
+        self.power_off()
         run("ip", "netns", "delete", self.namespace)
+
+    def _init(self) -> int:
+        if not (init := self._processes(_INIT)):
+            raise ClusterError(f"{self.name} is not running. Start the cluster with `hack/cluster up`.")
+        return init[0]
 
     def _detach(self, log_name: str, command: list[str]) -> None:
         with (layout.LOGS / f"{self.name}-{log_name}.log").open("ab") as log:

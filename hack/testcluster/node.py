@@ -53,6 +53,14 @@ class Node:
     def start(self) -> None:
         self.machine.boot()
         self._connect()
+        self._start_daemons()
+
+    def power_on(self) -> None:
+        """Brings back a node whose machine was powered off. As after any reboot, its /run is empty."""
+        self.machine.power_on()
+        self._start_daemons()
+
+    def _start_daemons(self) -> None:
         self._isolate_files()
         self._start_containerd()
         self.start_kubelet()
@@ -104,10 +112,17 @@ class Node:
     def advertise(self, resource: str, count: int) -> None:
         """The scheduler counts them, but no device appears in a pod."""
         node = f"node/{self.machine.name}"
-        patch = json.dumps({"status": {"capacity": {resource: str(count)}}})
-        run("kubectl", "patch", node, "--subresource=status", "--type=merge", "--patch", patch)
+        self._patch_status({"capacity": {resource: str(count)}})
         allocatable = "jsonpath={.status.allocatable." + resource.replace(".", r"\.") + f"}}={count}"
         run("kubectl", "wait", node, "--for", allocatable, "--timeout=90s")
+
+    def withdraw(self, resource: str) -> None:
+        """As a kubelet does when it starts before its device plugin. It needs no running kubelet."""
+        self._patch_status({"capacity": {resource: "0"}, "allocatable": {resource: "0"}})
+
+    def _patch_status(self, status: dict[str, dict[str, str]]) -> None:
+        patch = ("--subresource=status", "--type=merge", "--patch", json.dumps({"status": status}))
+        run("kubectl", "patch", "node", self.machine.name, *patch)
 
     def destroy(self) -> None:
         self.machine.destroy()
@@ -139,7 +154,7 @@ class Node:
     def _isolate_files(self) -> None:
         self.machine.run("mount", "--types=tmpfs", "run", "/run")
         for target in ("var/lib", "var/log"):
-            (self.folder / target).mkdir(parents=True)
+            (self.folder / target).mkdir(parents=True, exist_ok=True)
             self.machine.run("mount", "--bind", self.folder / target, f"/{target}")
         for setting in _KERNEL_SETTINGS:
             original, copy = Path("/proc/sys", setting), self.folder / setting.replace("/", ".")
@@ -151,7 +166,7 @@ class Node:
         addresses = {"subnet": layout.node_pod_network(self.number), "routes": [{"dst": layout.NETWORK}]}
         bridge = {"type": "bridge", "isGateway": True, "hairpinMode": True}
         plugins = [{**bridge, "ipam": {"type": "host-local", **addresses}}]
-        (self.folder / "cni").mkdir()
+        (self.folder / "cni").mkdir(exist_ok=True)
         (self.folder / "cni/pods.conflist").write_text(
             json.dumps({"cniVersion": "1.0.0", "name": "pods", "plugins": plugins})
         )

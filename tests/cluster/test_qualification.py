@@ -3,15 +3,12 @@
 
 import json
 import shutil
-import tempfile
-from pathlib import Path
 
-import numpy as np
 import openai
 import pytest
 
-from hack.testcluster import layout
 from hack.testcluster.node import Node
+from tests.support.checkpoints import good_and_scrambled, scramble_one_layer
 from tests.support.cluster import OPERATOR, eventually, operator_logs
 from tests.support.models import smollm2
 
@@ -19,27 +16,9 @@ KEY = "qualification-key"
 DEVICE = "example.com/card"
 
 
-def scramble_one_layer(weights):
-    """Shuffles the numbers of each of its tensors."""
-    with weights.open("rb") as file:
-        start = 8 + int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(start - 8))
-    numbers = np.memmap(weights, dtype=np.uint16, mode="r+", offset=start)
-    for name, tensor in header.items():
-        if ".layers.15." in name:
-            first, last = (offset // 2 for offset in tensor["data_offsets"])
-            numbers[first:last] = np.random.default_rng(0).permutation(numbers[first:last])
-    numbers.flush()
-
-
 @pytest.fixture(scope="module")
 def checkpoints():
-    with tempfile.TemporaryDirectory(dir=layout.HOME) as scratch:
-        Path(scratch).chmod(0o755)
-        folders = {name: shutil.copytree(smollm2(), Path(scratch, name)) for name in ("good", "scrambled")}
-        for folder in folders.values():
-            (folder / "model.safetensors").chmod(0o644)
-        scramble_one_layer(folders["scrambled"] / "model.safetensors")
+    with good_and_scrambled() as folders:
         yield folders
 
 

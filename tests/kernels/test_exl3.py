@@ -83,6 +83,7 @@ def test_the_linear_routes_products(name, key, device):
     check_product(entry(name)(problem, rows, known_matrix(key[0], device.place), bias), key, 4e-3)
 
 
+@pytest.mark.slow
 @on_either_device
 @pytest.mark.parametrize("name", ["experts.exl3-grid", "experts.exl3-serial"])
 def test_the_expert_routes_on_the_known_matrices(name, device):
@@ -103,6 +104,7 @@ def test_the_expert_routes_on_the_known_matrices(name, device):
     assert (result - expected).norm() < 2e-3 * expected.norm()
 
 
+@pytest.mark.slow
 @on_either_device
 def test_a_batch_sliced_through_the_arena_has_the_same_bits(device):
     sizes = mixed(5, 2, 200, 96, "mcg", [6, 8, 6, 6, 8], 32, 70)

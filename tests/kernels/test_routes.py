@@ -29,6 +29,7 @@ def test_the_cases_cover_every_route():
     assert {trial[1].name for trial in trials(SMALL)} == set(ROUTE_NAMES) - {"experts.qpn-m1"}
 
 
+@pytest.mark.slow
 @each_trial(SMALL, torch.float32, torch.float16)
 def test_route_in_the_interpreter(trial, dtype):
     check(trial, dtype)

@@ -57,6 +57,31 @@ def test_an_exit_is_forgotten_once_the_engine_has_started_again():
     assert diagnose(pod_that_exited(started=True, reason="OOMKilled"), None) is None
 
 
+@pytest.mark.parametrize(
+    ("ended", "sandbox_since", "reason"),
+    [
+        ({"exitCode": 255, "reason": "Unknown"}, 0, None),
+        ({"exitCode": 137, "reason": "ContainerStatusUnknown"}, 0, None),
+        ({"exitCode": 0, "reason": "Completed"}, 50, None),
+        ({"exitCode": 0, "reason": "Completed"}, 1, "CrashLoop"),
+        ({"exitCode": 139, "reason": "Error"}, 50, "CrashLoop"),
+        ({"exitCode": 137, "reason": "OOMKilled"}, 50, "HostOutOfMemory"),
+    ],
+)
+def test_an_engine_that_went_down_with_its_node_has_no_fault(ended, sandbox_since, reason):
+    pod = pod_that_exited(restarts=2, **ended)
+    sandbox = {
+        "type": "PodReadyToStartContainers",
+        "lastTransitionTime": f"2026-01-01T00:00:{sandbox_since:02}Z",
+    }
+    pod["status"]["conditions"] = [sandbox]
+    assert getattr(diagnose(pod, None), "reason", None) == reason
+
+
+def test_a_failed_pod_that_is_being_replaced_was_not_refused():
+    assert diagnose(None, {"type": "Warning", "reason": "RecreatingFailedPod", "message": "It is."}) is None
+
+
 def test_another_container_that_fails_is_not_taken_for_the_engine():
     fault = diagnose(pod_that_exited(name="own-nvme", message="chown: Read-only file system"), None)
     assert (fault.reason, fault.blocked) == ("PodSetupFailed", True)

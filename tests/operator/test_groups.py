@@ -115,6 +115,7 @@ def replica_of(children, symptoms=None):
         ((READY, READY), True, True, False),
         ((READY, LOADING), False, True, False),
         ((READY, None), False, False, False),
+        ((READY, {"phase": "Failed"}), False, False, False),
         ((LOADING, NO_NODE), False, False, False),
         ((READY, LOST), False, True, True),
     ],
@@ -136,6 +137,12 @@ def test_the_fault_is_that_of_the_pod_that_caused_the_others(states, node, reaso
     replica = replica_of(group_of(*states))
     assert (replica.node_at_fault, replica.fault.reason) == (node, reason)
     assert replica.fault.message.startswith(f"Pod {node}: ")
+
+
+@pytest.mark.parametrize(("since", "stalled"), [(BORN, True), ("2026-01-01T00:58:00Z", False)])
+def test_a_stall_counts_from_the_pods_last_change(since, stalled):
+    waiting = {"conditions": [NO_NODE["conditions"][0] | {"lastTransitionTime": since}]}
+    assert replica_of(group_of(READY, waiting)).stalled == stalled
 
 
 def test_a_followers_metrics_explain_what_its_leader_took_for_a_crash():

@@ -1,4 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
+from dataclasses import replace
+
 import pytest
 
 from hostler_api.status import FailedRevision
@@ -110,6 +112,14 @@ CASES = {
     "so is a stalled one": (
         rolling(OLD, Replica("new", 1, fault=NO_NODE, stalled=True)),
         ["fail", "stop new 1"],
+    ),
+    "but not where the old one has no node either": (
+        rolling(Replica("old", 0, True, placed=False), Replica("new", 1, fault=NO_NODE, stalled=True)),
+        [],
+    ),
+    "and then stopping it would make no room": (
+        rolling(replace(OLD, serving=False, placed=False), Replica("new", 1, fault=NO_ROOM, stalled=True)),
+        [],
     ),
     "a passing fault is borne": (rolling(OLD, Replica("new", 1, fault=FLAKY)), []),
     "a failed revision is not tried again": (rolling(OLD, failed=FAILED), ["fail"]),

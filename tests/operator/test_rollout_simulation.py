@@ -3,7 +3,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from hostler_operator.health.diagnosis import Fault
@@ -34,6 +34,29 @@ class ToyCluster:
             replicas=tuple(filter(None, (new if item == old else item for item in self.seen.replicas)))
         )
 
+    def remove(self, replica):
+        self.swap(replica, None)
+        if replica.lost:
+            self.update(lost_slots=self.seen.lost_slots | {replica.slot})
+        else:
+            self.update(draining_slots=self.seen.draining_slots | {replica.slot})
+
+    def kill(self, replica):
+        self.swap(replica, replace(replica, ready=False, serving=False))
+
+    def lose_node(self, replica):
+        """Another node takes its place."""
+        self.on_a_device.discard(replica.slot)
+        self.swap(replica, replace(replica, ready=False, serving=False, lost=True))
+
+    def reboot(self, turns):
+        """Every pod waits for its device while the operator takes its turns."""
+        self.on_a_device.clear()
+        for replica in self.seen.replicas:
+            self.swap(replica, replace(replica, ready=False, serving=False, fault=NO_ROOM, placed=False))
+        for _ in range(turns):
+            self.operate(most_actions=99)
+
     def operate(self, most_actions):
         # "wrong" loads and passes its probes, and only the gates can tell.
         examined = any(item.ready for item in self.seen.replicas if item.revision == self.seen.target)
@@ -45,12 +68,10 @@ class ToyCluster:
             if action in plan.admissions:
                 self.swap(action, replace(action, admitted=True, serving=action.ready))
             elif action in plan.stops:
-                self.swap(action.replica, None)
-                self.update(draining_slots=self.seen.draining_slots | {action.replica.slot})
+                self.remove(action.replica)
             else:
-                assert (
-                    action.slot not in {item.slot for item in self.seen.replicas} | self.seen.draining_slots
-                )
+                leaving = self.seen.draining_slots | self.seen.lost_slots
+                assert action.slot not in {item.slot for item in self.seen.replicas} | leaving
                 self.update(
                     replicas=(
                         *self.seen.replicas,
@@ -64,12 +85,17 @@ class ToyCluster:
 
     def run_pods(self):
         for replica in self.seen.replicas:
+            if replica.lost:
+                continue
             if replica.slot not in self.on_a_device:
                 has_room = len(self.on_a_device) < self.devices and replica.revision != "huge"
                 self.on_a_device |= {replica.slot} if has_room else set()
                 waited_in_vain = replica.fault is not None and not self.seen.draining_slots
                 stalled = not has_room and replica.revision == "huge" and waited_in_vain
-                self.swap(replica, replace(replica, fault=None if has_room else NO_ROOM, stalled=stalled))
+                self.swap(
+                    replica,
+                    replace(replica, fault=None if has_room else NO_ROOM, stalled=stalled, placed=has_room),
+                )
             elif replica.revision == "bad":
                 self.swap(replica, replace(replica, fault=BROKEN))
             else:
@@ -124,3 +150,45 @@ def test_any_history_keeps_the_service_up_and_ends_on_a_good_revision(desired, s
     assert (seen.failed is not None) == (seen.target in UNFIT)
     assert seen.failed is not None or seen.current == seen.target
     assert [(item.revision, item.serving) for item in seen.replicas] == [(seen.current, True)] * desired
+
+
+faults = st.one_of(
+    st.tuples(st.sampled_from(["kill", "lose_node", "remove"]), st.integers(0, 3)),
+    st.tuples(st.just("reboot"), st.integers(0, 2)),
+    st.tuples(st.just("scale"), st.integers(0, 3)),
+)
+
+
+@settings(max_examples=300, deadline=None, derandomize=True, phases=[Phase.generate])
+@given(
+    spare=st.integers(0, 1),
+    strategy=st.sampled_from(["Auto", "StopFirst"]),
+    lends_volumes=st.booleans(),
+    history=st.lists(st.one_of(steps, steps, steps, faults), min_size=20, max_size=60),
+)
+def test_faults_at_any_point_admit_nothing_unfit_and_leave_nothing_behind(
+    spare, strategy, lends_volumes, history
+):
+    cluster = ToyCluster(3 + spare, Observation(3, "first", strategy=strategy, lends_volumes=lends_volumes))
+    cluster.settle()
+
+    def check():
+        assert not any(item.admitted for item in cluster.seen.replicas if item.revision in UNFIT)
+        assert cluster.seen.failed is None or cluster.seen.failed.name in UNFIT
+
+    for step, *arguments in history:
+        replicas = cluster.seen.replicas
+        if step in ("edit", "scale"):
+            cluster.update(**{"target" if step == "edit" else "desired": arguments[0]})
+        elif step in ("kill", "lose_node", "remove"):
+            for replica in replicas[arguments[0] :][:1]:
+                getattr(cluster, step)(replica)
+        else:
+            getattr(cluster, step)(*arguments)
+        check()
+    cluster.update(desired=max(1, cluster.seen.desired))
+    cluster.settle(check)
+
+    seen = cluster.seen
+    assert seen.failed is not None or seen.current == seen.target
+    assert [(item.revision, item.serving) for item in seen.replicas] == [(seen.current, True)] * seen.desired

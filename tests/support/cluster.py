@@ -2,14 +2,18 @@
 """Driving the test cluster as a user does: with kubectl, helm and the `openai` client."""
 
 import json
+import re
 import sys
 import threading
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import httpx
 import openai
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from hack.generated import CHART
@@ -81,6 +85,28 @@ def kill_9(pod):
     node.machine.run("ctr", "--namespace=k8s.io", "tasks", "kill", "--signal=SIGKILL", container)
 
 
+def container_processes():
+    """The processes in the containers of this cluster's nodes, by the container's id."""
+    found = defaultdict(list)
+    for process in psutil.process_iter():
+        with suppress(OSError):
+            cgroups = Path(f"/proc/{process.pid}/cgroup").read_text()
+            if match := re.search(r"/hostler-node\d/kubepods/.*/(\w{64})$", cgroups, re.MULTILINE):
+                found[match[1]].append(process)
+    return found
+
+
+def processes_of(pod):
+    """Pairs of a role, `main` or `core`, and a process."""
+    container = pod["status"].get("containerStatuses", [{}])[0].get("containerID", "").partition("://")[2]
+    found = []
+    for process in sorted(container_processes()[container], key=psutil.Process.create_time):
+        with suppress(psutil.NoSuchProcess):
+            if not found or "hostler_engine.core" in process.cmdline():
+                found.append(("core" if found else "main", process))
+    return found
+
+
 def install_chart(chart=CHART, **values):
     run(
         *("helm", "upgrade", "--install", "hostler", chart, "--wait", "--values=-"),
@@ -149,11 +175,12 @@ class Deployed:
     def fault(self, reason, seconds=600):
         return self.message("Degraded", reason, seconds)
 
-    def metric(self, name):
+    def metric(self, name, **labels):
         """The sum of its series, from the one pod, which need not be in the Service."""
         text = httpx.get(f"http://{self.pod()['status']['podIP']}:8000/metrics", trust_env=False).text
         families = text_string_to_metric_families(text)
-        return sum(sample.value for family in families for sample in family.samples if sample.name == name)
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
     def evict(self, pod, query=""):
         """As a drain does. Returns whether the disruption budget allows it."""

@@ -70,7 +70,7 @@ class Core:
             return
         self._follow(*self._start(first, door, ending), self.channel)
         ranks.wait(_FLUSH_SECONDS)
-        raise HostlerError(Reason.ENGINE_CRASHED, "The leader has stopped.")
+        ending.exit(Failed(Reason.ENGINE_CRASHED, "The leader has stopped.", lost_node=0))
 
     def _start(self, rank: int, door: Door, ending: Ending) -> tuple[Runner, Group]:
         name_rank(rank)

@@ -75,14 +75,19 @@ class Group:
             watcher.join(max(0, deadline - time.monotonic()))
 
     def name(self, rank: int) -> str:
-        node = f" on node {rank // self.layout.ranks_per_node}" if self.layout.nodes > 1 else ""
+        node = f" on node {self._node_of(rank)}" if self.layout.nodes > 1 else ""
         return f"Rank {rank}{node}"
+
+    def _node_of(self, rank: int) -> int:
+        return rank // self.layout.ranks_per_node
 
     def _watch(self, peer: int) -> None:
         try:
             failure = self._read(peer)
         except (OSError, MsgspecError) as error:
-            failure = Failed(Reason.ENGINE_CRASHED, f"{self.name(peer)} was lost ({error}).")
+            failure = Failed(
+                Reason.ENGINE_CRASHED, f"{self.name(peer)} was lost ({error}).", self._node_of(peer)
+            )
         if not self._stopping:
             self.fail(failure)
 
@@ -99,4 +104,5 @@ class Group:
             elif message is not None:
                 self.inboxes[peer].put(message)
             elif link.silence > (limit := links.LOST_SECONDS if self.serving else _STARTING_SILENCE):
-                return Failed(Reason.ENGINE_HUNG, f"{self.name(peer)} was silent for {limit:g} s.")
+                silence = f"{self.name(peer)} was silent for {limit:g} s."
+                return Failed(Reason.ENGINE_HUNG, silence, self._node_of(peer))

@@ -103,6 +103,7 @@ class Failed(Struct, frozen=True, tag=True):
 
     reason: str  # a Reason
     message: str
+    lost_node: int | None = None  # where a rank went away without a word
 
 
 class Draining(Struct, frozen=True, tag=True):

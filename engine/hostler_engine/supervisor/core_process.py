@@ -32,6 +32,7 @@ _POLL_SECONDS = 0.05
 class Fault:
     reason: Reason
     message: str
+    lost_node: int | None = None
 
     @property
     def cause(self) -> RestartCause:
@@ -114,7 +115,7 @@ class CoreProcess(asyncio.Protocol):
                 self._engine.attach(self._transport.write, EngineReport.model_validate(message.report))
                 logger.info("Ready after %.1f s", self.start_seconds)
             elif isinstance(message, Failed):
-                self._last_word = Fault(Reason(message.reason), message.message)
+                self._last_word = Fault(Reason(message.reason), message.message, message.lost_node)
             elif isinstance(message, Beat):
                 self._silence = 0.0
             elif isinstance(message, Draining):

@@ -14,6 +14,10 @@ class RestartBudget:
         self._policy = policy
         self._restarts: deque[float] = deque()
 
+    @property
+    def least_wait(self) -> float:
+        return min(seconds(self._policy.backoff), MAX_BACKOFF_SECONDS)
+
     def spend(self, now: float) -> float | None:
         """Takes one restart and returns the seconds to wait before it, or None when the budget is spent."""
         while self._restarts and now - self._restarts[0] >= seconds(self._policy.window):

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from hostler_api.durations import seconds
 from hostler_api.errors import HostlerError
+from hostler_api.metrics import RestartCause
 from hostler_api.reasons import Reason
 from hostler_api.restart_settings import RestartPolicy
 from hostler_engine.server.engine import Engine, Phase
@@ -25,7 +26,8 @@ RESTART_SLACK_SECONDS = 600.0
 
 
 class Supervisor:
-    def __init__(self, policy: RestartPolicy, engine: Engine) -> None:
+    def __init__(self, policy: RestartPolicy, engine: Engine, node: int) -> None:
+        self._node = node
         self._policy = policy
         self._engine = engine
         self._children = Children()
@@ -48,13 +50,16 @@ class Supervisor:
 
             if core.start_seconds is not None and start_limit == math.inf:
                 start_limit = RESTART_SLACK_SECONDS + 3 * core.start_seconds
-            if start_limit == math.inf and fault.reason != Reason.ENGINE_CRASHED:
+            if fault.lost_node not in (None, self._node):  # if an engine was at fault, its own node pays
+                cause, wait = RestartCause.NODE_LOST, budget.least_wait
+            elif start_limit == math.inf and fault.reason != Reason.ENGINE_CRASHED:
                 raise HostlerError(fault.reason, fault.message)  # the model or the config is at fault
-            wait = budget.spend(time.monotonic())
-            if wait is None:
+            elif (backoff := budget.spend(time.monotonic())) is not None:
+                cause, wait = fault.cause, backoff
+            else:
                 raise self._out_of_restarts(fault)
             logger.error("%s: %s Restarting it in %g s.", fault.reason, fault.message, wait)
-            self._engine.metrics.count_restart(fault.cause)
+            self._engine.metrics.count_restart(cause)
             await asyncio.sleep(wait)
 
     def forward(self, number: int) -> None:

@@ -18,6 +18,8 @@ _SETUP_FAULTS = {"CreateContainerConfigError", "CreateContainerError", "RunConta
 # The words of the scheduler and of quota admission for what another pod's end can cure.
 _CROWDING = ("Too many pods", "anti-affinity", "exceeded quota")
 _PINNED_BY_VOLUME = ("PersistentVolume's node affinity", "volume node affinity conflict")
+_UNSEEN_ENDS = {"Unknown", "ContainerStatusUnknown"}
+_STOPPED_FROM_OUTSIDE = (0, 137, 143)
 _ECHOES = {Reason.ENGINE_CRASHED, Reason.CRASH_LOOP, Reason.ENGINE_HUNG, Reason.STARTUP_TIMED_OUT}
 CRASHES_IN_A_LOOP = 2
 _DOWNLOAD_ATTEMPTS = 3
@@ -77,7 +79,8 @@ def only_events_can_explain(pod: Manifest | None) -> bool:
 
 def diagnose(pod: Manifest | None, event: Manifest | None) -> Fault | None:
     """`event` is the latest about the pod or, where there is no pod, about its StatefulSet."""
-    warning = event["message"] if event and event.get("type") == "Warning" else None
+    is_warning = event and event.get("type") == "Warning" and event.get("reason") != "RecreatingFailedPod"
+    warning = event["message"] if event and is_warning else None
     if pod is None:
         return _blocked(Reason.POD_REFUSED, warning) if warning else None
     if disruption := _disruption(pod):
@@ -122,7 +125,7 @@ def _diagnose_container(pod: Manifest, container: Manifest) -> Fault | None:
     if container.get("started") or container.get("ready"):
         return None
     ended = container["state"].get("terminated") or container.get("lastState", {}).get("terminated")
-    if not ended:
+    if not ended or _ended_with_its_node(pod, ended):
         return None
     restarts = container["restartCount"]
     if container["name"] != ENGINE_CONTAINER:
@@ -135,6 +138,14 @@ def _diagnose_container(pod: Manifest, container: Manifest) -> Fault | None:
             Reason.CRASH_LOOP, f"The container has restarted {restarts} times. {fault.message}", final=True
         )
     return fault
+
+
+def _ended_with_its_node(pod: Manifest, ended: Manifest) -> bool:
+    """After a power cut the runtime knows no cause. After a shutdown the sandbox is newer than the exit."""
+    sandbox_changed = condition_of(pod, "PodReadyToStartContainers").get("lastTransitionTime")
+    is_older = sandbox_changed and ended.get("finishedAt") and ended["finishedAt"] < sandbox_changed
+    was_stopped = ended["exitCode"] in _STOPPED_FROM_OUTSIDE and ended.get("reason") != "OOMKilled"
+    return ended.get("reason") in _UNSEEN_ENDS or bool(is_older and was_stopped)
 
 
 def _diagnose_exit(engine: Manifest, ended: Manifest, restarts: int) -> Fault:
@@ -177,4 +188,4 @@ def _was_stopped_by_startup_probe(probe: Manifest, ended: Manifest) -> bool:
         return False
     lifetime = datetime.fromisoformat(ended["finishedAt"]) - datetime.fromisoformat(ended["startedAt"])
     overrun = lifetime.total_seconds() - probe["periodSeconds"] * (probe["failureThreshold"] - 1)
-    return bool(0 <= overrun <= 60 and ended["exitCode"] in (0, 137, 143))
+    return bool(0 <= overrun <= 60 and ended["exitCode"] in _STOPPED_FROM_OUTSIDE)

@@ -76,7 +76,7 @@ def _replica(
         or _cause([symptoms.get(uid) for uid in uids])
         or (0, None)
     )
-    age = now - datetime.fromisoformat((pods[node] or stateful_set)["metadata"]["creationTimestamp"])
+    age = now - _last_change(pods[node] or stateful_set)
     stalled = (
         fault is not None and fault.blocked and age.total_seconds() > seconds(spec.rollout.stall_timeout)
     )
@@ -95,13 +95,21 @@ def _replica(
         nodes=len(pods),
         node_at_fault=node,
         unready_pods=len(unready),
-        placed=all(pod and pod["spec"].get("nodeName") for pod in pods),
+        placed=all(
+            pod and pod["spec"].get("nodeName") and pod["status"].get("phase") != "Failed" for pod in pods
+        ),
         stalled=stalled,
         pinned=stalled and holds_claims and fault is not None and fault.pinned_by_volume,
         lost=any(pod and _is_lost(pod, now) for pod in pods),
         resources=frozenset(asked.get("limits", {}) | asked.get("requests", {})),
         quarantined=bool(quarantine),
     )
+
+
+def _last_change(item: Manifest) -> datetime:
+    """A pod that ran for an hour before its node rebooted has not been blocked for an hour."""
+    changes = [change.get("lastTransitionTime") for change in item.get("status", {}).get("conditions", [])]
+    return max(map(datetime.fromisoformat, filter(None, [item["metadata"]["creationTimestamp"], *changes])))
 
 
 def _cause(faults: list[Fault | None]) -> tuple[int, Fault] | None:

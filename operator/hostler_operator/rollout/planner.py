@@ -4,6 +4,7 @@
 from collections.abc import Iterator
 from itertools import count, islice
 
+from hostler_api.reasons import Reason
 from hostler_api.status import FailedRevision
 from hostler_operator.rollout.state import Observation, Plan, Replica, Start
 
@@ -52,7 +53,16 @@ def _failure_of_target(seen: Observation) -> FailedRevision | None:
 def _is_beyond_hope(seen: Observation, replica: Replica) -> bool:
     if replica.fault is not None and replica.fault.final:
         return True
-    return replica.stalled and not replica.pinned and not _can_make_room(seen, replica)
+    is_excused = replica.pinned or _can_make_room(seen, replica) or _lacks_what_all_lack(seen, replica)
+    return replica.stalled and not is_excused
+
+
+def _lacks_what_all_lack(seen: Observation, waiting: Replica) -> bool:
+    """Then the cluster is at fault, as when a node is back before its devices, and no stop makes room."""
+    others = [item for item in seen.replicas if item.revision != waiting.revision]
+    hold_no_node = all(item.nodes == 1 and not item.placed for item in others)  # A group may hold some.
+    is_unschedulable = waiting.fault is not None and waiting.fault.reason == Reason.UNSCHEDULABLE
+    return bool(others) and hold_no_node and is_unschedulable
 
 
 def _stop_hopeless(plan: Plan) -> None:
@@ -95,7 +105,8 @@ def _can_make_room(seen: Observation, waiting: Replica) -> bool:
     """Only a surplus replica may push an old one out, so a revision that never fits costs at most one."""
     held = frozenset().union(*(item.resources for item in seen.replicas if item.revision != waiting.revision))
     is_curable = waiting.fault is not None and waiting.fault.is_cured_by_freeing(held)
-    return seen.strategy == "Auto" and is_curable and len(seen.replicas) > seen.desired
+    is_surplus = len(seen.replicas) > seen.desired
+    return seen.strategy == "Auto" and is_curable and is_surplus and not _lacks_what_all_lack(seen, waiting)
 
 
 def _start_missing(seen: Observation, plan: Plan) -> None:

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.support.chat_models import VOCAB_SIZE, chat_model
-from tests.support.engine_process import EngineProcess, eventually
+from tests.support.engine_process import EngineProcess, eventually, sample
 from tests.support.layouts import divisible_model, own_loopback
 
 pytestmark = pytest.mark.slow
@@ -24,7 +24,10 @@ def events(response):
 def test_it_serves_loses_a_node_returns_and_drains(tmp_path):
     model = divisible_model("llama", chat_model(tmp_path / "model"), vocab_size=VOCAB_SIZE)
     address, stack = own_loopback(), ExitStack()
-    settings = {"parallelism": {"tensor": 2, "nodes": 2}, "restartPolicy": {"backoff": "0s"}}
+    settings = {
+        "parallelism": {"tensor": 2, "nodes": 2},
+        "restartPolicy": {"backoff": "0s", "maxRestarts": 0},
+    }
     settings |= {"server": {"drainDelay": "1s"}, "kvCache": {"blocks": 40}}
 
     def node(number, name):
@@ -63,6 +66,7 @@ def test_it_serves_loses_a_node_returns_and_drains(tmp_path):
         follower = node(1, "replacement").wait_ready()
         leader.wait_ready()
         assert complete() == text
+        assert sample(leader.http, "hostler_engine_restarts_total", cause="node_lost") == 1
 
         with stream(2000) as response:
             next(answer := events(response))

@@ -4,6 +4,7 @@
 The fake device checks every entry that a step reads, and the books are checked after every turn.
 """
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -27,6 +28,7 @@ def random_request(random, number, room):
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=700, deadline=None, derandomize=True)
 @given(
     random=st.randoms(use_true_random=True),

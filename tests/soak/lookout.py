@@ -1,0 +1,47 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Watches the cluster throughout a soak: what the Services select, and what each process holds."""
+
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from hack.testcluster.commands import ClusterError
+from hostler_operator.resources.dossier import dossier_name, read_dossier
+from tests.soak.footprints import Footprints
+from tests.support.cluster import OPERATOR, processes_of
+
+_PERIOD_SECONDS = 4
+
+
+class Lookout:
+    def __init__(self, namespace):
+        self.footprints = Footprints()
+        self.verdicts = {}
+        """Of each revision that has served, as it stood when the revision was first seen to."""
+        self._namespace = namespace
+        self._done = threading.Event()
+
+    def __enter__(self):
+        self._watching = ThreadPoolExecutor(1).submit(self._watch)
+        return self
+
+    def __exit__(self, *_):
+        self._done.set()
+        self._watching.result()
+
+    def _watch(self):
+        while not self._done.wait(_PERIOD_SECONDS):
+            with contextlib.suppress(ClusterError):  # The API server is down.
+                self._look()
+
+    def _look(self):
+        engines = self._namespace.get("pods")
+        for pod in [*engines, *OPERATOR.get("pods")]:
+            for role, process in processes_of(pod):
+                self.footprints.sample(f"{pod['metadata']['name']} {role}", process)
+        for labels in (pod["metadata"]["labels"] for pod in engines):
+            revision = labels["hostler.dev/revision"]
+            if labels.get("hostler.dev/serving") == "true" and revision not in self.verdicts:
+                filed = {item["metadata"]["name"]: item for item in self._namespace.get("configmaps")}
+                verdict = read_dossier(filed.get(dossier_name(revision))).verdict
+                self.verdicts[revision] = verdict and verdict.outcome
