@@ -9,7 +9,7 @@ COMPILE_TESTS := tests/kernels/test_architectures.py
 # For the targets that use the Python at hand, where the project need not be installed.
 FROM_SOURCE := PYTHONPATH="$(CURDIR)/crds:$(CURDIR)/engine:$(CURDIR)/kernels:$(CURDIR)/operator$${PYTHONPATH:+:$$PYTHONPATH}"
 
-.PHONY: help demo test test-local test-cluster test-compile check lint soak soak-qualification test-layouts bench-fleet bench-routing test-vllm test-vllm-gpu test-exllamav3 test-gpu sanitize bench bench-agent
+.PHONY: help demo test test-local test-cluster test-compile check lint soak soak-engine soak-qualification test-layouts bench-fleet bench-routing test-vllm test-vllm-gpu test-exllamav3 test-gpu sanitize bench bench-agent
 
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/make \1	\2/p' Makefile | expand -t 16
@@ -38,6 +38,9 @@ lint: $(INSTALLED) ## Run the linters
 
 soak: $(INSTALLED) ## Run traffic under faults on the test cluster for 30 minutes; takes SEED and MINUTES
 	OMP_NUM_THREADS=1 .venv/bin/pytest -s tests/cluster/soak_faults.py
+
+soak-engine: ## Run traffic on one engine for 5 minutes, on a GPU if there is one, in the Python at hand
+	$(FROM_SOURCE) $(PYTHON) -m pytest -rP --show-capture=stdout -m '' tests/soak/soak_engine.py
 
 soak-qualification: $(INSTALLED) ## Qualify one model twenty times on the test cluster
 	.venv/bin/pytest -s tests/cluster/soak_qualification.py

@@ -55,8 +55,16 @@ class Node:
         self._connect()
         self._start_daemons()
 
+    def power_off(self) -> None:
+        self.machine.power_off()
+        remove = ("-depth", "-type", "d", "-delete")
+        wait_until(
+            f"the cgroups of {self.machine.name} are empty",
+            lambda: all(succeeds("find", path, *remove) for path in self._cgroups() if path.exists()),
+        )
+
     def power_on(self) -> None:
-        """Brings back a node whose machine was powered off. As after any reboot, its /run is empty."""
+        """As after any reboot, its /run is empty."""
         self.machine.power_on()
         self._start_daemons()
 
@@ -125,12 +133,8 @@ class Node:
         run("kubectl", "patch", "node", self.machine.name, *patch)
 
     def destroy(self) -> None:
+        self.power_off()
         self.machine.destroy()
-        remove = ("-depth", "-type", "d", "-delete")
-        wait_until(
-            f"the cgroups of {self.machine.name} are empty",
-            lambda: all(succeeds("find", path, *remove) for path in self._cgroups() if path.exists()),
-        )
 
     def _cgroups(self) -> list[Path]:
         mounts = run("findmnt", "--list", "--noheadings", "--types=cgroup,cgroup2", "--output=TARGET")

@@ -89,6 +89,11 @@ def recover(models, traffic, since):
     return max(eventually(is_over, RECOVERY_SECONDS))
 
 
+def check_answers(traffic):
+    bad = [f"{name}: {item}" for name, each in traffic.items() for item in each.having("wrong", "hung")]
+    assert not bad, "\n".join(bad[:20])
+
+
 def inject(stage, models, traffic):
     """Every fault once, in a seeded order, and so on until the time is up."""
     deadline, outages, turns = time.monotonic() + SECONDS, defaultdict(list), []
@@ -100,7 +105,7 @@ def inject(stage, models, traffic):
         counts = sum((each.count(began) for each in traffic.values()), Counter())
         took = time.monotonic() - began
         print(f"{fault.__name__}: outage {outage:.0f} s, whole in {took:.0f} s, {dict(counts)}", flush=True)
-        assert not [item for each in traffic.values() for item in each.having("wrong", "hung")]
+        check_answers(traffic)
     return outages
 
 
@@ -134,7 +139,7 @@ def test_every_answer_is_right_or_an_error_and_nothing_is_left_behind(models, fo
     trends = lookout.footprints.trends(least_seconds=SECONDS / 5)
     report(traffic, outages, trends)
 
-    assert not [item for each in traffic.values() for item in each.having("wrong", "hung")]
+    check_answers(traffic)
     assert not traffic["spared"].having("error")
     assert list(lookout.verdicts.values()) == ["Pass"] * (len(models) + stage.edits)
     assert {"spared", "hostler"} <= {trend.name.partition("-")[0] for trend in trends}

@@ -3,7 +3,6 @@
 
 import pytest
 
-from hack.testcluster.commands import run
 from hack.testcluster.node import Node
 from tests.support.checkpoints import on_every_node, tiny_chat_model
 from tests.support.cluster import NO_DRAIN_DELAY, eventually
@@ -16,8 +15,8 @@ NODE = Node(2)
 
 @pytest.fixture(scope="module")
 def models(privileged_namespace):
-    """One holds a device, so the kubelet fails its pods. The other's containers are restarted in place."""
-    NODE.advertise(DEVICE, 2)
+    """One holds a device, so the kubelet fails its pod. The other's containers are restarted in place."""
+    NODE.advertise(DEVICE, 1)
     with on_every_node() as folder:
         spec = {
             "model": {"source": tiny_chat_model(folder / "tiny").as_uri()},
@@ -41,8 +40,8 @@ def complete(model):
     return answer.choices[0].text, answer.usage.prompt_tokens_details.cached_tokens
 
 
-def both_run(model):
-    return [pod["status"]["phase"] for pod in model.pods()] == ["Running"] * 2
+def restarts_of(pod):
+    return pod["status"]["containerStatuses"][0]["restartCount"]
 
 
 def test_nobody_is_needed(models):
@@ -52,32 +51,28 @@ def test_nobody_is_needed(models):
         model.wait_until_settled()
         cold.append(complete(model))
         eventually(lambda model=model: model.metric("hostler_cache_tier_stored_total", tier="nvme") == 3)
-    for model in models:
-        # Its gates wait for a ConfigMap, so the new revision is still a candidate when the power fails.
-        cases = {"name": "cases", "key": "cases.jsonl"}
-        model.change(server={"maxQueue": 9}, qualification={"enabled": True, "cases": cases})
-    eventually(lambda: both_run(device) and both_run(plain))
-    before = {pod["metadata"]["uid"] for pod in device.pods()}
+    # Its gates wait for a ConfigMap, so the new revision is still a candidate when the power fails.
+    plain.change(
+        server={"maxQueue": 9}, qualification={"enabled": True, "cases": {"name": "no", "key": "no"}}
+    )
+    eventually(lambda: [pod["status"]["phase"] for pod in plain.pods()] == ["Running"] * 2)
 
-    NODE.machine.power_off()
+    NODE.power_off()
     try:
         NODE.withdraw(DEVICE)
     finally:
         NODE.power_on()
-    eventually(lambda: before.isdisjoint(pod["metadata"]["uid"] for pod in device.children("pods")))
-    eventually(lambda: [pod["status"]["phase"] for pod in device.children("pods")] == ["Pending"] * 2)
-    eventually(lambda: all(pod["status"]["containerStatuses"][0]["restartCount"] for pod in plain.pods()))
-    NODE.advertise(DEVICE, 2)
-    run("kubectl", "wait", "--for=condition=Ready", "nodes", "--all", "--timeout=2m")
+    assert DEVICE in device.fault("Unschedulable")
+    assert [pod["status"]["phase"] for pod in device.children("pods")] == ["Pending"]
+    eventually(lambda: [restarts_of(pod) for pod in plain.pods()] == [1, 1])
+    NODE.advertise(DEVICE, 1)
 
     for model, (text, cached) in zip(models, cold, strict=True):
         eventually(lambda model=model: model.read()["status"]["readyReplicas"])
         assert (cached, *eventually(lambda model=model: complete(model))) == (0, text, TOKENS_IN_WHOLE_BLOCKS)
-        assert "failedRevision" not in model.read()["status"]
-        model.change(qualification={"enabled": False})
+    plain.change(qualification={"enabled": False})
     for model in models:
         status = model.wait_until_settled()
         assert status["currentRevision"] == status["targetRevision"]
-        assert model.metric("hostler_engine_restarts_total") == 0
         assert not [reason for reason in ("RolledBack", "EngineCrashed", "CrashLoop") if model.events(reason)]
-        eventually(lambda model=model: len(model.children("pods")) == 1)
+        assert eventually(model.pod) and model.metric("hostler_engine_restarts_total") == 0

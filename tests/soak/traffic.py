@@ -53,7 +53,8 @@ class Traffic:
     def outage(self, since, run=4):
         """Seconds to the first right answer after the last failure. None until `run` have followed it."""
         failed = [item.ended for item in self.having("error", "wrong", "hung") if item.ended >= since]
-        right = [item.ended for item in self.having("right") if item.began >= max([since, *failed])]
+        last = max([since, *failed])
+        right = [item.ended for item in self.having("right") if item.began >= last]
         if len(right) < run:
             return None
         return min(right) - since if failed else 0

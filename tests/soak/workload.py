@@ -10,6 +10,7 @@ import pytest
 
 _CLEAR_LEAD = 0.02  # A token that leads by less could lose to rounding.
 _TOLERANCE = 0.005
+_HALF_A_CHARACTER = "\ufffd"  # The server leaves it out where `max_tokens` cuts one short.
 _SCHEMA = {
     "type": "object",
     "properties": {"k": {"enum": ["a", "b"]}},
@@ -33,13 +34,14 @@ class Question:
 class Workload:
     """Prompts share a few long prefixes, and some requests come from a tenant never seen before."""
 
-    def __init__(self, folder, seed, *, prefixes=4, prefix_tokens=70, answer_tokens=8):
+    def __init__(self, folder, seed, *, prefixes=4, prefix_tokens=70, answer_tokens=8, exact=True):
+        """An engine in 16 bits is not `exact`: it is held only to whole answers and to the schema."""
         import torch
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
         self._oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         self._tokenizer = AutoTokenizer.from_pretrained(folder)
-        self._answer_tokens = answer_tokens
+        self._answer_tokens, self._exact = answer_tokens, exact
         dice = random.Random(seed)
         words = range(20, min(len(self._tokenizer), 2000))
         # Each says its words twice, which gives n-gram drafts something to find.
@@ -70,13 +72,13 @@ class Workload:
         question = dice.choice(self._completions)
         choices = _whole(client.completions.create(prompt=question.prompt, logprobs=0, **options))
         logprobs = [value for item in choices if item.logprobs for value in item.logprobs.token_logprobs]
-        _compare(question, logprobs, "".join(item.text for item in choices))
+        self._compare(question, logprobs, "".join(item.text for item in choices))
 
     def _chat(self, client, dice, options):
         question = dice.choice(self._chats)
         choices = _whole(client.chat.completions.create(messages=question.prompt, logprobs=True, **options))
         logprobs = [token.logprob for item in choices if item.logprobs for token in item.logprobs.content]
-        _compare(question, logprobs, "".join(item.delta.content or "" for item in choices))
+        self._compare(question, logprobs, "".join(item.delta.content or "" for item in choices))
 
     def _json(self, client, dice, options):
         shape = {"type": "json_schema", "json_schema": {"name": "pick", "schema": _SCHEMA, "strict": True}}
@@ -90,6 +92,12 @@ class Workload:
         options = options | {"max_tokens": 200}
         with client.completions.create(prompt=dice.choice(self._completions).prompt, **options) as stream:
             next(stream, None)
+
+    def _compare(self, question, logprobs, text):
+        same_text = text.rstrip(_HALF_A_CHARACTER) == question.text.rstrip(_HALF_A_CHARACTER)
+        agrees = same_text and logprobs == pytest.approx(question.logprobs, abs=_TOLERANCE)
+        if len(logprobs) != len(question.logprobs) or (self._exact and not agrees):
+            raise WrongAnswerError(f"{text!r} {logprobs}, not {question.text!r} {question.logprobs}")
 
     def _solve(self, prompt):
         """None where the greedy answer hangs on a near tie."""
@@ -116,8 +124,3 @@ def _whole(stream):
     if not any(choice.finish_reason for choice in choices):
         raise WrongAnswerError("the stream ended with neither a finish reason nor an error")
     return choices
-
-
-def _compare(question, logprobs, text):
-    if text != question.text or logprobs != pytest.approx(question.logprobs, abs=_TOLERANCE):
-        raise WrongAnswerError(f"{text!r} {logprobs}, not {question.text!r} {question.logprobs}")
