@@ -9,7 +9,9 @@ COMPILE_TESTS := tests/kernels/test_architectures.py
 # For the targets that use the Python at hand, where the project need not be installed.
 FROM_SOURCE := PYTHONPATH="$(CURDIR)/crds:$(CURDIR)/engine:$(CURDIR)/kernels:$(CURDIR)/operator$${PYTHONPATH:+:$$PYTHONPATH}"
 
-.PHONY: help demo test test-local test-cluster test-compile check lint soak soak-engine soak-qualification test-layouts bench-fleet bench-routing test-vllm test-vllm-gpu test-exllamav3 test-gpu sanitize bench bench-agent
+.PHONY: help demo test test-local test-cluster test-compile check lint soak soak-engine soak-qualification fuzz \
+  bench-limits test-layouts bench-fleet bench-routing test-vllm test-vllm-gpu test-exllamav3 test-gpu sanitize \
+  bench bench-agent
 
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/make \1	\2/p' Makefile | expand -t 16
@@ -47,6 +49,9 @@ soak-qualification: $(INSTALLED) ## Qualify one model twenty times on the test c
 
 test-layouts: $(INSTALLED) ## Compare every family under every parallel layout with one process
 	OMP_NUM_THREADS=1 .venv/bin/pytest tests/engine/parallel/matrix.py
+
+fuzz-input: $(INSTALLED) ## Fuzz the operator's parsers, and compare random manifests with a real API server
+	FUZZ_EXAMPLES=$${FUZZ_EXAMPLES:-2000} .venv/bin/pytest -rP tests/operator/input/*_*.py
 
 bench-fleet: $(INSTALLED) ## Measure the operator with 50 and 500 deployments, against a real API server
 	.venv/bin/pytest -s tests/scale/bench_fleet.py

@@ -13,7 +13,7 @@ from hostler_api.schema import Schema
 class NeedleSettings(Schema):
     """Three codes hidden in a long text, which the model must find."""
 
-    tokens: list[Annotated[int, Field(ge=256, le=2**24)]] = Field(min_length=1, max_length=16)
+    tokens: list[Annotated[int, Field(ge=256, le=2**21)]] = Field(min_length=1, max_length=16)
     """Lengths of the text, in the server's tokens. One that passes the context is cut to just under it."""
 
 

@@ -14,7 +14,7 @@ class FailureReport(Report):
     """The termination message of an engine that gave up."""
 
     version: int = 1
-    reason: str
+    reason: str = Field(pattern="^[A-Za-z]{1,64}$")  # It becomes a metric's label.
     message: str
 
 
@@ -51,12 +51,12 @@ class Capacity(Report):
     """The engine's sizes, with every default resolved."""
 
     blocks: int
-    block_size: int
+    block_size: int = Field(ge=1, le=2**16)
     """Tokens in a block, over all the ranks that divide the cache by token."""
     max_model_len: int
     max_sequences: int
-    max_batch_tokens: int
-    vocab_size: int
+    max_batch_tokens: int = Field(ge=1, le=2**20)
+    vocab_size: int = Field(ge=1, le=2**24)
     draft_depth: int = 0
     draft_layer: bool = False
     """The drafts come from a layer with a cache of its own."""

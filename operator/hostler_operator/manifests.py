@@ -13,10 +13,12 @@ from hostler_api.deployment import KIND, InferenceDeployment, WrittenDeployment
 from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
 from hostler_operator.documents.faults import explain
+from hostler_operator.documents.json_text import check_values
 from hostler_operator.documents.text import decode, read_bytes
 from hostler_operator.documents.yaml_text import load_documents
 
 Model = TypeVar("Model", bound=BaseModel)
+_MOST_VALUES = 50_000  # Each that is wrong takes a kilobyte to report.
 
 
 def read_deployments(path: Path) -> list[InferenceDeployment]:
@@ -40,11 +42,13 @@ def read_defaults(path: Path | None) -> Defaults:
 
 def parse(model: type[Model], document: object, origin: str) -> Model:
     try:
-        text = json.dumps(_as_stored(document))
+        check_values(text := json.dumps(_as_stored(document)), _MOST_VALUES)
         return model.model_validate_json(text, strict=True, by_alias=True, by_name=False)
     except ValidationError as error:
         faults = "".join(f"\n  {fault}" for fault in explain(error, structural_schema(model)))
         raise HostlerError(Reason.INVALID_CONFIG, f"{origin} is invalid:{faults}") from None
+    except ValueError as error:
+        raise HostlerError(Reason.INVALID_CONFIG, f"{origin} is invalid: {error}.") from None
 
 
 def _read_documents(path: Path) -> list[Any]:

@@ -8,7 +8,7 @@ from urllib.parse import quote
 import httpx
 
 from hostler_api.spec.model import ModelSpec
-from hostler_operator.fit.reading import trusted_hub
+from hostler_operator.fit.model_files import trusted_hub
 from hostler_operator.qualify.server import certificates
 
 _COMMIT = re.compile("[0-9a-f]{40}")

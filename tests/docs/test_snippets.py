@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 from hack.generated import CHART
 from hostler_api.deployment import DeploymentSpec
 from hostler_operator.cli import app
-from hostler_operator.qualify.cases import parse_cases
+from hostler_operator.qualify.case_file import parse_cases
 from tests.support.deployments import CHECKOUT, manifest, merged
 from tests.support.manual import PAGES, commands, each_page, fenced
 

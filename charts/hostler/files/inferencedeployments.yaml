@@ -1796,7 +1796,7 @@ spec:
                         description: Lengths of the text, in the server's tokens. One that passes the context is cut to just
                           under it.
                         items:
-                          maximum: 16777216
+                          maximum: 2097152
                           minimum: 256
                           type: integer
                         maxItems: 16

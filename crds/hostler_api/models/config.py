@@ -3,24 +3,35 @@
 
 from typing import Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    field_validator,
+    model_validator,
+)
 
+from hostler_api.models.bounds import MOST_HEAD_DIM, MOST_LAYERS, Dimension, Positions
 from hostler_api.models.rotary import RopeConfig
 
 _LONGEST = 2**24  # float32 tells no more positions apart
 
 
 class DecoderConfig(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
     model_type: str
     dtype: str | None = Field(default=None, validation_alias=AliasChoices("dtype", "torch_dtype"))
-    vocab_size: PositiveInt
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt
-    num_hidden_layers: int = Field(ge=1, le=4096)
-    num_attention_heads: PositiveInt
-    num_key_value_heads: PositiveInt | None = None
-    head_dim: int | None = Field(default=None, ge=2, le=4096, multiple_of=2)
-    max_position_embeddings: PositiveInt
+    vocab_size: Dimension
+    hidden_size: Dimension
+    intermediate_size: Dimension
+    num_hidden_layers: int = Field(ge=1, le=MOST_LAYERS)
+    num_attention_heads: Dimension
+    num_key_value_heads: Dimension | None = None
+    head_dim: int | None = Field(default=None, ge=2, le=MOST_HEAD_DIM, multiple_of=2)
+    max_position_embeddings: Positions
     hidden_act: Literal["silu"] = "silu"
     rms_norm_eps: PositiveFloat = 1e-6
     tie_word_embeddings: bool = False
@@ -28,18 +39,18 @@ class DecoderConfig(BaseModel):
     mlp_bias: bool = False
     rope_parameters: RopeConfig
 
-    sliding_window: PositiveInt | None = None
+    sliding_window: Positions | None = None
     use_sliding_window: bool = False
     max_window_layers: int = 28
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
-    num_experts: PositiveInt | None = Field(
+    num_experts: Dimension | None = Field(
         default=None, validation_alias=AliasChoices("num_experts", "num_local_experts")
     )
-    num_experts_per_tok: PositiveInt | None = None
-    moe_intermediate_size: PositiveInt | None = None
+    num_experts_per_tok: Dimension | None = None
+    moe_intermediate_size: Dimension | None = None
     norm_topk_prob: bool = False
-    decoder_sparse_step: PositiveInt = 1
+    decoder_sparse_step: Dimension = 1
     mlp_only_layers: list[int] | None = None
 
     embedding_multiplier: float = 1.0
@@ -62,6 +73,13 @@ class DecoderConfig(BaseModel):
             "norm_epsilon": self.rms_norm_eps,
             "tied_head": self.tie_word_embeddings,
         }
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _check_length(cls, value: object) -> object:
+        if isinstance(value, list | dict) and len(value) > 2 * MOST_LAYERS:
+            raise ValueError(f"has more than {2 * MOST_LAYERS} entries")
+        return value
 
     @model_validator(mode="before")
     @classmethod

@@ -4,8 +4,9 @@
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, model_validator
 
+from hostler_api.models.bounds import MOST_HEAD_DIM, Dimension
 from hostler_api.models.config import DecoderConfig
 from hostler_api.models.decoder import Indexer, Mixture
 from hostler_api.models.deepseek_v4 import CompressedDecoder
@@ -23,15 +24,15 @@ class _Rates(BaseModel):
 class _Config(DecoderConfig):
     """`rope_parameters` is that of the layers that compress."""
 
-    head_dim: int = Field(ge=4, le=4096, multiple_of=2)
+    head_dim: int = Field(ge=4, le=MOST_HEAD_DIM, multiple_of=2)
     num_key_value_heads: Literal[1] = 1
     attention_bias: Literal[False] = False
     mlp_bias: Literal[False] = False
-    qk_rope_head_dim: int = Field(ge=2, multiple_of=2)
+    qk_rope_head_dim: int = Field(ge=2, le=MOST_HEAD_DIM, multiple_of=2)
     window_rope: RopeConfig
-    q_lora_rank: PositiveInt
-    o_groups: PositiveInt
-    o_lora_rank: PositiveInt
+    q_lora_rank: Dimension
+    o_groups: Dimension
+    o_lora_rank: Dimension
     sliding_window: int = Field(ge=1, le=4096)
     kinds: (
         list[Literal["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]]
@@ -39,16 +40,16 @@ class _Config(DecoderConfig):
     ) = None
     compress_ratios: list[Literal[0, 4, 128]] | None = None
     compress_rates: _Rates = _Rates()
-    index_n_heads: PositiveInt
-    index_head_dim: PositiveInt
+    index_n_heads: Dimension
+    index_head_dim: Dimension
     index_topk: int = Field(ge=1, le=2**14)
     hc_mult: int = Field(default=4, ge=1, le=16)
     hc_sinkhorn_iters: int = Field(default=20, ge=1, le=1000)
     hc_eps: PositiveFloat = 1e-6
 
-    n_routed_experts: PositiveInt
+    n_routed_experts: Dimension
     n_shared_experts: Literal[1] = 1
-    num_experts_per_tok: PositiveInt
+    num_experts_per_tok: Dimension
     scoring_func: Literal["sqrtsoftplus", "sigmoid"] = "sqrtsoftplus"
     norm_topk_prob: Literal[True] = True
     routed_scaling_factor: PositiveFloat = 1.5

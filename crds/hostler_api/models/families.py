@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from hostler_api.errors import HostlerError
+from hostler_api.models.bounds import MOST_EXPERT_SLICES, MOST_HEAD_DIM
 from hostler_api.models.config import DecoderConfig
 from hostler_api.models.decoder import Decoder, Mixture
 from hostler_api.models.deepseek_v4_config import describe_deepseek_v4
@@ -30,7 +31,7 @@ def describe(config: Mapping[str, Any]) -> Decoder:
     family = config.get("model_type")
     if not isinstance(family, str) or family not in _FAMILIES:
         raise _unsupported(
-            f"The architecture {family!r} is not supported. Use one of: {', '.join(_FAMILIES)}."
+            f"The architecture {family!r:.100} is not supported. Use one of: {', '.join(_FAMILIES)}."
         )
     quantization = declared_quantization(config)
     classes = config.get("architectures")
@@ -40,13 +41,19 @@ def describe(config: Mapping[str, Any]) -> Decoder:
         and not str(classes[0]).endswith(("ForCausalLM", "ForConditionalGeneration"))
     ):
         raise _unsupported(
-            f"The architecture {classes[0]!r} does not generate text. Use a causal language model."
+            f"The architecture {classes[0]!r:.100} does not generate text. Use a causal language model."
         )
     try:
-        return replace(_FAMILIES[family](_DEFAULTS.get(family, {}) | dict(config)), quantization=quantization)
+        model = _FAMILIES[family](_DEFAULTS.get(family, {}) | dict(config))
     except ValidationError as error:
         fault = error.errors()[0]
         raise _bad_config(": ".join(filter(None, [".".join(map(str, fault["loc"])), fault["msg"]]))) from None
+    except (ArithmeticError, ValueError):
+        raise _bad_config("its rope settings or its scales are out of range") from None
+    slices = quantization.slices.count if quantization and quantization.slices else 1
+    if model.mixture and model.layers * model.mixture.experts * slices > MOST_EXPERT_SLICES:
+        raise _bad_config(f"layers x experts x rank slices is over {MOST_EXPERT_SLICES:,}")
+    return replace(model, quantization=quantization)
 
 
 def _unsupported(message: str) -> HostlerError:
@@ -59,9 +66,10 @@ def _bad_config(fault: str) -> HostlerError:
 
 def _llama(config: DecoderConfig) -> Decoder:
     head_dim = config.head_dim or config.hidden_size // config.num_attention_heads
-    if head_dim % 2 or not head_dim:
+    if head_dim % 2 or not 0 < head_dim <= MOST_HEAD_DIM:
         raise _bad_config(
-            f"hidden_size over num_attention_heads is {head_dim}, but a head's size must be even"
+            f"hidden_size over num_attention_heads is {head_dim}, "
+            f"but a head's size must be even, and at most {MOST_HEAD_DIM}"
         )
     biased = ["q", "k", "v", "o"] * config.attention_bias + ["gate", "up", "down"] * config.mlp_bias
     return Decoder(

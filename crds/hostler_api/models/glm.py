@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
 from hostler_api.kv_cache_settings import KVDType
+from hostler_api.models.bounds import MOST_HEAD_DIM, Dimension
 from hostler_api.models.config import DecoderConfig
 from hostler_api.models.decoder import Decoder, Indexer, Mixture
 from hostler_api.models.region import Region, records, slabs
@@ -91,28 +92,28 @@ class _Config(DecoderConfig):
     attention_bias: Literal[False] = False
     mlp_bias: Literal[False] = False
     rms_norm_eps: PositiveFloat = 1e-5
-    q_lora_rank: PositiveInt
-    kv_lora_rank: PositiveInt
-    qk_nope_head_dim: PositiveInt
-    qk_rope_head_dim: int = Field(ge=2, le=4096, multiple_of=2)
-    v_head_dim: PositiveInt
+    q_lora_rank: Dimension
+    kv_lora_rank: Dimension
+    qk_nope_head_dim: Dimension
+    qk_rope_head_dim: int = Field(ge=2, le=MOST_HEAD_DIM, multiple_of=2)
+    v_head_dim: Dimension
     rope_interleave: Literal[True] = True
 
-    index_n_heads: PositiveInt
-    index_head_dim: PositiveInt
+    index_n_heads: Dimension
+    index_head_dim: Dimension
     index_topk: int = Field(ge=1, le=2**14)
     indexer_rope_interleave: Literal[True] = True
     indexer_types: list[Literal["full", "shared"]] | None = None
     index_topk_pattern: str | None = Field(default=None, pattern="^[FS]+$")
-    index_topk_freq: PositiveInt = 1
+    index_topk_freq: Dimension = 1
     index_skip_topk_offset: int = 2
     index_share_for_mtp_iteration: bool = False
     layer_types: None = None
 
-    n_routed_experts: PositiveInt
-    n_shared_experts: PositiveInt = 1
-    num_experts_per_tok: PositiveInt
-    moe_intermediate_size: PositiveInt
+    n_routed_experts: Dimension
+    n_shared_experts: Dimension = 1
+    num_experts_per_tok: Dimension
+    moe_intermediate_size: Dimension
     n_group: Literal[1] = 1
     scoring_func: Literal["sigmoid"] = "sigmoid"
     norm_topk_prob: bool = True

@@ -101,6 +101,6 @@ def _scales_whole_rows(settings: Mapping[str, Any]) -> bool:
 def _unsupported(method: str) -> HostlerError:
     return HostlerError(
         Reason.UNSUPPORTED_MODEL,
-        f"The checkpoint is quantized with {method}, which is not supported. "
+        f"The checkpoint is quantized with {method[:100]}, which is not supported. "
         "Use one in EXL3 (3inst, mcg or mul1), FP8, NVFP4, MXFP4 or 16 bits.",
     )

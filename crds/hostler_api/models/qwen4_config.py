@@ -5,8 +5,9 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, model_validator
 
+from hostler_api.models.bounds import MOST_HEAD_DIM, MOST_NGRAM_HEADS, Dimension
 from hostler_api.models.config import DecoderConfig
 from hostler_api.models.decoder import Indexer, Mixture
 from hostler_api.models.ngrams import NGrams, hash_multipliers, primes_from
@@ -14,45 +15,45 @@ from hostler_api.models.qwen4 import DeltaNet, HybridDecoder
 
 
 class _Config(DecoderConfig):
-    head_dim: int = Field(ge=2, le=4096, multiple_of=2)
-    num_key_value_heads: PositiveInt
+    head_dim: int = Field(ge=2, le=MOST_HEAD_DIM, multiple_of=2)
+    num_key_value_heads: Dimension
     attention_bias: Literal[False] = False
     turned_share: float = Field(gt=0, le=1)
     kinds: (
         list[Literal["linear_attention", "full_attention", "indexed_attention", "qwen_sparse_attention"]]
         | None
     ) = None
-    full_attention_interval: PositiveInt = 4
+    full_attention_interval: Dimension = 4
     linear_conv_kernel_dim: int = Field(default=4, ge=1, le=16)
-    linear_key_head_dim: PositiveInt
-    linear_value_head_dim: PositiveInt
-    linear_num_key_heads: PositiveInt
-    linear_num_value_heads: PositiveInt
+    linear_key_head_dim: Dimension
+    linear_value_head_dim: Dimension
+    linear_num_key_heads: Dimension
+    linear_num_value_heads: Dimension
     output_gate_type: Literal["sigmoid"]
-    indexer_n_heads: PositiveInt
+    indexer_n_heads: Dimension
     indexer_kv_heads: Literal[1]
-    indexer_head_dim: PositiveInt
+    indexer_head_dim: Dimension
     indexer_budget: int = Field(ge=1, le=2**14)
     indexer_compress_ratio: Literal[2, 4, 8, 16]
     hc_count: int = Field(default=4, ge=2, le=16)
-    hc_lowrank: PositiveInt = 320
+    hc_lowrank: Dimension = 320
 
-    num_experts: PositiveInt
-    num_experts_per_tok: PositiveInt
-    moe_intermediate_size: PositiveInt
-    shared_expert_intermediate_size: PositiveInt
+    num_experts: Dimension
+    num_experts_per_tok: Dimension
+    moe_intermediate_size: Dimension
+    shared_expert_intermediate_size: Dimension
     norm_topk_prob: bool = True
     mtp_num_hidden_layers: Literal[0, 1] = 0
     mtp_use_dedicated_embeddings: Literal[False] = False
 
-    ple_layer_ids: list[PositiveInt] | None = Field(default=None, max_length=8)
-    ple_embed_dim: PositiveInt | None = None
+    ple_layer_ids: list[Dimension] | None = Field(default=None, max_length=8)
+    ple_embed_dim: Dimension | None = None
     ple_embedding_dtype: Literal["bfloat16", "float16", "float32", "float8_e4m3fn"] | None = None
     ple_conv_kernel_size: int = Field(default=4, ge=1, le=16)
     ngram_size: int = Field(default=3, ge=2, le=8)
     heads_per_ngram: int = Field(default=8, ge=1, le=64)
     ngram_vocab_size_base: int = Field(default=20_000_000, ge=2, le=2**31)
-    make_ngram_vocab_size_divisible_by: PositiveInt = 128
+    make_ngram_vocab_size_divisible_by: Dimension = 128
     split_ngram_parts: int = Field(default=512, ge=1, le=4096)
     seed: int = 1234
     eos_token_id: int | list[int] | None = None
@@ -71,6 +72,8 @@ class _Config(DecoderConfig):
     @model_validator(mode="after")
     def _check_sizes(self) -> Self:
         heads = (self.ngram_size - 1) * self.heads_per_ngram
+        if heads * len(self.ple_layer_ids or ()) > MOST_NGRAM_HEADS:
+            raise ValueError(f"there may be at most {MOST_NGRAM_HEADS} n-gram heads in all")
         faults = {
             "layer_types must name every layer": self.kinds and len(self.kinds) < self.num_hidden_layers,
             "partial_rotary_factor must turn whole pairs, within indexer_head_dim": self.turned % 2

@@ -4,9 +4,10 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from hostler_api.errors import HostlerError
+from hostler_api.models.bounds import Dimension
 from hostler_api.reasons import Reason
 
 _KEY = "hybrid_tr3_tail"
@@ -21,10 +22,10 @@ class RankSlices(BaseModel):
     tensor_schema: Literal["model.layers.{L}.mlp.experts.{E}.{proj}.rank{r}.{trellis|suh|svh|mcg}"]
     rotation_layout: Literal["per_expert_v1", "shared_h_v1"] = "per_expert_v1"
     count: int = Field(ge=1, le=64, alias="tp")
-    experts_per_layer: PositiveInt
+    experts_per_layer: Dimension
     moe_layers: tuple[int, int]  # the first and the last
     bits: _Bits | Literal["mixed"]
-    k_values: tuple[_Bits, ...] = ()
+    k_values: tuple[_Bits, ...] = Field(default=(), max_length=8, fail_fast=True)
     # A file beside config.json, and the field that lists each expert's K in it.
     bits_per_expert: str | None = Field(default=None, pattern=r"^\w[\w.-]*:\w+$")
 

@@ -5,7 +5,9 @@ import math
 from dataclasses import dataclass
 from typing import Literal, Self
 
-from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat, model_validator
+
+from hostler_api.models.bounds import Positions
 
 
 @dataclass(frozen=True)
@@ -17,13 +19,15 @@ class Rotary:
 class RopeConfig(BaseModel):
     """`rope_parameters`, or the older `rope_scaling` with `rope_theta`."""
 
+    model_config = ConfigDict(allow_inf_nan=False)
+
     rope_type: Literal["default", "linear", "llama3", "yarn"] = Field(
         default="default", validation_alias=AliasChoices("rope_type", "type")
     )
     rope_theta: float = Field(gt=1)
     partial_rotary_factor: float = Field(default=1.0, ge=1, le=1)
     factor: PositiveFloat = 1.0
-    original_max_position_embeddings: PositiveInt
+    original_max_position_embeddings: Positions
     low_freq_factor: PositiveFloat = 1.0
     high_freq_factor: PositiveFloat = 4.0
     beta_fast: PositiveFloat = 32.0

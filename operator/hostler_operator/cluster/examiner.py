@@ -18,7 +18,7 @@ from hostler_operator.resources.dossier import Dossier, dossier_name, evidence_e
 from hostler_operator.resources.metadata import Manifest, pod_url
 from hostler_operator.resources.pod_template import ENGINE_CONTAINER, engine_among
 from hostler_operator.resources.revision import Revision
-from hostler_operator.turns import Turns
+from hostler_operator.turns import Aside, Turns
 
 _MOST_LOG_LINES = 20_000
 
@@ -30,8 +30,12 @@ class Examiner:
         self._namespace = writer.owner.namespace
         self._turns = turns
 
-    async def suite(self, settings: QualificationSettings) -> Suite:
-        return Suite(settings, await self._read(settings.cases, "qualification.cases"))
+    async def suite(self, settings: QualificationSettings, aside: Aside) -> Suite:
+        suite = Suite(settings, await self._read(settings.cases, "qualification.cases"))
+        if settings.cases is None:
+            return suite
+        async with aside():  # Others' checks may be ahead of ours.
+            return await suite.vetted()
 
     async def users_baseline(self, settings: QualificationSettings) -> Evidence | None:
         content = await self._read(settings.baseline, "qualification.baseline")

@@ -17,6 +17,7 @@ from hostler_operator.cluster.work_queue import Key, WorkQueue
 from hostler_operator.cluster.writer import Writer
 from hostler_operator.health.exporter import Exporter
 from hostler_operator.health.scraper import Scraper
+from hostler_operator.qualify.server import no_cookies
 from hostler_operator.resources.metadata import Owner
 from hostler_operator.turns import Concurrency, Turns
 
@@ -37,6 +38,7 @@ class Reconciler:
         self._pods = httpx.AsyncClient(
             trust_env=False,
             headers={"Accept-Encoding": "identity"},
+            cookies=no_cookies(),
             limits=httpx.Limits(max_keepalive_connections=0),
         )
         self._scraper = Scraper(self._pods, concurrency.scrapes)

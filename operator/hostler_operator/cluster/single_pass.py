@@ -168,7 +168,7 @@ class Pass:
         if standing is not None:
             return standing
         try:
-            suite = self._suite = await self._examiner.suite(settings)
+            suite = self._suite = await self._examiner.suite(settings, self._attendant.aside)
             baseline = None if seen.current else await self._examiner.users_baseline(settings)
         except HostlerError as error:  # What serves is still looked after, and nothing stops for the target.
             self._suite = error

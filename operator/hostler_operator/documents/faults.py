@@ -11,7 +11,6 @@ from hostler_api.crd import JsonSchema
 from hostler_operator.hub_links import read_link
 
 _MOST_FAULTS = 20
-_MOST_LISTED = 10_000  # Listing takes a kilobyte for each.
 _LONGEST_FAULT = 400
 _READABLE_PATTERN = 70
 _QUOTED = re.compile(r"\s*([-+]?[0-9.]+(e[-+]?[0-9]+)?|true|false)\s*", re.IGNORECASE)
@@ -19,8 +18,7 @@ _QUOTED = re.compile(r"\s*([-+]?[0-9.]+(e[-+]?[0-9]+)?|true|false)\s*", re.IGNOR
 
 def explain(error: ValidationError, schema: JsonSchema | None = None) -> list[str]:
     """With the document's structural schema, it also suggests fields and quotes their descriptions."""
-    if (count := error.error_count()) > _MOST_LISTED:
-        return [f"the document: {count:,} values are wrong"]
+    count = error.error_count()
     more = [f"and {count - _MOST_FAULTS} more"] if count > _MOST_FAULTS else []
     return [_printable(_explain(fault, schema or {})) for fault in error.errors()[:_MOST_FAULTS]] + more
 
@@ -48,7 +46,7 @@ def _explain(fault: ErrorDetails, schema: JsonSchema) -> str:
         case "int_type" | "float_type" | "bool_type" | "literal_error" if isinstance(given, str):
             remedy = "; leave the quotes out" if _QUOTED.fullmatch(given[:40]) else ""
             message += f", and is the text {given!r:.80}{remedy}"
-    return f"{path.removeprefix('.') or 'the document'}: {message}"
+    return f"{path.removeprefix('.')}: {message}" if path else message
 
 
 def _printable(text: str) -> str:

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""JSON whose cost is known before it is parsed."""
+"""JSON whose cost is known before it is parsed. Every fault, and every limit, raises ValueError."""
 
 import json
 import re
@@ -10,22 +10,19 @@ from hostler_operator.documents.limits import MAX_DEPTH, MAX_VALUES, TOO_DEEP
 
 # It never backtracks, not even over a string that has no end.
 _VALUE = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[{]|[^\s"\[\]{},:]++')
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def load_json(text: str, most_values: int = MAX_VALUES) -> Any:
-    """Raises ValueError, also past a limit."""
+    """Half of a surrogate pair, which nothing could write out again, becomes a question mark."""
     check_values(text, most_values)
     try:
-        document = json.loads(text)
+        check_depth(document := json.loads(text))
     except RecursionError:
         raise ValueError(TOO_DEEP) from None
-    level = [document]
-    for _ in range(MAX_DEPTH + 1):
-        nests = [item.values() if isinstance(item, dict) else item for item in level if _nests(item)]
-        if not nests:
-            return document
-        level = [item for nest in nests for item in nest if item and _nests(item)]
-    raise ValueError(TOO_DEEP)
+    if _SURROGATE.search(text):
+        return json.loads(json.dumps(document, ensure_ascii=False).encode(errors="replace"))
+    return document
 
 
 def check_values(text: str, most: int = MAX_VALUES) -> None:
@@ -33,5 +30,15 @@ def check_values(text: str, most: int = MAX_VALUES) -> None:
         raise ValueError(f"it holds more than {most:,} values")
 
 
-def _nests(value: object) -> bool:
-    return isinstance(value, dict | list)
+def check_depth(document: object) -> None:
+    level = [document]
+    for _ in range(MAX_DEPTH + 1):
+        level = [item for item in level if item and isinstance(item, dict | list)]
+        if not level:
+            return
+        level = [item for nest in level for item in _members(nest)]
+    raise ValueError(TOO_DEEP)
+
+
+def _members(nest: Any) -> Any:
+    return nest.values() if isinstance(nest, dict) else nest

@@ -5,6 +5,7 @@ import codecs
 import sys
 from contextlib import nullcontext
 from pathlib import Path
+from typing import BinaryIO
 
 from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
@@ -15,12 +16,20 @@ def read_bytes(path: Path) -> bytes:
     """`-` is standard input."""
     try:
         with nullcontext(sys.stdin.buffer) if str(path) == "-" else path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+            content = read_up_to(file, MAX_BYTES + 1)
     except OSError as error:
         raise HostlerError(Reason.INVALID_CONFIG, f"Cannot read {path}: {error.strerror}.") from None
     if len(content) > MAX_BYTES:
         raise HostlerError(Reason.INVALID_CONFIG, f"Cannot read {path}: {TOO_LARGE}.")
     return content
+
+
+def read_up_to(file: BinaryIO, most: int) -> bytes:
+    """`file.read(most)` would take that much memory, however short the file is."""
+    content = bytearray()
+    while piece := file.read(min(2**16, most - len(content))):
+        content += piece
+    return bytes(content)
 
 
 def decode(content: bytes | str) -> str:

@@ -15,10 +15,13 @@ from hostler_api.quantity import to_bytes
 from hostler_api.reasons import Reason
 from hostler_api.sizing import Sizing
 from hostler_operator.fit.advice import host_shortfall, remedies, shortfall
-from hostler_operator.fit.reading import Repository, read_facts, trusted_hub
+from hostler_operator.fit.model_files import Repository, trusted_hub
+from hostler_operator.fit.reading import read_facts
 
 READ_SECONDS = 20
+MOST_TENSORS = 300_000
 _REMEMBERED = 64
+_reading = asyncio.Lock()  # Each read may take a third of the operator's memory.
 _facts: dict[tuple[str, str, str, bool], ModelFacts] = {}  # a commit never changes
 _log = logging.getLogger(__name__)
 
@@ -36,8 +39,12 @@ async def refusal(
     if hub is None or commit is None or spec.runtime != "Hostler":
         return None
     facts = await _read(hub, spec.model.location, commit, config.engine.load_format != "Dummy")
-    if facts is None:
-        return None
+    return None if facts is None else await asyncio.to_thread(_misfit, config, spec, facts, gpu_memory)
+
+
+def _misfit(
+    config: EngineConfig, spec: DeploymentSpec, facts: ModelFacts, gpu_memory: int | None
+) -> HostlerError | None:
     try:
         facts = replace(facts, model=facts.model.speculating(config.engine.speculation))
         facts.check_layout(config.parallelism)
@@ -51,7 +58,7 @@ async def refusal(
     hardware = hardware_of(spec, gpu_memory)
     if hardware is None or predict(config, facts, hardware, at_best=True).capacity:
         return None
-    options = "; ".join(await asyncio.to_thread(remedies, config, facts, hardware))  # It makes many plans.
+    options = "; ".join(remedies(config, facts, hardware))
     cause = shortfall(predict(config, facts, hardware), hardware, config.parallelism.ranks)
     message = f"{cause} Any one of these would fit: {options}."
     return HostlerError(Reason.INSUFFICIENT_MEMORY, message)
@@ -66,17 +73,19 @@ def hardware_of(spec: DeploymentSpec, gpu_memory: int | None) -> Hardware | None
 
 async def _read(hub: str, name: str, commit: str, with_headers: bool) -> ModelFacts | None:
     key = hub, name, commit, with_headers
-    if key not in _facts:
-        try:
-            async with asyncio.timeout(READ_SECONDS), httpx.AsyncClient(timeout=READ_SECONDS) as client:
-                facts = await read_facts(Repository(client, hub, name, commit), with_headers=with_headers)
-        except (
-            HostlerError,
-            OSError,
-        ) as error:  # even an unsupported model: the engine may be newer than we are
-            _log.info("The fit of %s is unknown: %s", name, str(error) or "the hub is slow")
-            return None
-        if len(_facts) >= _REMEMBERED:
-            del _facts[next(iter(_facts))]
-        _facts[key] = facts
+    if key in _facts:
+        return _facts[key]
+    try:
+        async with asyncio.timeout(READ_SECONDS), _reading:
+            if key not in _facts:  # or it was read meanwhile
+                async with httpx.AsyncClient(timeout=READ_SECONDS) as client:
+                    files = Repository(client, hub, name, commit)
+                    _facts[key] = await read_facts(
+                        files, with_headers=with_headers, most_tensors=MOST_TENSORS
+                    )
+    except (HostlerError, OSError) as error:  # even an unsupported model: the engine may be newer than we are
+        _log.info("The fit of %s is unknown: %s", name, str(error)[:500] or "the hub is slow")
+        return None
+    if len(_facts) > _REMEMBERED:
+        del _facts[next(iter(_facts))]
     return _facts[key]

@@ -19,7 +19,8 @@ from hostler_api.sizing import gib
 from hostler_operator.engine_config import Surroundings, engine_config
 from hostler_operator.fit.admission import hardware_of
 from hostler_operator.fit.advice import host_bytes, host_shortfall, remedies
-from hostler_operator.fit.reading import HUB, Folder, Repository, read_facts
+from hostler_operator.fit.model_files import HUB, Folder, Repository
+from hostler_operator.fit.reading import read_facts
 from hostler_operator.manifests import read_deployments
 
 _LEAST_GPU_MEMORY = 2**30  # catches a missing unit

@@ -1,151 +1,108 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Reads a model's config and tensor headers, from a folder or a hub. No weight is transferred."""
+"""Reads a model's config and tensor headers. No weight is transferred."""
 
 import asyncio
-import json
-from pathlib import Path
-from typing import Any, Protocol
-from urllib.parse import quote
-
-import httpx
-from pydantic import BaseModel, TypeAdapter
+import re
+import sys
+from itertools import islice
+from typing import Any
 
 from hostler_api.errors import HostlerError
 from hostler_api.fit import ModelFacts, StoredTensor
 from hostler_api.models import describe
 from hostler_api.reasons import Reason
-from hostler_api.spec.model import ModelSpec
+from hostler_operator.documents.json_text import load_json
+from hostler_operator.documents.limits import MAX_BYTES, TOO_LARGE
+from hostler_operator.documents.text import decode
+from hostler_operator.fit.model_files import Files
 
-HUB = "https://huggingface.co"
 _INDEX = "model.safetensors.index.json"
-_MAX_JSON_BYTES = 64 * 2**20  # the index of a model with 200,000 tensors has about 20 MiB
+_SHARD = re.compile(rb':\s*+"([^"\\]{1,255}\.safetensors)"')
+_MAX_TENSORS = 2_000_000
 _MAX_SHARDS = 1024
+_ENTRY_BYTES = 160  # for a tensor, in the index or a header
 _AT_ONCE = 8
 
 
-def trusted_hub(model: ModelSpec, chart_mirror: str | None) -> str | None:
-    """Where the operator may ask about a model. It calls no address that a manifest gives it."""
-    if model.scheme != "hf" or model.mirror not in (None, chart_mirror):
-        return None
-    return (chart_mirror or HUB).rstrip("/")
-
-
-class Files(Protocol):
-    async def start_of(self, name: str, length: int) -> bytes | None:
-        """The file's first bytes, or None if there is no such file."""
-
-
-class Folder:
-    def __init__(self, path: Path) -> None:
-        self._path = path
-
-    def __str__(self) -> str:
-        return str(self._path)
-
-    async def start_of(self, name: str, length: int) -> bytes | None:
-        try:
-            with (self._path / name).open("rb") as file:
-                return file.read(length)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        except OSError as error:
-            message = f"Cannot read {self._path / name}: {error.strerror}."
-            raise HostlerError(Reason.MODEL_ACCESS_DENIED, message) from None
-
-
-class Repository:
-    def __init__(self, client: httpx.AsyncClient, hub: str, name: str, revision: str) -> None:
-        self._client = client
-        self._name = name
-        self._url = f"{hub.rstrip('/')}/{name}/resolve/{quote(revision, safe='')}"
-
-    def __str__(self) -> str:
-        return self._name
-
-    async def start_of(self, name: str, length: int) -> bytes | None:
-        start = bytearray()
-        try:
-            url, headers = f"{self._url}/{quote(name, safe='')}", {"Range": f"bytes=0-{length - 1}"}
-            async with self._client.stream("GET", url, headers=headers, follow_redirects=True) as response:
-                if response.status_code == httpx.codes.NOT_FOUND:
-                    return None
-                async for piece in response.raise_for_status().aiter_bytes():
-                    start += piece
-                    if len(start) >= length:  # a mirror may ignore the range
-                        break
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
-            # The error's own text has the URL, which may hold a password.
-            status = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else None
-            cause = f"HTTP {status}" if status else type(error).__name__
-            message = (
-                f"Cannot read {name} of {self._name} ({cause}). Check its name, HF_TOKEN and the mirror."
-            )
-            raise HostlerError(Reason.MODEL_DOWNLOAD_FAILED, message) from None
-        return bytes(start[:length])
-
-
-class _Index(BaseModel):
-    weight_map: dict[str, str]
-
-
-class _Entry(BaseModel):
-    dtype: str
-    data_offsets: tuple[int, int]
-
-
-_HEADER = TypeAdapter(dict[str, _Entry])
-
-
-async def read_facts(files: Files, *, with_headers: bool) -> ModelFacts:
-    """Raises `HostlerError` for a model that is unreadable, damaged or unsupported."""
-    text = await files.start_of("config.json", _MAX_JSON_BYTES)
+async def read_facts(files: Files, *, with_headers: bool, most_tensors: int = _MAX_TENSORS) -> ModelFacts:
+    """Raises `HostlerError` for a model that is unreadable, damaged, unsupported or past a limit."""
+    text = await files.start_of("config.json", MAX_BYTES + 1)
     if text is None:
         raise HostlerError(
             Reason.MODEL_NOT_FOUND, f"{files} has no config.json. Check the model and revision."
         )
     try:
-        config = _json_object(text)
-        model = describe(config)
-        tensors = await _tensors(files) if with_headers else {}
-    except (ValueError, RecursionError):
-        message = f"{files} has a damaged config, index or tensor header. Copy or download the model again."
-        raise HostlerError(Reason.CORRUPT_WEIGHTS, message) from None
-    return ModelFacts.of(model, tensors)
+        if len(text) > MAX_BYTES:
+            raise ValueError(TOO_LARGE)
+        model = describe(_json_object(text))
+        tensors = await _Headers(files, most_tensors).read() if with_headers else {}
+    except ValueError as error:
+        cause = f"{files} has a damaged config, index or tensor header ({str(error)[:200]})."
+        raise HostlerError(Reason.CORRUPT_WEIGHTS, f"{cause} Copy or download the model again.") from None
+    return await asyncio.to_thread(ModelFacts.of, model, tensors)
 
 
-async def _tensors(files: Files) -> dict[str, StoredTensor]:
-    """Empty for a folder with the config alone."""
-    index = await files.start_of(_INDEX, _MAX_JSON_BYTES)
-    shards = set(_Index.model_validate_json(index).weight_map.values()) if index else {"model.safetensors"}
-    if len(shards) > _MAX_SHARDS:
-        raise ValueError("too many shards")
-    turns = asyncio.Semaphore(_AT_ONCE)
+class _Headers:
+    def __init__(self, files: Files, most_tensors: int) -> None:
+        self._files, self._most_tensors = files, most_tensors
+        self._bytes_left = most_tensors * _ENTRY_BYTES
+        self._turns = asyncio.Semaphore(_AT_ONCE)
+        self._tensors: dict[str, StoredTensor] = {}
 
-    async def read(shard: str) -> dict[str, StoredTensor]:
-        async with turns:
-            return await _header(files, shard)
+    async def read(self) -> dict[str, StoredTensor]:
+        """Empty for a folder with the config alone."""
+        shards = await self._shards()
+        try:
+            async with asyncio.TaskGroup() as reading:
+                for shard in shards:
+                    reading.create_task(self._read(shard))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return self._tensors
 
-    headers = await asyncio.gather(*map(read, shards), return_exceptions=True)  # none outlives the client
-    tensors: dict[str, StoredTensor] = {}
-    for header in headers:
-        if isinstance(header, BaseException):
-            raise header
-        tensors |= header
-    return tensors
+    async def _shards(self) -> set[str]:
+        """Only the files' names are picked out, since a parsed index would take ten times its size."""
+        if not (index := await self._files.start_of(_INDEX, self._bytes_left + 1)):
+            return {"model.safetensors"}
+        if len(index) > self._bytes_left:
+            raise self._too_many()
+        shards: set[str] = set()
+        for match in islice(_SHARD.finditer(index), self._most_tensors):
+            shards.add(name := match[1].decode())
+            if len(shards) > _MAX_SHARDS or name.startswith("/") or ".." in name.split("/"):
+                raise ValueError(f"the index must name at most {_MAX_SHARDS} files, inside the folder")
+        if not shards or not index.rstrip().endswith(b"}"):
+            raise ValueError("the index is cut short, or names no file")
+        return shards
+
+    async def _read(self, shard: str) -> None:
+        async with self._turns:
+            if (prefix := await self._files.start_of(shard, 8)) is None:
+                return
+            if (length := int.from_bytes(prefix, "little")) > MAX_BYTES:
+                raise ValueError(f"{shard} is no safetensors file, or its header is too large")
+            self._bytes_left -= length
+            if self._bytes_left < 0:
+                raise self._too_many()
+            header = _json_object((await self._files.start_of(shard, 8 + length) or b"")[8:])
+        header.pop("__metadata__", None)
+        if len(self._tensors) + len(header) > self._most_tensors:
+            raise self._too_many()
+        self._tensors |= {name: _stored_tensor(name, entry) for name, entry in header.items()}
+
+    def _too_many(self) -> HostlerError:
+        message = f"{self._files} lists more than {self._most_tensors:,} tensors. Plan from its config alone."
+        return HostlerError(Reason.UNSUPPORTED_MODEL, message)
 
 
-async def _header(files: Files, shard: str) -> dict[str, StoredTensor]:
-    if (prefix := await files.start_of(shard, 8)) is None:
-        return {}
-    if (length := int.from_bytes(prefix, "little")) > _MAX_JSON_BYTES:
-        raise ValueError("not a safetensors file")
-    header = _json_object((await files.start_of(shard, 8 + length) or b"")[8:])
-    header.pop("__metadata__", None)
-    entries = _HEADER.validate_python(header)
-    return {name: StoredTensor(e.dtype, e.data_offsets[1] - e.data_offsets[0]) for name, e in entries.items()}
+def _stored_tensor(name: str, entry: object) -> StoredTensor:
+    match entry:
+        case {"dtype": str(dtype), "data_offsets": [int(start), int(end)]} if 0 <= start <= end < 2**48:
+            return StoredTensor(sys.intern(dtype), end - start)
+    raise ValueError(f"{name!r:.100} has no type or place")
 
 
 def _json_object(text: bytes) -> dict[str, Any]:
-    if not isinstance(document := json.loads(text), dict):
-        raise ValueError("not an object")
+    if not isinstance(document := load_json(decode(text)), dict):
+        raise ValueError("not a JSON object")
     return document

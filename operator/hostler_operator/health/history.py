@@ -2,13 +2,11 @@
 """One engine's recent metrics: how much its counters rose, across resets, and how high its gauges went."""
 
 import math
-import re
 from collections import Counter, deque
 from dataclasses import dataclass
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from hostler_api.metrics import Metric
+from hostler_operator.documents.metrics_text import read_samples
 
 WINDOW_SECONDS = 300
 _WATCHED = {
@@ -22,9 +20,6 @@ _WATCHED = {
         *(Metric.DRAFTS, Metric.ACCEPTED_BY_POSITION),
     )
 }
-_WATCHED_LINE = re.compile(rf"\n((?:{'|'.join(_WATCHED)})[{{ ].*)")
-_MOST_CHARACTERS = 2**15  # Parsing more would hold up every other deployment.
-_LARGEST_VALUE = 2**48  # Sums of such values still fit the status.
 
 Series = tuple[Metric, str]
 """A metric and the values of its own labels."""
@@ -32,17 +27,10 @@ Series = tuple[Metric, str]
 
 def parse_metrics(text: str) -> dict[Series, float]:
     """Raises ValueError for text that is not Prometheus'."""
-    lines = _WATCHED_LINE.findall(f"\n{text}")
-    if sum(map(len, lines)) > _MOST_CHARACTERS:
-        raise ValueError("too many series")
     values = {}
-    for family in text_string_to_metric_families("\n".join(lines)):
-        for sample in family.samples:
-            metric = _WATCHED[sample.name]
-            if 0 <= sample.value < _LARGEST_VALUE:
-                values[metric, " ".join(sample.labels.get(label, "") for label in metric.labels)] = (
-                    sample.value
-                )
+    for sample in read_samples(text, _WATCHED):
+        metric = _WATCHED[sample.name]
+        values[metric, " ".join(sample.labels.get(label, "") for label in metric.labels)] = sample.value
     if not values:
         raise ValueError("no metric of an engine")
     return values

@@ -1,52 +1,52 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Runs users' checks in a process of their own, so that a runaway regex or schema stalls no operator."""
+"""Has users' checks run in a process of their own, so that a runaway regex or schema stalls no operator."""
 
 import asyncio
 import json
-import signal
+import subprocess
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
-from hostler_operator.qualify.cases import Case
+from hostler_api.errors import HostlerError
+from hostler_api.reasons import Reason
+from hostler_operator.qualify.cases import Case, Checks
+from hostler_operator.qualify.evidence import digest
 from hostler_operator.qualify.server import InterruptionError
 
-_CPU_SECONDS = 1.0  # for one case
+_COMMAND = [sys.executable, "-P", "-m", "hostler_operator.qualify.check_process"]
+_ONE_AT_A_TIME = ThreadPoolExecutor(1)  # Such a process counts against the operator's memory limit.
+_REMEMBERED = 256
+_faults: dict[str, tuple[int, str] | None] = {}  # by the checks' digest, since every pass asks
 
 
-async def check_apart(cases: Sequence[Case], answers: Sequence[str]) -> list[bool | str]:
-    """Whether each answer is right, or why its check could not tell."""
-    work = json.dumps([[case.model_dump(), answer] for case, answer in zip(cases, answers, strict=True)])
-    pipe = asyncio.subprocess.PIPE
-    process = await asyncio.create_subprocess_exec(
-        sys.executable, "-P", "-m", __name__, stdin=pipe, stdout=pipe
-    )
-    try:
-        output, _ = await process.communicate(work.encode())
-    finally:
-        if process.returncode is None:
-            process.kill()
-    if process.returncode:
-        raise InterruptionError(f"the process that checks the cases ended with status {process.returncode}")
-    return list(json.loads(output))
+async def check_apart(answered: Sequence[tuple[Case, str | None]]) -> list[bool | str]:
+    """Whether each answer is right, or why its check could not tell. With none, the check only compiles."""
+    work = json.dumps([[_checks_of(case), answer] for case, answer in answered]).encode()
+    run = partial(subprocess.run, _COMMAND, input=work, stdout=subprocess.PIPE)
+    done = await asyncio.get_running_loop().run_in_executor(_ONE_AT_A_TIME, run)
+    if done.returncode:
+        raise InterruptionError(f"the process that checks the cases ended with status {done.returncode}")
+    return list(json.loads(done.stdout))
 
 
-def _check(case: Case, answer: str) -> bool | str:
-    try:
-        signal.setitimer(signal.ITIMER_VIRTUAL, _CPU_SECONDS)
+async def vet(cases: Sequence[Case], origin: str) -> None:
+    """Refuses a regex or a schema that does not compile, before any question is asked."""
+    doubtful = [case for case in cases if case.regex or case.answer_schema]
+    if not doubtful:
+        return
+    if (key := digest(list(map(_checks_of, doubtful)))) not in _faults:
         try:
-            return case.accepts(answer)
-        finally:
-            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-    except Exception as error:
-        return f"its check failed: {error}"
+            results = await check_apart([(case, None) for case in doubtful])
+        except InterruptionError as error:
+            raise HostlerError(Reason.INVALID_CONFIG, f"{origin}: {error}.") from None
+        if len(_faults) >= _REMEMBERED:
+            del _faults[next(iter(_faults))]
+        _faults[key] = next(((at, why) for at, why in enumerate(results) if isinstance(why, str)), None)
+    if fault := _faults[key]:
+        raise HostlerError(Reason.INVALID_CONFIG, f"{origin}, case {doubtful[fault[0]].id}: {fault[1]}")
 
 
-def _give_up(*_: object) -> NoReturn:
-    raise TimeoutError(f"it took over {_CPU_SECONDS:g} s")
-
-
-if __name__ == "__main__":
-    signal.signal(signal.SIGVTALRM, _give_up)
-    pairs = [(Case.model_validate(fields), answer) for fields, answer in json.load(sys.stdin)]
-    json.dump([_check(*pair) for pair in pairs], sys.stdout)
+def _checks_of(case: Case) -> dict[str, object]:
+    return case.model_dump(include=set(Checks.model_fields))

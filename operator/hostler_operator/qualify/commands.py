@@ -85,12 +85,12 @@ def verify(
     if lm_eval:
         with_lm_eval(None, lm_eval)
     if log:
-        files.read_bytes(log)
+        files.read_log(log)
     if out:
         files.check_writable(out)
 
     async def read_log() -> str:
-        return files.read_bytes(log).decode(errors="replace") if log else ""
+        return files.read_log(log) if log else ""
 
     names = model or (spec.model.names if spec else None) or ()
     target = Target(_checked(url), names, api_key(os.environ), read_log if log else None, use_proxy=True)

@@ -7,16 +7,23 @@ import json
 import math
 import zlib
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, field_validator
 
 from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
 from hostler_api.reports import Report
+from hostler_operator.documents.faults import explain
+from hostler_operator.documents.json_text import load_json
+from hostler_operator.documents.limits import MAX_BYTES, TOO_LARGE
+from hostler_operator.documents.text import decode
 
 VERSION = 1
-MAX_BYTES = 64 * 2**20
+MAX_GATES = 1024
+
+Name = Annotated[str, Field(max_length=256)]
+Number = Annotated[float, Field(ge=-(2**53), le=2**53)]  # Sums of their products stay finite.
 
 Status = Literal["passed", "failed", "scored", "measured", "skipped"]
 """Only a gate that holds for any model passes or fails by itself. The verdict judges the rest."""
@@ -27,10 +34,10 @@ def digest(value: object) -> str:
 
 
 class Item(Report):
-    id: str
-    value: float
+    id: Name
+    value: Number
     """1 or 0 where an answer is right or wrong; otherwise what was measured."""
-    weight: float = 1
+    weight: Number = 1
     output: str | None = None
     """A short hash of the answer, to count identical ones."""
     excerpt: str | None = None
@@ -42,10 +49,10 @@ def mean(items: Sequence[Item]) -> float:
 
 
 class GateResult(Report):
-    name: str
+    name: Name
     status: Status
     detail: str = ""
-    items: list[Item] = Field(default=[])
+    items: list[Item] = Field(default=[], fail_fast=True)
     score: float | None = None
     """The weighted mean of the items, in a gate that is compared."""
     lower_is_better: bool = False
@@ -70,24 +77,31 @@ class Subject(Report):
     weights: str | None = None
     device: str | None = None
     dtype: str | None = None
-    routes: list[str] = Field(default=[])
+    routes: list[str] = Field(default=[], fail_fast=True)
 
 
 class Evidence(Report):
     version: int = VERSION
     started: str
     subject: Subject = Subject()
-    contracts: dict[str, Contract]
+    contracts: dict[Name, Contract]
     """The whole suite, by gate."""
-    planned: list[str]
+    planned: list[Name]
     """The gates of this run, in order."""
-    gates: list[GateResult] = Field(default=[])
-    imported: dict[str, Contract] = Field(default={})
+    gates: list[GateResult] = Field(default=[], fail_fast=True)
+    imported: dict[Name, Contract] = Field(default={})
     """Contracts of the gates that another tool ran."""
     counters: dict[str, float] | None = None
     """The server's fault counters when the run began."""
     prompt_tokens: int = 0
     completion_tokens: int = 0
+
+    @field_validator("contracts", "planned", "gates", "imported", "counters", mode="before")
+    @classmethod
+    def _check_length(cls, value: object) -> object:
+        if isinstance(value, list | dict) and len(value) > MAX_GATES:
+            raise ValueError(f"has more than {MAX_GATES} entries")
+        return value
 
     @property
     def suite(self) -> str:
@@ -107,7 +121,7 @@ class Evidence(Report):
         if not self.gates or sorted(gate.name for gate in self.gates) != sorted(set(self.planned)):
             return "its gates are not the ones that it planned"
         for gate in self.gates:
-            if gate.name not in self.contracts | self.imported:
+            if gate.name not in self.contracts and gate.name not in self.imported:
                 return f"{gate.name} has no contract"
             if len({item.id for item in gate.items}) < len(gate.items):
                 return f"{gate.name} repeats an item"
@@ -129,16 +143,17 @@ class Evidence(Report):
         data = content.encode() if isinstance(content, str) else content
         try:
             if data.startswith(b"\x1f\x8b"):
-                data = zlib.decompressobj(wbits=31).decompress(data, MAX_BYTES)
-            document = json.loads(data)
+                data = zlib.decompressobj(wbits=31).decompress(data, MAX_BYTES + 1)
+            if len(data) > MAX_BYTES:
+                raise ValueError(TOO_LARGE)
+            document = load_json(decode(data))
             version = document.get("version", VERSION) if isinstance(document, dict) else VERSION
             if version != VERSION:
                 raise ValueError(f"its version is {version!r:.20}, and this Hostler reads {VERSION}")
             return cls.model_validate(document)
         except ValidationError as error:
-            fault = error.errors()[0]
-            cause = f"{'.'.join(map(str, fault['loc'])) or 'the document'}: {fault['msg']}"
-        except (ValueError, RecursionError, zlib.error) as error:
+            cause = explain(error)[0]
+        except (ValueError, zlib.error) as error:
             cause = str(error)
         message = f"{origin} is not a record from `hostler verify --out` ({cause})."
         raise HostlerError(Reason.INVALID_CONFIG, message)
@@ -149,5 +164,5 @@ def suite_digest(contracts: dict[str, Contract]) -> str:
 
 
 def _adds_up(score: float, items: Sequence[Item]) -> bool:
-    sound = all(item.weight > 0 and math.isfinite(item.value * item.weight) for item in items)
+    sound = all(item.weight > 0 for item in items)
     return bool(items) and sound and math.isclose(score, mean(items), abs_tol=1e-9)

@@ -1,20 +1,22 @@
 # SPDX-License-Identifier: Apache-2.0
 """The files that the commands read and write."""
 
+import asyncio
 import os
 from pathlib import Path
 
 from hostler_api.errors import HostlerError
 from hostler_api.qualification_settings import QualificationSettings
 from hostler_api.reasons import Reason
+from hostler_operator.documents.text import read_bytes
 from hostler_operator.qualify.evidence import Evidence
 from hostler_operator.qualify.lm_eval import with_lm_eval
 from hostler_operator.qualify.suite import Suite
 
 
-def read_bytes(path: Path) -> bytes:
+def read_log(path: Path) -> str:
     try:
-        return path.read_bytes()
+        return path.read_text(encoding="utf-8", errors="replace")
     except OSError as error:
         raise HostlerError(Reason.INVALID_CONFIG, f"Cannot read {path}: {error.strerror}.") from None
 
@@ -32,7 +34,7 @@ def read_evidence(path: Path) -> Evidence:
 
 
 def read_suite(settings: QualificationSettings, cases: Path | None) -> Suite:
-    return Suite(settings, read_bytes(cases) if cases else None, str(cases))
+    return asyncio.run(Suite(settings, read_bytes(cases) if cases else None, str(cases)).vetted())
 
 
 def read_baseline(path: Path, suite: Suite) -> Evidence:

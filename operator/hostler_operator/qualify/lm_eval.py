@@ -1,18 +1,25 @@
 # SPDX-License-Identifier: Apache-2.0
 """Reads what lm-eval writes with `--log_samples`, so that its tasks pair item by item like any gate."""
 
-import json
 import math
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
+from hostler_operator.documents.json_text import load_json
+from hostler_operator.documents.limits import MAX_BYTES, TOO_LARGE
+from hostler_operator.documents.text import decode, read_bytes
 from hostler_operator.qualify.evidence import Contract, Evidence, GateResult, Item, digest, mean
 
 _SAMPLES = re.compile(r"samples_(?P<task>.+)_(?P<time>\d{4}-\d\d-\d\dT[\d.-]+)\.jsonl")
+# With these, and our own gates, a record stays within what can be read again.
+MAX_ITEMS = 100_000
+_MAX_TASK_GATES = 1000
+_TOO_MANY = f"a record holds at most {MAX_ITEMS:,} scores in {_MAX_TASK_GATES} gates; use fewer tasks"
 
 
 def with_lm_eval(evidence: Evidence | None, path: Path) -> Evidence:
@@ -21,13 +28,17 @@ def with_lm_eval(evidence: Evidence | None, path: Path) -> Evidence:
     named = sorted(
         (match["time"], match["task"], file) for file in files if (match := _SAMPLES.fullmatch(file.name))
     )
-    gates, contracts = [], {}
+    gates: list[GateResult] = []
+    contracts = {}
     for task, (time, file) in {task: (time, file) for time, task, file in named}.items():
         try:
-            for gate, contract in _read_task(task, file, file.with_name(f"results_{time}.json")):
+            room = MAX_ITEMS - sum(len(gate.items) for gate in gates)
+            for gate, contract in _read_task(task, file, file.with_name(f"results_{time}.json"), room):
                 gates.append(gate)
                 contracts[gate.name] = contract
-        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            if len(gates) > _MAX_TASK_GATES:
+                raise ValueError(_TOO_MANY)
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
             raise HostlerError(
                 Reason.INVALID_CONFIG, f"Cannot read {file} as lm-eval's samples: {error!r:.200}"
             ) from None
@@ -43,12 +54,20 @@ def with_lm_eval(evidence: Evidence | None, path: Path) -> Evidence:
     return evidence.model_copy(update=added)
 
 
-def _read_task(task: str, file: Path, summary: Path) -> list[tuple[GateResult, Contract]]:
-    results = json.loads(summary.read_bytes()) if summary.exists() else {}
+def _samples(file: BinaryIO) -> Iterator[Any]:
+    while line := file.readline(MAX_BYTES + 1):
+        if len(line) > MAX_BYTES:
+            raise ValueError(f"a line is too long: {TOO_LARGE}")
+        if line.strip():
+            yield load_json(decode(line))
+
+
+def _read_task(task: str, file: Path, summary: Path, room: int) -> list[tuple[GateResult, Contract]]:
+    results = load_json(decode(read_bytes(summary))) if summary.exists() else {}
     higher_is_better = results.get("higher_is_better", {}).get(task, {})
     rows: defaultdict[tuple[str, str], list[dict[str, Any]]] = defaultdict(list)
     with file.open("rb") as lines:
-        for sample in map(json.loads, filter(bytes.strip, lines)):
+        for sample in _samples(lines):
             # Only hashes are kept, since a sample holds its whole prompt.
             row = {
                 "id": sample["doc_id"],
@@ -60,6 +79,8 @@ def _read_task(task: str, file: Path, summary: Path) -> list[tuple[GateResult, C
                 # A metric of the whole corpus, such as perplexity or BLEU, has no number for an item.
                 if isinstance(value := sample[metric], int | float) and math.isfinite(value):
                     rows[metric, sample["filter"]].append(row | {"value": value})
+                    if (room := room - 1) < 0 or len(rows) > _MAX_TASK_GATES:
+                        raise ValueError(_TOO_MANY)
     found = []
     for (metric, filter_name), unsorted in rows.items():
         samples = sorted(unsorted, key=lambda row: row["id"])

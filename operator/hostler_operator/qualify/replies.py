@@ -1,11 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
 """The parts of OpenAI's answers that the gates read."""
 
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
 from hostler_operator.qualify.server import FaultError
+
+Count = Annotated[int, Field(gt=-(2**53), lt=2**53)]  # a float holds it
 
 
 class Wire(BaseModel):
@@ -21,7 +23,7 @@ class Wire(BaseModel):
 
 class ModelCard(Wire):
     id: str
-    max_model_len: int | None = None
+    max_model_len: Count | None = None
 
 
 class Models(Wire):
@@ -29,12 +31,12 @@ class Models(Wire):
 
 
 class PromptDetails(Wire):
-    cached_tokens: int | None = None
+    cached_tokens: Count | None = None
 
 
 class Usage(Wire):
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
+    prompt_tokens: Count = 0
+    completion_tokens: Count = 0
     prompt_tokens_details: PromptDetails | None = None
 
 

@@ -8,12 +8,16 @@ import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any
 
 import httpx
 
+from hostler_operator.documents.json_text import load_json
+
 RETRY_SECONDS = (1.0, 2.0)
-_MAX_RESPONSE_BYTES = 32 * 2**20
+MAX_REPLY_BYTES = 2 * 2**20  # A gate may hold two dozen replies.
+MAX_REPLY_VALUES = 50_000
 _TRANSIENT = (408, 429, 502, 503, 504)
 
 
@@ -53,31 +57,40 @@ class Server:
             timeout=httpx.Timeout(None, connect=10),
             trust_env=target.use_proxy,
             verify=certificates(),
+            headers={"Accept-Encoding": "identity"},
+            cookies=no_cookies(),
         )
 
     async def close(self) -> None:
         await self._http.aclose()
 
-    async def text(self, path: str, body: dict[str, Any] | None = None) -> str:
+    async def text(self, path: str, body: dict[str, Any] | None = None, most: int = MAX_REPLY_BYTES) -> str:
         for pause in RETRY_SECONDS:
             try:
-                return await self._text(path, body)
+                return await self._text(path, body, most)
             except InterruptionError as error:
                 if isinstance(error.__cause__, TimeoutError):
                     raise
                 await asyncio.sleep(pause)
-        return await self._text(path, body)
+        return await self._text(path, body, most)
 
     async def json(self, path: str, body: dict[str, Any] | None = None) -> Any:
         text = await self.text(path, body)
         try:
-            return json.loads(text)
-        except (ValueError, RecursionError):
+            return load_json(text, MAX_REPLY_VALUES)
+        except json.JSONDecodeError:
             raise FaultError(f"{path} did not answer with JSON: {self.excerpt(text)}") from None
+        except ValueError as error:
+            raise FaultError(f"the answer of {path} cannot be read: {error}") from None
 
     @asynccontextmanager
-    async def stream(self, path: str, body: dict[str, Any] | None) -> AsyncIterator[httpx.Response]:
+    async def stream(
+        self, path: str, body: dict[str, Any] | None, most: int = MAX_REPLY_BYTES
+    ) -> AsyncIterator[httpx.Response]:
         async with self._open(path, body, self.target.key) as response:
+            if response.headers.get("Content-Encoding", "identity") != "identity":  # It could be a bomb.
+                raise FaultError(f"{path} compressed its answer, which was not asked for")
+            response.stream = _Bounded(response.stream, path, most)
             if (status := response.status_code) == 200:
                 yield response
                 return
@@ -100,8 +113,8 @@ class Server:
         words = " ".join(text[: 4 * length].split())
         return "".join(letter if letter.isprintable() else "?" for letter in words[:length])
 
-    async def _text(self, path: str, body: dict[str, Any] | None) -> str:
-        async with self.stream(path, body) as response:
+    async def _text(self, path: str, body: dict[str, Any] | None, most: int) -> str:
+        async with self.stream(path, body, most) as response:
             return await _read(response)
 
     @asynccontextmanager
@@ -130,17 +143,32 @@ def certificates() -> ssl.SSLContext:
     return httpx.create_ssl_context()
 
 
+def no_cookies() -> CookieJar:
+    """A client would keep all that a pod sets."""
+    return CookieJar(DefaultCookiePolicy(allowed_domains=[]))
+
+
+class _Bounded(httpx.AsyncByteStream):
+    def __init__(self, stream: Any, path: str, most: int) -> None:
+        self._stream, self._path, self._most = stream, path, most
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        received = 0
+        async for chunk in self._stream:
+            if (received := received + len(chunk)) > self._most:
+                raise FaultError(f"{self._path} sent more than {self._most // 2**20} MiB")
+            yield chunk
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
 async def _read(response: httpx.Response) -> str:
-    content = bytearray()
-    async for chunk in response.aiter_bytes():
-        content += chunk
-        if len(content) > _MAX_RESPONSE_BYTES:
-            raise FaultError(f"{response.url.path} sent more than {_MAX_RESPONSE_BYTES // 2**20} MiB")
-    return content.decode(errors="replace")
+    return (await response.aread()).decode(errors="replace")
 
 
 def _message(body: str) -> str:
     try:
-        return str(json.loads(body)["error"]["message"])
-    except (ValueError, RecursionError, LookupError, TypeError):
+        return str(load_json(body, MAX_REPLY_VALUES)["error"]["message"])
+    except (ValueError, LookupError, TypeError):
         return body

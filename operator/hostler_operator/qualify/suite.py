@@ -1,8 +1,11 @@
 # SPDX-License-Identifier: Apache-2.0
 """The gates that some settings call for."""
 
+from typing import Self
+
 from hostler_api.qualification_settings import QualificationSettings
-from hostler_operator.qualify.cases import parse_cases
+from hostler_operator.qualify.case_file import parse_cases
+from hostler_operator.qualify.checker import vet
 from hostler_operator.qualify.evidence import Contract, digest, suite_digest
 from hostler_operator.qualify.gates.access import ALIASES, AUTH
 from hostler_operator.qualify.gates.audit import AUDIT
@@ -31,8 +34,9 @@ class Suite:
         gates += [STRICT_JSON, TOOLS, DEGENERATION]
         if settings.needles is not None:
             gates.append(needles(settings.needles.tokens))
-        if cases is not None:
-            gates.append(own_cases(parse_cases(cases, origin)))
+        self._cases, self._origin = [] if cases is None else parse_cases(cases, origin), origin
+        if self._cases:
+            gates.append(own_cases(self._cases))
         gates.append(performance(settings.performance))
         self.settings = settings
         self.gates = {gate.name: gate for gate in gates}
@@ -40,3 +44,7 @@ class Suite:
         self.contracts = {gate.name: gate.contract for gate in gates}
         self.contracts[AUDIT] = Contract(dataset=digest(None), method={"version": 1})
         self.digest = suite_digest(self.contracts)
+
+    async def vetted(self) -> Self:
+        await vet(self._cases, self._origin)
+        return self

@@ -1,10 +1,12 @@
 # SPDX-License-Identifier: Apache-2.0
+import asyncio
 import json
 
 import pytest
 
 from hostler_api.errors import HostlerError
-from hostler_operator.qualify.cases import parse_cases
+from hostler_operator.qualify.case_file import parse_cases
+from hostler_operator.qualify.checker import check_apart, vet
 from tests.support.fake_openai import FakeOpenAI
 
 
@@ -32,10 +34,25 @@ def test_checks(check, right, wrong):
     assert (case.accepts(right), case.accepts(wrong)) == (True, False)
 
 
-def test_a_file_as_windows_saves_it_is_the_same_cases():
-    clean = lines({"exact": "a"}, {"exact": "b", "id": 7})
-    saved = b"\xef\xbb\xbf" + clean.replace("\n", "\r\n\r\n").encode() + b"\r\n"
-    assert parse_cases(saved) == parse_cases(clean)
+CLEAN = lines({"exact": "a\t# [b]"}, {"numeric": 4, "id": 7})
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        *(CLEAN.replace("\n", "\r\n\r\n").encode(encoding) for encoding in ("utf-8-sig", "utf-16")),
+        CLEAN.replace("\n", "\n\ufeff"),
+        CLEAN.replace("\\t", "\t"),
+        "# ours\r" + CLEAN.replace("\n", ", // the next\n"),
+        CLEAN.replace("4", '"4", "regex": null'),
+        json.dumps(list(map(json.loads, CLEAN.splitlines())), indent="\t"),
+    ],
+    ids=["BOM and CRLF", "UTF-16", "joined", "tab", "comments", "quoted number", "list"],
+)
+def test_a_file_as_people_write_it_is_the_same_cases(saved):
+    assert [case.model_dump() for case in parse_cases(saved)] == [
+        case.model_dump() for case in parse_cases(CLEAN)
+    ]
     assert [case.id for case in parse_cases(saved)] == ["1", "7"]
 
 
@@ -44,13 +61,14 @@ def test_a_file_as_windows_saves_it_is_the_same_cases():
     [
         ("", "holds no case"),
         (lines({"exact": "a"}) + "\n{", "line 2: not JSON"),
-        ("[]", "one JSON object"),
-        ("{}".encode("utf-16"), "not UTF-8"),
+        ("[1]", "one JSON object"),
+        (b'\n{"prompt": "\xe9"}', "line 2 is not UTF-8"),
+        ("- prompt: a", "write one whole object a line"),
+        ('{"prompt": "a", "exact": "a", "exact": "b"}', "'exact' is set twice"),
+        (lines({"exact": 42}), "exact: must be text, but reads as 42; put it in quotes"),
         (lines({}), "give a check"),
-        (lines({"exact": "a", "contain": "a"}), "contain: unknown field"),
+        (lines({"exact": "a", "contain": "a"}), "contain: unknown field; did you mean contains"),
         (lines({"exact": "a", "messages": [{}]}), "either prompt or messages"),
-        (lines({"regex": "("}), "regex: missing"),
-        (lines({"schema": {"type": "text"}}), "schema: "),
         (lines({"exact": "a", "request": {"stream": True}}), "may not set stream"),
         (lines({"exact": "\ud800"}), "line 1: "),
         (lines({"exact": "a", "request": {"top_p": float("nan")}}), "line 1: "),
@@ -62,6 +80,36 @@ def test_a_file_as_windows_saves_it_is_the_same_cases():
 def test_a_bad_line_is_named(content, words):
     with pytest.raises(HostlerError, match=words):
         parse_cases(content)
+
+
+@pytest.mark.parametrize(
+    ("check", "words"),
+    [
+        ({"regex": "("}, "regex: missing"),
+        ({"schema": {"type": "text"}}, "schema: "),
+        ({"regex": "(?i)" + "[\x01-\uffff]" * 5000}, "it took over 1 s"),
+    ],
+    ids=["regex", "schema", "slow to compile"],
+)
+def test_a_check_that_does_not_compile_is_named_before_the_run(check, words):
+    cases = parse_cases(lines({"exact": "a"}, {"regex": "a"}, check))
+    with pytest.raises(HostlerError, match=f"mine, case 3: .*{words}"):
+        asyncio.run(vet(cases, "mine"))
+
+
+def test_a_check_that_takes_too_much_memory_fails_alone():
+    greedy, modest = parse_cases(lines({"regex": "(?:(a)|(b)|(c)|(d)|){99999999}"}, {"regex": "a"}))
+    assert asyncio.run(check_apart([(greedy, "a"), (modest, "a")])) == [
+        "its check failed: it took over 128 MiB",
+        True,
+    ]
+
+
+def test_long_answers_are_graded_in_batches_and_keep_their_order():
+    with FakeOpenAI() as server:
+        server.answers = {"?": "a" * 600_000}
+        result = server.qualify("cases", cases=lines(*({"contains": word} for word in "aba"))).gate("cases")
+    assert [(item.id, item.value) for item in result.items] == [("1", 1), ("2", 0), ("3", 1)]
 
 
 def test_a_runaway_check_a_remote_schema_or_a_refusal_fails_its_own_case():

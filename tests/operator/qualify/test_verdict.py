@@ -115,7 +115,6 @@ ONE = scores([1, 1])
         (record(ONE.model_copy(update={"score": 0.5})), "not the mean"),
         (record(ONE.model_copy(update={"score": None})), "lacks its score"),
         (record(ONE.model_copy(update={"items": ONE.items[:1] * 2})), "repeats an item"),
-        (record(scores([1, float("inf")])), "not the mean"),
     ],
 )
 def test_records_that_differ_in_contract_or_disagree_with_themselves_do_not_compare(other, words):

@@ -1,13 +1,11 @@
 # SPDX-License-Identifier: Apache-2.0
 """Nothing went wrong behind the answers: no fault in the log, and none counted while the gates ran."""
 
-import math
 import re
 from collections.abc import Collection, Mapping
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from hostler_api.metrics import Metric
+from hostler_operator.documents.metrics_text import read_samples
 from hostler_operator.qualify.evidence import Item
 from hostler_operator.qualify.gates.gate import Outcome
 from hostler_operator.qualify.server import FaultError, Server, UnsupportedError
@@ -31,14 +29,9 @@ async def read_counters(server: Server, names: Collection[str]) -> dict[str, flo
     """Sums by name. Of finished requests, only those that ended in an error. Empty without /metrics."""
     sums: dict[str, float] = {}
     try:
-        lines = [
-            line for line in (await server.text("/metrics")).split("\n") if line.startswith(tuple(names))
-        ]
-        for family in text_string_to_metric_families("\n".join(lines)):
-            for sample in family.samples:
-                if sample.name in names and math.isfinite(sample.value):
-                    counts = sample.labels.get("finished_reason", "error") == "error"
-                    sums[sample.name] = sums.get(sample.name, 0) + sample.value * counts
+        for sample in read_samples(await server.text("/metrics"), names):
+            counts = sample.labels.get("finished_reason", "error") == "error"
+            sums[sample.name] = sums.get(sample.name, 0) + sample.value * counts
     except (UnsupportedError, FaultError, ValueError):
         return {}
     return sums

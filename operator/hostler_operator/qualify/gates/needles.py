@@ -2,12 +2,13 @@
 """Three codes in a long text. A fault in a cache format or in positions can spare short prompts."""
 
 import random
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
+from hostler_operator.documents.limits import MAX_BYTES
 from hostler_operator.qualify.gates.degeneration import flaw
 from hostler_operator.qualify.gates.gate import Gate, Outcome, graded, scored
-from hostler_operator.qualify.replies import Wire
 from hostler_operator.qualify.server import FaultError, UnsupportedError
 from hostler_operator.qualify.session import Session, user
 
@@ -17,10 +18,9 @@ _NEEDLE = "The secret code for {city} is {code}."
 _QUESTION = "What are the secret codes for Aberdeen, Bologna and Cordoba? Give only the three codes."
 _TOKENS = 64
 _FEWEST_LINES = 4
-
-
-class _Count(Wire):
-    count: int
+_WORDS_IN_A_LINE = len(_FILLER.split())  # Whatever a server says, a line has no fewer tokens.
+_MOST_TRIMS = 64
+_COUNT = re.compile(r'"count"\s*:\s*([0-9]{1,12})\b')  # The tokens beside it are too many to parse.
 
 
 def haystack(length: int, lines: int) -> tuple[str, dict[str, str]]:
@@ -38,7 +38,9 @@ async def _counter(session: Session, length: int) -> Callable[[int], Awaitable[f
 
     async def exactly(lines: int) -> float:
         body = session.body(session.chat_body(user(haystack(length, lines)[0]), 1))
-        return _Count.read(await session.server.json("/tokenize", body)).count
+        if count := _COUNT.search(await session.server.text("/tokenize", body, MAX_BYTES)):
+            return int(count[1])
+        raise FaultError("/tokenize gave no count")
 
     async def by_usage(lines: int) -> float:
         return few + (lines - 8) * (more - few) / 32
@@ -58,9 +60,11 @@ async def _fit(count: Callable[[int], Awaitable[float]], target: int) -> int:
     """The most lines that stay within `target` tokens, to within a percent."""
     base, lines = await count(_FEWEST_LINES), 64
     for _ in range(3):
-        per_line = max(1.0, (await count(lines) - base) / (lines - _FEWEST_LINES))
+        per_line = max(_WORDS_IN_A_LINE, (await count(lines) - base) / (lines - _FEWEST_LINES))
         lines = max(_FEWEST_LINES + 1, _FEWEST_LINES + int((target - base) / per_line))
-    while lines > _FEWEST_LINES and await count(lines) > target:
+    for _ in range(_MOST_TRIMS):
+        if lines <= _FEWEST_LINES or await count(lines) <= target:
+            break
         lines -= 1 + lines // 500
     return lines
 

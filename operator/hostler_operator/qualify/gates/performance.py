@@ -1,18 +1,18 @@
 # SPDX-License-Identifier: Apache-2.0
 """Cold prefill, decode at several concurrencies, and the length that speculation accepts."""
 
-import json
 import time
 from dataclasses import asdict, dataclass
 from functools import partial
 from statistics import median
 
+from hostler_operator.documents.json_text import load_json
 from hostler_operator.qualify.evidence import Item
 from hostler_operator.qualify.gates.audit import read_counters
 from hostler_operator.qualify.gates.gate import Gate, Outcome
 from hostler_operator.qualify.gates.text import fresh_text
 from hostler_operator.qualify.replies import Usage
-from hostler_operator.qualify.server import FaultError, UnsupportedError
+from hostler_operator.qualify.server import MAX_REPLY_VALUES, FaultError, UnsupportedError
 from hostler_operator.qualify.session import CHAT, COMPLETIONS, Session, each, user
 
 _DRAFTS = "vllm:spec_decode_num_drafts_total"
@@ -59,7 +59,7 @@ async def _stream(session: Session, tokens: int) -> tuple[float, float, int]:
             if not line.startswith("data:") or "{" not in line:
                 continue
             try:
-                event = dict(json.loads(line[5:]))
+                event = dict(load_json(line[5:], MAX_REPLY_VALUES))
                 usage = event.get("usage") or usage
                 if any(
                     each.get("text") is not None or (each.get("delta") or {}).keys() - {"role"}
@@ -99,7 +99,7 @@ async def _run(matrix: Matrix, session: Session) -> Outcome:
     detail = ", ".join(f"{item.id} {item.value:,.0f}" for item in items) + " tokens/s"
     after = await read_counters(session.server, [_DRAFTS, _ACCEPTED])
     drafts, accepted = (after.get(name, 0) - before.get(name, 0) for name in (_DRAFTS, _ACCEPTED))
-    if drafts > 0:
+    if drafts >= 1:
         items.append(Item(id="acceptance", value=1 + accepted / drafts))
         detail += f"; acceptance length {items[-1].value:.2f}"
     return Outcome("measured", detail, items)

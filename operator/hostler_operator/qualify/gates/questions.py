@@ -7,11 +7,13 @@ from functools import partial
 
 from hostler_operator.qualify.cases import Case
 from hostler_operator.qualify.checker import check_apart
+from hostler_operator.qualify.evidence import Item
 from hostler_operator.qualify.gates.gate import Gate, Outcome, graded, scored
 from hostler_operator.qualify.server import UnsupportedError
 from hostler_operator.qualify.session import CHAT, THINKING_TOKENS, Session, each, user
 
 _TOKENS = 24
+_BATCH_CHARACTERS = 2**20
 _SUMS = {
     "2 + 3": 5,
     "9 - 4": 5,
@@ -44,30 +46,53 @@ _INSTRUCTIONS = {
 }
 
 
-async def _ask(cases: Sequence[Case], session: Session, *, trusted: bool) -> Outcome:
-    refusals: dict[str, UnsupportedError] = {}
+class _Grader:
+    """Grades answers in batches as they come, since all of them together may not fit in memory."""
 
-    async def answer(case: Case) -> str:
+    def __init__(self, session: Session, trusted: bool) -> None:
+        self._session, self._trusted = session, trusted
+        self._waiting: list[tuple[Case, str]] = []
+        self._characters = 0
+        self.items: dict[str, Item] = {}
+        self.unchecked: set[str] = set()
+
+    async def take(self, case: Case, answer: str) -> None:
+        self._waiting.append((case, answer))
+        self._characters += len(answer)
+        if self._characters > _BATCH_CHARACTERS:
+            await self.grade()
+
+    async def grade(self) -> None:
+        batch, self._waiting, self._characters = self._waiting, [], 0
+        is_at_hand = self._trusted or not batch
+        results = [case.accepts(answer) for case, answer in batch] if is_at_hand else await check_apart(batch)
+        for (case, answer), result in zip(batch, results, strict=True):
+            why = result if isinstance(result, str) else ""
+            self.items[case.id] = graded(self._session, case.id, answer, right=result is True, why=why)
+            self.unchecked |= {case.id} if why else set()
+
+
+async def _ask(cases: Sequence[Case], session: Session, *, trusted: bool) -> Outcome:
+    grader = _Grader(session, trusted)
+    refusals: dict[str, str] = {}
+
+    async def ask(case: Case) -> None:
         fields = session.chat_body(
             case.messages or user(case.prompt or ""), case.max_tokens, think=case.think
         )
         try:
-            return (await session.send(CHAT, fields | case.request)).answer
+            await grader.take(case, (await session.send(CHAT, fields | case.request)).answer)
         except UnsupportedError as error:  # one case may be too long for this revision, and the rest not
-            refusals[case.id] = error
-            return ""
+            refusals[case.id] = str(error)
+            grader.items[case.id] = graded(session, case.id, "", right=False, why=str(error))
 
-    at_once = session.room_for(max(map(_most_tokens, cases)))
-    answers = await each(answer, cases, at_once)
+    await each(ask, cases, session.room_for(max(map(_most_tokens, cases))))
     if len(refusals) == len(cases):
-        raise refusals[cases[0].id]
-    results = list(map(Case.accepts, cases, answers)) if trusted else await check_apart(cases, answers)
-    items = []
-    for case, text, result in zip(cases, answers, results, strict=True):
-        why = str(refusals.get(case.id) or (result if isinstance(result, str) else ""))
-        items.append(graded(session, case.id, text, right=result is True and not why, why=why))
+        raise UnsupportedError(refusals[cases[0].id])
+    await grader.grade()
+    items = [grader.items[case.id] for case in cases]
     notes = [f"the server refused {len(refusals)}"] if refusals else []
-    if unchecked := [item for item, result in zip(items, results, strict=True) if isinstance(result, str)]:
+    if unchecked := [item for item in items if item.id in grader.unchecked]:
         notes.append(
             f"{len(unchecked)} could not be checked, first #{unchecked[0].id} {unchecked[0].excerpt}"
         )

@@ -4,9 +4,10 @@
 import json
 from typing import Any
 
+from hostler_operator.documents.json_text import load_json
 from hostler_operator.qualify.gates.gate import Gate, Outcome, graded, scored
 from hostler_operator.qualify.replies import Reply
-from hostler_operator.qualify.server import UnsupportedError
+from hostler_operator.qualify.server import MAX_REPLY_VALUES, UnsupportedError
 from hostler_operator.qualify.session import Session, each, user
 
 # The prompt names neither the keys nor JSON, so only a server that enforces the schema can meet it.
@@ -34,8 +35,8 @@ _TOOL_TOKENS = 48
 
 def _parsed(text: Any) -> Any:
     try:
-        return json.loads(text) if isinstance(text, str) else text
-    except (ValueError, RecursionError):
+        return load_json(text, MAX_REPLY_VALUES) if isinstance(text, str) else text
+    except ValueError:
         return None
 
 
