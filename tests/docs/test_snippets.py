@@ -67,8 +67,9 @@ def test_the_snippets_are_found():
 
 
 @pytest.mark.parametrize("document", [*MANIFESTS, *EXAMPLES])
-def test_a_manifest_renders(document):
-    result = CliRunner().invoke(app, ["render", "-f", "-"], json.dumps(document), catch_exceptions=False)
+def test_a_manifest_renders_under_the_charts_own_values(document):
+    command = ["render", "-f", "-", "--defaults", str(CHART / "values.yaml")]
+    result = CliRunner().invoke(app, command, json.dumps(document), catch_exceptions=False)
     assert result.exit_code == 0
     assert {"StatefulSet", "Service"} <= set(re.findall(r"(?m)^kind: (\w+)", result.output))
 
