@@ -47,11 +47,15 @@ soak-engine: ## Run traffic on one engine for 5 minutes, on a GPU if there is on
 soak-qualification: $(INSTALLED) ## Qualify one model twenty times on the test cluster
 	.venv/bin/pytest -s tests/cluster/soak_qualification.py
 
+fuzz: $(INSTALLED) ## Run the fuzz tests 30 times longer from a new seed, and try random manifests on a real API server
+	HOSTLER_FUZZ=30 OMP_NUM_THREADS=1 .venv/bin/pytest -s --timeout=3600 tests/engine/*/test_fuzz_*.py \
+	  tests/operator/input/test_fuzz.py tests/operator/input/check_api_server.py
+
+bench-limits: $(INSTALLED) ## Measure what large and refused requests cost the HTTP server
+	.venv/bin/pytest -s tests/engine/server/bench_limits.py
+
 test-layouts: $(INSTALLED) ## Compare every family under every parallel layout with one process
 	OMP_NUM_THREADS=1 .venv/bin/pytest tests/engine/parallel/matrix.py
-
-fuzz-input: $(INSTALLED) ## Fuzz the operator's parsers, and compare random manifests with a real API server
-	FUZZ_EXAMPLES=$${FUZZ_EXAMPLES:-2000} .venv/bin/pytest -rP tests/operator/input/*_*.py
 
 bench-fleet: $(INSTALLED) ## Measure the operator with 50 and 500 deployments, against a real API server
 	.venv/bin/pytest -s tests/scale/bench_fleet.py

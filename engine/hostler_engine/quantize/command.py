@@ -13,6 +13,7 @@ from hostler_api.errors import HostlerError
 from hostler_api.models import describe
 from hostler_api.reasons import Reason
 from hostler_api.sizing import gib
+from hostler_engine.model_files import read_json
 from hostler_engine.parallel import ParallelContext
 from hostler_engine.quantize.conversion import Conversion
 from hostler_engine.quantize.divergence import divergence, predictions
@@ -20,7 +21,6 @@ from hostler_engine.quantize.output import Output
 from hostler_engine.quantize.prose import PROSE
 from hostler_engine.runner.compile_cache import open_compile_cache
 from hostler_engine.runner.hardware import choose_device
-from hostler_engine.server.model_files import read_json
 from hostler_engine.server.text.tokenizer import Tokenizer
 from hostler_engine.supervisor.fetch import fetch_model
 from hostler_engine.weights.checkpoint import Checkpoint

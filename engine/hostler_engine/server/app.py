@@ -4,6 +4,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import msgspec
@@ -11,12 +12,13 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from hostler_engine.server import status
+from hostler_engine.server import limits, status
 from hostler_engine.server.answer import Answer, Format
 from hostler_engine.server.apis import chat, completions, messages, responses, tokenize
 from hostler_engine.server.body import parse_body, read_body
 from hostler_engine.server.errors import ApiError, internal_error
 from hostler_engine.server.gate import Gate
+from hostler_engine.server.grammar_check import check_grammar
 from hostler_engine.server.job import Job
 from hostler_engine.server.service import Service
 
@@ -33,6 +35,7 @@ def create_app(service: Service) -> ASGIApp:
     app.add_exception_handler(Exception, _on_error)
     status.add_routes(app, service)
     bodies: list[type] = []
+    threads = ThreadPoolExecutor(limits.PREPARED_AT_ONCE, "prepare")  # finished answers never wait for these
 
     def post(path: str, kind: type[Body], prepare: Callable[[Body, Service], Prepared]) -> None:
         async def handle(request: Request) -> Response:
@@ -41,12 +44,17 @@ def create_app(service: Service) -> ASGIApp:
             service.check_room(1)
             service.preparing += 1
             try:
-                prepared = await asyncio.to_thread(lambda: prepare(parse_body(body, kind), service))
+                prepared = await asyncio.wrap_future(
+                    threads.submit(lambda: prepare(parse_body(body, kind), service))
+                )
+                if isinstance(prepared, dict):
+                    return Response(msgspec.json.encode(prepared), media_type="application/json")
+                job, form = prepared
+                if job.grammar is not None:
+                    await check_grammar(job.grammar.for_core.source, job.grammar.params)
+                return Answer(service, job, form, arrived)
             finally:
                 service.preparing -= 1
-            if isinstance(prepared, dict):
-                return Response(msgspec.json.encode(prepared), media_type="application/json")
-            return Answer(service, *prepared, arrived)
 
         bodies.append(kind)
         content = {"application/json": {"schema": {"$ref": f"#/components/schemas/{kind.__name__}"}}}

@@ -10,6 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from hostler_engine.server import limits
 from hostler_engine.server.errors import ApiError
+from hostler_engine.server.json_bounds import check_size
 
 Body = TypeVar("Body")
 
@@ -22,28 +23,41 @@ async def read_body(request: Request) -> bytearray:
         raise too_large
     body = bytearray()
     try:
-        async with asyncio.timeout(limits.UPLOAD_SILENCE_SECONDS) as silence:
+        async with (
+            asyncio.timeout(limits.UPLOAD_SECONDS),
+            asyncio.timeout(limits.UPLOAD_SILENCE_SECONDS) as silence,
+        ):
             async for piece in request.stream():
                 body += piece
                 if len(body) > limits.MAX_BODY_BYTES:
                     raise too_large
                 silence.reschedule(asyncio.get_running_loop().time() + limits.UPLOAD_SILENCE_SECONDS)
     except TimeoutError:
-        raise ApiError(408, f"No more of the body came for {limits.UPLOAD_SILENCE_SECONDS} s.") from None
+        message = (
+            f"The body must come within {limits.UPLOAD_SECONDS} s, "
+            f"with no pause of {limits.UPLOAD_SILENCE_SECONDS} s."
+        )
+        raise ApiError(408, message) from None
     except ClientDisconnect:
         raise ApiError(499, "The client hung up.") from None
     return body
 
 
 def parse_body(body: bytearray, kind: type[Body]) -> Body:
-    """Unknown fields are ignored, since clients send many that mean nothing here."""
+    """Unknown fields are ignored, since clients send many that mean nothing here.
+
+    A whole number may be spelled `5.0`, as JSON Schema allows, or `"5"`, as vLLM does.
+    """
+    check_size([body], None)
     try:
-        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=kind)
+        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=kind, strict=False)
     except msgspec.ValidationError as error:
         message, _, place = str(error).partition(" - at ")
         param = place.strip("`").removeprefix("$.")
         if field := re.fullmatch(r"Object (?:missing required|contains unknown) field `(.*)`", message):
             param = f"{param}.{field[1]}".lstrip(".")
         raise ApiError(400, f"{param or 'body'}: {message}.", param=param[:200] or None) from None
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+    except RecursionError:
+        raise ApiError(400, f"The body nests more than {limits.MAX_JSON_DEPTH} deep.") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None

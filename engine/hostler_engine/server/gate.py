@@ -1,8 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
-"""What every request passes: the key check, the drain's header and the count of responses."""
+"""What every request passes: the key check, the bound on bodies, the drain's header and the counts."""
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from hostler_engine.server import limits
 from hostler_engine.server.errors import ApiError
 from hostler_engine.server.keys import Keys
 from hostler_engine.server.service import Service
@@ -40,11 +41,30 @@ class Gate:
                 scope, receive, send_and_note
             )
         else:
-            self._service.requests += 1
-            try:
-                await self._app(scope, receive, send_and_note)
-            finally:
-                self._service.requests -= 1
+            await self._admit(scope, receive, send_and_note)
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """A body counts until its answer ends, since what was parsed from it lives that long."""
+        service, held = self._service, 0
+
+        async def receive_and_count() -> Message:
+            nonlocal held
+            message = await receive()
+            size = len(message.get("body", b""))
+            if service.body_bytes + size > limits.MAX_HELD_BODY_BYTES:
+                raise ApiError(
+                    429, "Too many large requests are in flight. Try again shortly.", code="queue_full"
+                )
+            held += size
+            service.body_bytes += size
+            return message
+
+        service.requests += 1
+        try:
+            await self._app(scope, receive_and_count, send)
+        finally:
+            service.requests -= 1
+            service.body_bytes -= held
 
     def _has_key(self, scope: Scope) -> bool:
         headers = dict(scope["headers"])

@@ -37,6 +37,7 @@ class Generation:
         self._n = job.n
         self._deltas: list[Delta] = []
         self._unfinished: dict[int, tuple[Choice, Stopwatch]] = {}
+        grammar = job.grammar.for_core if job.grammar else None
         for prompt in job.prompts:
             for offset in range(job.n):
                 choice, sequence = Choice(len(self.choices), prompt, job), engine.new_id()
@@ -45,7 +46,7 @@ class Generation:
                 sampling = replace(job.sampling, seed=_signed(job.sampling.seed + offset))
                 length = max(1, prompt.max_tokens)
                 submit = Submit(
-                    sequence, prompt.tokens, length, sampling, job.priority, job.cache_salt, job.grammar
+                    sequence, prompt.tokens, length, sampling, job.priority, job.cache_salt, grammar
                 )
                 engine.submit(submit, self)
 

@@ -9,8 +9,9 @@ from llguidance import LLMatcher, regex_to_lark
 
 from hostler_engine.protocol.messages import Grammar
 from hostler_engine.server.errors import invalid
-from hostler_engine.server.grammar_check import grammar_fault
-from hostler_engine.server.limits import MAX_GRAMMAR_BYTES, check_depth
+from hostler_engine.server.job import AskedGrammar
+from hostler_engine.server.json_bounds import check_depth
+from hostler_engine.server.limits import MAX_GRAMMAR_BYTES
 from hostler_engine.server.parsing import hermes
 from hostler_engine.server.parsing.output import THINK_END, THINK_START, Thinking
 from hostler_engine.server.text.tokenizer import Tokenizer
@@ -34,6 +35,7 @@ class GrammarBuilder:
         self._allow(self._json(schema, param, lenient=False), param)
 
     def allow_regex(self, pattern: str, param: str) -> None:
+        _check_size(pattern, [param])
         self._allow(f"/{regex_to_lark(pattern, 'dw')}/", param)
 
     def allow_one_of(self, choices: Sequence[str], param: str) -> None:
@@ -53,8 +55,7 @@ class GrammarBuilder:
         )
         self._allow(f'{call} ("\\n" {call})*' if several else call, "tools")
 
-    def build(self, thinking: Thinking) -> Grammar | None:
-        """Raises 400 for a grammar that llguidance refuses."""
+    def build(self, thinking: Thinking) -> AskedGrammar | None:
         if not self._forms:
             return None
         if self._tokenizer.for_grammars is None:
@@ -79,15 +80,8 @@ class GrammarBuilder:
             )
 
         lark = "\n".join([_OPTIONS, f"start: {start}", *self._rules])
-        param = " or ".join(self._params)
-        if len(lark.encode()) > MAX_GRAMMAR_BYTES:
-            raise invalid(
-                self._params[0], f"{param} makes a grammar of over {MAX_GRAMMAR_BYTES // 2**20} MiB."
-            )
-        source = LLMatcher.grammar_from_lark(lark)
-        if cause := grammar_fault(source):
-            raise invalid(self._params[0], f"{param} cannot be enforced: {cause}")
-        return Grammar(source, after)
+        _check_size(lark, self._params)
+        return AskedGrammar(Grammar(LLMatcher.grammar_from_lark(lark), after), self._params)
 
     def _allow(self, form: str, param: str) -> None:
         self._forms.append(self._rule(form))
@@ -112,6 +106,12 @@ class GrammarBuilder:
         """A string in a grammar never matches a special token, so such a token is named by its id."""
         token = self._special(text)
         return _literal(text) if token is None else f"<[{token}]>"
+
+
+def _check_size(text: str, params: Sequence[str]) -> None:
+    if len(text.encode()) > MAX_GRAMMAR_BYTES:
+        cause = f"{' or '.join(params)} makes a grammar of over {MAX_GRAMMAR_BYTES // 2**20} MiB."
+        raise invalid(params[0], cause)
 
 
 def _as_arguments(schema: dict[str, Any]) -> dict[str, Any]:

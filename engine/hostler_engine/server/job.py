@@ -15,6 +15,12 @@ class Prompt:
     max_tokens: int  # 0 only scores the prompt
 
 
+@dataclass(frozen=True)
+class AskedGrammar:
+    for_core: Grammar  # not yet tried
+    params: Sequence[str]  # the request's fields that it came from
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
     prompts: Sequence[Prompt]
@@ -22,7 +28,7 @@ class Job:
     sampling: Sampling
     priority: int
     cache_salt: str
-    grammar: Grammar | None
+    grammar: AskedGrammar | None
     stop: Sequence[str]
     keep_stop: bool
     eos_tokens: frozenset[int]

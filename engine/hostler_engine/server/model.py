@@ -3,11 +3,12 @@
 
 import logging
 from pathlib import Path
-from typing import Any
+
+from msgspec import Struct
 
 from hostler_api.server_settings import ServerSettings
+from hostler_engine.model_files import as_kind, read_json
 from hostler_engine.server.errors import invalid
-from hostler_engine.server.model_files import read_json
 from hostler_engine.server.parsing.output import THINK_END, THINK_START
 from hostler_engine.server.parsing.syntaxes import SYNTAXES, Syntax
 from hostler_engine.server.text.template import ChatTemplate
@@ -41,6 +42,17 @@ class ChatModel:
         )
 
 
+class _Ends(Struct):
+    eos_token_id: int | list[int | None] | None = None
+    text_config: "_Ends | None" = None
+
+    @property
+    def tokens(self) -> list[int]:
+        listed = self.eos_token_id if isinstance(self.eos_token_id, list) else [self.eos_token_id]
+        inner = self.text_config.tokens if self.text_config else []
+        return [token for token in listed if token is not None] + inner
+
+
 class ServedModel:
     """Without a tokenizer it still serves prompts of token ids."""
 
@@ -48,13 +60,12 @@ class ServedModel:
         self._chat = ChatModel(folder, settings) if (folder / "tokenizer.json").exists() else None
         self.tokenizer = self._chat.tokenizer if self._chat else None
         self.sampling_defaults = read_json(folder / "generation_config.json")
-        config = read_json(folder / "config.json")
         listed = [
-            self.sampling_defaults.get("eos_token_id"),
-            config.get("eos_token_id"),
-            config.get("text_config", {}).get("eos_token_id"),
+            as_kind(read_json(path), _Ends, path).tokens
+            for path in (folder / "generation_config.json", folder / "config.json")
         ]
-        self.eos_tokens = frozenset(_ids([*listed, self.tokenizer.eos if self.tokenizer else None]))
+        own = self.tokenizer.eos if self.tokenizer else None
+        self.eos_tokens = frozenset[int]().union(*listed, [] if own is None else [own])
         if self._chat is None:
             logger.warning("The model has no tokenizer.json, so it serves only prompts of token ids")
         else:
@@ -69,9 +80,3 @@ class ServedModel:
             )
             raise invalid(param, message)
         return self._chat
-
-
-def _ids(value: Any) -> list[int]:
-    if isinstance(value, list):
-        return [token for entry in value for token in _ids(entry)]
-    return [value] if isinstance(value, int) else []

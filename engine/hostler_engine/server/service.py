@@ -18,6 +18,7 @@ class Service:
         self.draining = False
         self.accepting = True
         self.requests = 0  # in flight, probes and scrapes aside
+        self.body_bytes = 0  # of those
         self.preparing = 0  # of those, the ones being parsed and tokenized
 
     def loaded(self) -> tuple[ServedModel, Capacity]:

@@ -11,7 +11,7 @@ from hostler_api.layouts import check_layout
 from hostler_api.models import describe
 from hostler_api.models.rank_slices import read_rank_slices
 from hostler_api.reasons import Reason
-from hostler_engine.server.model_files import read_json
+from hostler_engine.model_files import read_json
 from hostler_engine.supervisor.hub import HubModel
 
 _INDEX = "model.safetensors.index.json"

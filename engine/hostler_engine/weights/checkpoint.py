@@ -15,7 +15,8 @@ from hostler_api.models.weight import Span, Weight
 from hostler_api.reasons import Reason
 from hostler_engine.weights.cutting import cut, join, resized
 from hostler_engine.weights.exl3_layouts import SlicedExperts, find_matrix
-from hostler_engine.weights.files import TensorFiles, corrupt
+from hostler_engine.weights.files import TensorFiles
+from hostler_engine.weights.index import corrupt
 from hostler_engine.weights.layout import FLOATS, BadValuesError, Layout, Leaf, Matrix, Shape
 from hostler_engine.weights.scaled_layouts import FP8_TABLE, PLAIN, UNUSED_LEAVES, layout_of
 from hostler_kernels.formats import EXL3, MixedEXL3, Packed, Plain, Published
@@ -87,9 +88,10 @@ class Checkpoint:
         files = self.files
         if "lm_head.trellis" in files.dtypes or layout_of("lm_head", files.dtypes) is not PLAIN:
             return True
-        return files.dtypes.keys() >= {_HEAD, _EMBEDDING} and not files.tensor(_HEAD).equal(
-            files.tensor(_EMBEDDING)
-        )
+        if not files.dtypes.keys() >= {_HEAD, _EMBEDDING}:
+            return False
+        comparable = all(files.dtypes[name] in FLOATS for name in (_HEAD, _EMBEDDING))  # else it is refused
+        return not (comparable and files.tensor(_HEAD).equal(files.tensor(_EMBEDDING)))
 
     def _find(self, weight: Weight) -> list[list[Matrix]]:
         if self._sliced and weight.stored.slices:

@@ -12,7 +12,7 @@ from hostler_api.reasons import Reason
 from hostler_engine.parallel import ParallelContext
 from hostler_engine.weights import exl3_layouts
 from hostler_engine.weights.encoding_cache import EncodingCache, Key, checksum
-from hostler_engine.weights.files import corrupt
+from hostler_engine.weights.index import corrupt
 from hostler_engine.weights.layout import BadValuesError
 from hostler_engine.weights.scaled_layouts import ROW_SCALED
 from hostler_kernels import encoding, formats

@@ -78,6 +78,8 @@ class EncodingCache:
 
 def _read(path: Path, key: Key) -> dict[str, Tensor] | None:
     try:
+        if not path.is_file():  # opening a pipe would never end
+            return None
         with safe_open(path, "pt") as file:
             notes = file.metadata()
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (not a mapping)

@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """EXL3 matrices as they are published: alone, or as an expert's slices."""
 
-import json
 from pathlib import Path
 
 import torch
@@ -11,7 +10,9 @@ from hostler_api.errors import HostlerError
 from hostler_api.models.rank_slices import RankSlices
 from hostler_api.models.weight import Weight
 from hostler_api.reasons import Reason
-from hostler_engine.weights.files import TensorFiles, corrupt
+from hostler_engine.model_files import read_json
+from hostler_engine.weights.files import TensorFiles
+from hostler_engine.weights.index import corrupt
 from hostler_engine.weights.layout import SCALAR, BadValuesError, Layout, Leaf, Matrix, Shape
 from hostler_kernels.formats import EXL3, Packed
 from hostler_kernels.formats.trellis import MULTIPLIERS, Codebook, is_rate, padded
@@ -81,12 +82,11 @@ class SlicedExperts:
 
     def __init__(self, settings: RankSlices, folder: Path, files: TensorFiles) -> None:
         self._settings, self._files = settings, files
-        self._tiers: object = None
+        self._tiers: dict[str, object] = {}
         if settings.tier_file:
-            try:
-                self._tiers = json.loads((folder / settings.tier_file).read_bytes())
-            except (OSError, ValueError, RecursionError):
-                raise corrupt(f"The tier map {settings.tier_file} is missing or is not JSON") from None
+            if not (folder / settings.tier_file).exists():
+                raise corrupt(f"The tier map {settings.tier_file} is missing")
+            self._tiers = read_json(folder / settings.tier_file, Reason.CORRUPT_WEIGHTS)
 
     def find(self, weight: Weight) -> list[list[Matrix]]:
         assert weight.split is not None
@@ -121,7 +121,7 @@ class SlicedExperts:
             )
         if settings.bits != "mixed":
             return [settings.bits] * count
-        entry = self._tiers.get(layer) if isinstance(self._tiers, dict) else None
+        entry = self._tiers.get(layer)
         entry = entry if isinstance(entry, dict) else {}
         bits = entry.get(str(settings.bits_per_expert).partition(":")[2])
         tail = entry.get("tail_tr3")

@@ -1,11 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """A folder of safetensors files, checked against its index and its checksums."""
 
-import hashlib
-import json
-import re
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +11,10 @@ from torch import Tensor
 
 from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
+from hostler_engine.weights.index import INDEX, corrupt, read_index
+from hostler_engine.weights.manifest import MANIFEST, check_sums
 
-_INDEX, _MANIFEST = "model.safetensors.index.json", "SHA256SUMS"
 _SAMPLES, _SAMPLE_BYTES = 64, 2**16
-
-
-def corrupt(cause: str) -> HostlerError:
-    return HostlerError(Reason.CORRUPT_WEIGHTS, f"{cause}. Copy or download the model again.")
 
 
 class TensorFiles:
@@ -35,7 +28,7 @@ class TensorFiles:
         self._homes: dict[str, str] = {}
         self.stored_names: dict[str, str] = {}
         self._open: tuple[str, Any] | None = None
-        index = self._read_index()
+        index = read_index(folder).weight_map
         for home in sorted(set(index.values())) or self._unindexed():
             file = self._file(home)
             for name in file.keys():  # noqa: SIM118 (not a mapping)
@@ -49,9 +42,9 @@ class TensorFiles:
                 self.dtypes[usual] = file.get_slice(name).get_dtype()
                 self.shapes[usual] = tuple(file.get_slice(name).get_shape())
         if lost := sorted(index.keys() - self._homes.keys()):
-            raise corrupt(f"{index[lost[0]]} lacks the tensor {lost[0]}, which {_INDEX} lists")
-        if (folder / _MANIFEST).exists():
-            self._check_sums(checked)
+            raise corrupt(f"{index[lost[0]]} lacks the tensor {lost[0]}, which {INDEX} lists")
+        examples = {home: name for name, home in self._homes.items()}
+        check_sums(folder, dict(list(examples.items())[checked]))
 
     def tensor(self, name: str) -> Tensor:
         name = self.stored_names[name]
@@ -61,7 +54,7 @@ class TensorFiles:
     def fingerprint(self) -> str:
         """Of every tensor's type and shape, the manifest, and evenly spread samples of each file's bytes."""
         digest = xxhash.xxh3_128(repr((self.dtypes, self.shapes)).encode())
-        manifest = [_MANIFEST] if (self._folder / _MANIFEST).exists() else []
+        manifest = [MANIFEST] if (self._folder / MANIFEST).exists() else []
         for home in [*sorted(set(self._homes.values())), *manifest]:
             size = (self._folder / home).stat().st_size
             with (self._folder / home).open("rb") as file:
@@ -74,24 +67,12 @@ class TensorFiles:
         """One file is mapped at a time, so that a large checkpoint does not count as resident memory."""
         if not self._open or self._open[0] != home:
             try:
+                if not (self._folder / home).is_file():  # opening a pipe would never end
+                    raise OSError("no such file")
                 self._open = home, safe_open(self._folder / home, "pt")
             except (SafetensorError, OSError) as error:
                 raise corrupt(f"{home} is missing, truncated or damaged ({error})") from None
         return self._open[1]
-
-    def _read_index(self) -> dict[str, str]:
-        if not (self._folder / _INDEX).exists():
-            return {}
-        try:
-            index: dict[str, str] = json.loads((self._folder / _INDEX).read_bytes())["weight_map"]
-            outside = [
-                home for home in index.values() if Path(home).is_absolute() or ".." in Path(home).parts
-            ]
-        except (OSError, ValueError, KeyError, TypeError, AttributeError):
-            raise corrupt(f"{_INDEX} does not list the weight files") from None
-        if outside:
-            raise corrupt(f"{_INDEX} names {outside[0]}, which is outside the model's folder")
-        return index
 
     def _unindexed(self) -> list[str]:
         if paths := list(self._folder.glob("model.safetensors")) or sorted(
@@ -103,22 +84,3 @@ class TensorFiles:
             "The model has no .safetensors files. Convert its weights to safetensors, "
             "or set engine.loadFormat to Dummy to run on random ones.",
         )
-
-    def _check_sums(self, checked: slice) -> None:
-        """The manifest is what `sha256sum` prints, and must cover every weight file."""
-        text = (self._folder / _MANIFEST).read_text("utf-8-sig", "replace")
-        sums = {home: digest.lower() for digest, home in re.findall(r"(?m)^(\w{64}) [ *](?:\./)?(.+)$", text)}
-        examples = {home: name for name, home in self._homes.items()}
-
-        def check(home: str) -> None:
-            if home not in sums:
-                message = f"{_MANIFEST} has no sum for {home}. Write it anew with sha256sum, or remove it."
-                raise HostlerError(Reason.CORRUPT_WEIGHTS, message)
-            with (self._folder / home).open("rb") as file:
-                if hashlib.file_digest(file, "sha256").hexdigest() != sums[home]:
-                    raise corrupt(
-                        f"{home}, which holds the tensor {examples[home]}, fails its sum in {_MANIFEST}"
-                    )
-
-        with ThreadPoolExecutor(8) as threads:
-            list(threads.map(check, list(examples)[checked]))

@@ -81,6 +81,15 @@ def test_the_index_must_agree_with_the_files(change, words, tmp_path):
     assert words in refusal(tmp_path)
 
 
+def test_a_tied_head_of_a_type_that_cannot_be_compared_is_named(tmp_path):
+    tensors = load_file(tiny_model("qwen2", tmp_path) / WEIGHTS)
+    head = tensors["model.embed_tokens.weight"].to(torch.float8_e5m2)
+    save_file(
+        {name: each.clone() for name, each in tensors.items()} | {"lm_head.weight": head}, tmp_path / WEIGHTS
+    )
+    assert "lm_head.weight is stored as F8_E5M2" in refusal(tmp_path)
+
+
 def test_a_manifest_is_enforced(tmp_path):
     data = (tiny_model("llama", tmp_path) / WEIGHTS).read_bytes()
     (tmp_path / "SHA256SUMS").write_text(f"{hashlib.sha256(data).hexdigest().upper()} *./{WEIGHTS}\r\n")

@@ -109,13 +109,15 @@ def test_a_bad_tensor_is_named(leaf, change, words, tmp_path):
         ({"1": {"k": [3, 5, 3, 3, 4, 3]}}, "a K from [3, 4]"),
         ({"1": {"k": exl3.TIERS[:5]}}, "each of layer 1's 6 experts"),
         ({"2": {"k": exl3.TIERS}}, f"{EXPERT}.0.gate_proj.rank0.trellis cannot be checked"),
-        ([], "must give each"),
+        ([], "must hold a JSON object"),
         (None, "tier_bitmap.json is missing"),
     ],
 )
 def test_the_tier_map_must_agree_with_the_tensors(tiers, words, tmp_path):
     folder = exl3.rank_sliced(tiny_model("qwen3_moe", tmp_path / "model"), tmp_path / "twin")
-    (folder / "tier_bitmap.json").write_text("" if tiers is None else json.dumps(tiers))
+    (folder / "tier_bitmap.json").write_text(json.dumps(tiers))
+    if tiers is None:
+        (folder / "tier_bitmap.json").unlink()
     assert words in refusal(folder)
 
 

@@ -47,6 +47,9 @@ def with_tool(**function):
         (TEXT, {"n": limits.MAX_CHOICES + 1}, "n", "<= 128"),
         (TEXT, {"prompt": ["a"] * 9, "n": 128}, "n", "1028 at most"),
         (TEXT, {"temperature": "hot"}, "temperature", "Expected `float"),
+        (TEXT, {"temperature": "nan"}, "temperature", ">= 0"),
+        (TEXT, {"logit_bias": {"3": "-inf"}}, "logit_bias[...]", ">= -100"),
+        (TEXT, {"max_tokens": 1.5}, "max_tokens", "Expected `int"),
         (TEXT, {"logprobs": 21}, "logprobs", "<= 20"),
         (TEXT, {"logit_bias": {"512": 1}}, "logit_bias", "end at 511"),
         (TEXT, {"logit_bias": {"-1": 1}}, "logit_bias", "must be token ids"),
@@ -122,6 +125,14 @@ def test_a_bad_field_is_named_before_any_header_or_work(server, path, fields, pa
 def test_a_request_at_the_limits_is_served(server, path, fields):
     response = server.http.post(path, json=GOOD | fields)
     assert response.status_code == 200, response.text
+
+
+def test_numbers_may_be_spelled_loosely_but_text_stays_text(server):
+    server.http.post(TEXT, json={"prompt": [3.0], "max_tokens": 5.0, "top_k": "7", "cache_salt": "null"})
+    server.http.post(TEXT, json={"prompt": ["3"]})
+    first, second = server.submits
+    assert (first.prompt, first.max_tokens, first.sampling.top_k, first.cache_salt) == ([3], 5, 7, "null")
+    assert second.prompt == server.encode("3")
 
 
 @pytest.mark.parametrize(

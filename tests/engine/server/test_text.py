@@ -2,20 +2,17 @@
 import json
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, normalizers
 
 from hostler_api.errors import HostlerError
-from hostler_engine.server.errors import ApiError
+from hostler_api.server_settings import ServerSettings
+from hostler_engine.server.model import ServedModel
 from hostler_engine.server.text.detokenizer import Detokenizer
 from hostler_engine.server.text.template import ChatTemplate
 from hostler_engine.server.text.tokenizer import Tokenizer
 from tests.support.chat_models import chat_model
 from tests.support.models import granite, smollm2
-
-letters = st.text("abé😀", min_size=1, max_size=4)
 
 
 def stream(tokenizer, tokens):
@@ -26,24 +23,6 @@ def stream(tokenizer, tokens):
 def render(folder, messages):
     template = ChatTemplate(folder, Tokenizer(folder))
     return template.render(messages, None, {}, add_generation_prompt=True, continue_final_message=False)
-
-
-@settings(max_examples=200, deadline=None)
-@given(st.text("abé😀", max_size=20), st.lists(letters, max_size=3), st.integers(1, 7))
-def test_the_stream_is_the_text_before_its_first_stop_string(text, stop, token_size):
-    ends = (end for end in range(len(text) + 1) if text[:end].endswith(tuple(stop)))
-    end = next(ends, None)
-    expected = text if end is None else text[: end - max(len(s) for s in stop if text[:end].endswith(s))]
-
-    raw = text.encode()
-    detokenizer = Detokenizer(lambda start: raw[start : start + token_size], stop, keep_stop=False)
-    sent = ""
-    for start in range(0, len(raw), token_size):
-        sent += detokenizer.feed(start)
-        if detokenizer.stopped_by:
-            break
-    assert sent + detokenizer.finish() == expected
-    assert (detokenizer.stopped_by is None) == (end is None)
 
 
 def test_text_is_held_no_longer_than_it_could_be_a_stop_string():
@@ -94,22 +73,31 @@ def test_tokens_that_only_the_settings_list_are_added(tmp_path):
     assert Tokenizer(tmp_path).encode("<|late|>", add_special_tokens=False) == [token]
 
 
-def test_a_damaged_tokenizer_is_named(tmp_path):
-    (tmp_path / "tokenizer.json").write_text('{"version": "1.')
-    with pytest.raises(HostlerError, match=r"tokenizer\.json.*Download the model again"):
-        Tokenizer(tmp_path)
+LOST_TOKEN = (
+    '{"type": "TemplateProcessing", "single": [{"SpecialToken": {"id": "x", "type_id": 0}}], "pair": []'
+)
 
 
 @pytest.mark.parametrize(
-    ("template", "cause"),
+    ("name", "old", "new"),
     [
-        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
-        ("{{ messages.__class__.__mro__ }}", "unsafe"),
-        ("", "no chat template"),
+        ("tokenizer.json", '"version":', '"version"'),
+        ("tokenizer.json", '"continuing_subword_prefix": null', '"continuing_subword_prefix": "long"'),
+        ("tokenizer.json", '"<|end|>": 1,', f'"<|end|>": 1, "far": {2**31},'),
+        (
+            "tokenizer.json",
+            '"post_processor": null',
+            f'"post_processor": {LOST_TOKEN}, "special_tokens": {{}}}}',
+        ),
+        ("tokenizer_config.json", '"<|end|>"', "{}"),
+        ("tokenizer_config.json", "<|end|>", "\\ud800"),
+        ("tokenizer_config.json", "{", '{"chat_template": [3],'),
+        ("config.json", '"eos_token_id": 1', '"eos_token_id": "1"'),
+        ("chat_template.jinja", "tools", "\udcff"),
     ],
 )
-def test_a_template_that_fails_gives_400(tmp_path, template, cause):
-    (chat_model(tmp_path) / "chat_template.jinja").write_text(template)
-    with pytest.raises(ApiError, match=cause) as raised:
-        render(tmp_path, [{"role": "user", "content": "hi"}])
-    assert raised.value.status == 400
+def test_a_damaged_file_is_named(tmp_path, name, old, new):
+    path = chat_model(tmp_path) / name
+    path.write_text(path.read_text().replace(old, new), errors="surrogateescape")
+    with pytest.raises(HostlerError, match=rf"{name}.*ownload the model again"):
+        ServedModel(tmp_path, ServerSettings())

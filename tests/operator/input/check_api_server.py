@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""`make fuzz-input`: a real API server and the `hostler` command must agree on random manifests."""
+"""`make fuzz`: a real API server and the `hostler` command must agree on random manifests."""
 
 import json
 import re

@@ -2,19 +2,12 @@
 """Strategies that damage a sound document a little, which gets further into a parser than noise does."""
 
 import copy
-import os
 
-from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
-_CAMPAIGN = int(os.environ.get("FUZZ_EXAMPLES", 0))
-fuzzing = settings(
-    max_examples=_CAMPAIGN or 40,
-    derandomize=not _CAMPAIGN,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
+from tests.support.fuzzing import examples
+
+fuzzing = examples(40)
 
 NUMBERS = [0, 1, -1, 2, 3, 7, 64, 4097, 2**24, 2**31, 2**53, 2**63, 10**400, 0.5, 5e-324, 1e308]
 WORDS = ["", " ", "a", "1", "1Gi", "30s", "a\n", "\0", "é", "\ud800", "../a", "/a", "[/b]", "a" * 300]

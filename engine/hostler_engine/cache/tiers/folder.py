@@ -126,7 +126,11 @@ class Folder:
 
     def _scan(self) -> None:
         with os.scandir(self.path) as listing:
-            files = [(item.stat(), match) for item in listing if (match := _OURS.fullmatch(item.name))]
+            files = [
+                (item.stat(follow_symlinks=False), match)
+                for item in listing
+                if (match := _OURS.fullmatch(item.name)) and not item.is_dir(follow_symlinks=False)
+            ]
         for status, match in sorted(files, key=lambda file: file[0].st_mtime_ns):
             name, key = match[0], bytes.fromhex(match["key"])
             if not name.endswith(".data"):

@@ -7,6 +7,7 @@ from typing import Any
 from hostler_engine.server.apis.chat_job import chat_job
 from hostler_engine.server.apis.chat_request import ChatRequest, text_of
 from hostler_engine.server.apis.choices import ChoicesFormat, finite, new_id
+from hostler_engine.server.apis.jobs import check_echo
 from hostler_engine.server.choice import Delta
 from hostler_engine.server.job import Job
 from hostler_engine.server.service import Service
@@ -26,6 +27,7 @@ class ChatFormat(ChoicesFormat):
         super().__init__(request, tokenizer, model, "chatcmpl-", kind)
         last = request.messages[-1]
         self._echo = text_of(last.content, "messages") if request.echo and last.role == "assistant" else ""
+        check_echo(len(self._echo), request)
         self._wants_logprobs = bool(request.logprobs)
         self._calls: Counter[int] = Counter()  # begun, for each choice
 

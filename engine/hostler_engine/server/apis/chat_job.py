@@ -6,11 +6,10 @@ from functools import partial
 from hostler_engine.server.apis.chat_request import ChatOptions, ChatRequest, Function, Message, Tool
 from hostler_engine.server.apis.conversation import render
 from hostler_engine.server.apis.jobs import allow_format, asks_for_format, make_job
-from hostler_engine.server.apis.prompts import encode_prompt, fit_prompt
+from hostler_engine.server.apis.prompts import count_prompt, encode_prompt, fit_prompt
 from hostler_engine.server.errors import invalid
 from hostler_engine.server.grammars import GrammarBuilder
 from hostler_engine.server.job import Job
-from hostler_engine.server.limits import MAX_COUNTED_TOKENS
 from hostler_engine.server.parsing.output import OutputParser
 from hostler_engine.server.parsing.syntaxes import HERMES
 from hostler_engine.server.service import Service
@@ -65,13 +64,11 @@ def chat_job(request: ChatRequest, service: Service, *, may_shorten: bool = Fals
 
 
 def chat_tokens(messages: list[Message], options: ChatOptions, service: Service) -> list[int]:
-    """The prompt's tokens, also when they would not fit: clients count them to learn how much to cut."""
     served, capacity = service.loaded()
     model = served.chat("messages")
     text = render(messages, options, model).text
-    limit = max(MAX_COUNTED_TOKENS, capacity.max_model_len)
-    return encode_prompt(
-        text, model.tokenizer, limit, "messages", add_special_tokens=bool(options.add_special_tokens)
+    return count_prompt(
+        text, model.tokenizer, capacity, "messages", add_special_tokens=bool(options.add_special_tokens)
     )
 
 

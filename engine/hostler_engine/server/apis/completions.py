@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from hostler_engine.protocol.sampling import TokenLogprobs
 from hostler_engine.server.apis.choices import ChoicesFormat, finite
-from hostler_engine.server.apis.jobs import allow_format, asks_for_format, make_job
+from hostler_engine.server.apis.jobs import allow_format, asks_for_format, check_echo, check_work, make_job
 from hostler_engine.server.apis.options import Alternatives, Options, TokenId
 from hostler_engine.server.apis.prompts import encode_prompt, fit_prompt
 from hostler_engine.server.choice import Delta
@@ -35,7 +35,7 @@ def prepare(request: CompletionRequest, service: Service) -> tuple[Job, "Complet
     if request.max_tokens == 0 and not request.echo and request.prompt_logprobs is None:
         raise invalid("max_tokens", "max_tokens must be at least 1, unless echo or prompt_logprobs is set.")
 
-    prompts, echoes = [], []
+    prompts, echoes, all_tokens, echoed = [], [], 0, 0
     for given in _split(request.prompt):
         if isinstance(given, str):
             special = request.add_special_tokens is not False
@@ -46,10 +46,12 @@ def prepare(request: CompletionRequest, service: Service) -> tuple[Job, "Complet
         else:
             tokens = given
         prompts.append(fit_prompt(tokens, request.max_tokens, capacity, "prompt"))
+        check_work(all_tokens := all_tokens + len(tokens))  # before the next is tokenized
         if request.echo:
             echoes.append(
                 given if isinstance(given, str) else model.tokenizer.decode(given) if model.tokenizer else ""
             )
+            check_echo(echoed := echoed + len(echoes[-1]), request)
 
     grammar = None
     if asks_for_format(request):

@@ -1,13 +1,14 @@
 # SPDX-License-Identifier: Apache-2.0
 """From a chat's messages and tools to the text of its prompt."""
 
+import itertools
 import json
 from dataclasses import dataclass
 from typing import Any
 
 from hostler_engine.server.apis.chat_request import ChatOptions, Message, Tool, ToolCall, text_of
 from hostler_engine.server.errors import invalid
-from hostler_engine.server.limits import check_depth
+from hostler_engine.server.json_bounds import check_depth, check_size
 from hostler_engine.server.model import ChatModel
 from hostler_engine.server.parsing import hermes
 from hostler_engine.server.parsing.arguments import TOOL_NAME, strict_json
@@ -36,8 +37,10 @@ def render(messages: list[Message], options: ChatOptions, model: ChatModel) -> R
         raise invalid(
             "continue_final_message", "Set continue_final_message or add_generation_prompt, not both."
         )
+    arguments = (call.function.arguments for message in messages for call in message.tool_calls or [])
+    check_size((text.encode() for text in arguments if isinstance(text, str)), "messages")
     turns = _merge_leading_system([_turn(message, model) for message in messages])
-    tools = model.tokenizer.as_plain_text([_described(tool) for tool in options.tools or []])
+    tools = model.tokenizer.special_text.marked([_described(tool) for tool in options.tools or []])
     if model.syntax is None:
         turns, tools = _teach_tools(turns, tools), []
     text = model.template.render(
@@ -74,7 +77,7 @@ def _turn(message: Message, model: ChatModel) -> Turn:
     # A file or a web page must not be able to end a turn, even once the model has quoted it.
     if message.role not in ("system", "developer"):
         own_markup = model.markup_tokens if message.role == "assistant" else ()
-        content = model.tokenizer.as_plain_text(content, but=own_markup)
+        content = model.tokenizer.special_text.marked(content, but=own_markup)
     reasoning = message.reasoning or message.reasoning_content
     optional = {
         "name": message.name,
@@ -84,7 +87,9 @@ def _turn(message: Message, model: ChatModel) -> Turn:
         "tool_call_id": message.tool_call_id,
     }
     role = "system" if message.role == "developer" else message.role
-    given: Turn = model.tokenizer.as_plain_text({key: value for key, value in optional.items() if value})
+    given: Turn = model.tokenizer.special_text.marked(
+        {key: value for key, value in optional.items() if value}
+    )
     return {"role": role, "content": content} | given
 
 
@@ -126,25 +131,25 @@ def _merge_leading_system(turns: list[Turn]) -> list[Turn]:
 def _teach_tools(turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:
     """For a template with no syntax that we parse: tools, calls and results become plain text."""
     plain: list[Turn] = []
-    for turn, previous in zip(turns, [{"role": None}, *turns], strict=False):
-        if turn["role"] == "tool":
-            result = f"<tool_response>\n{turn['content']}\n</tool_response>"
-            if previous["role"] == "tool":
-                plain[-1]["content"] += "\n" + result
-            else:
-                plain.append({"role": "user", "content": result})
+    for are_results, run in itertools.groupby(turns, lambda turn: turn["role"] == "tool"):
+        if are_results:
+            results = (f"<tool_response>\n{turn['content']}\n</tool_response>" for turn in run)
+            plain.append({"role": "user", "content": "\n".join(results)})
         else:
-            calls = [
-                f"{hermes.START}\n{_json(call['function'])}\n{hermes.END}"
-                for call in turn.pop("tool_calls", [])
-            ]
-            plain.append(turn | {"content": "\n".join(filter(None, [turn["content"], *calls]))})
+            plain += map(_with_calls_as_text, run)
     if not tools:
         return plain
     lesson = _TOOL_LESSON.format(tools="\n".join(_json(tool["function"]) for tool in tools))
     if plain[0]["role"] == "system":
         return [plain[0] | {"content": f"{plain[0]['content']}\n\n{lesson}"}, *plain[1:]]
     return [{"role": "system", "content": lesson}, *plain]
+
+
+def _with_calls_as_text(turn: Turn) -> Turn:
+    calls = [
+        f"{hermes.START}\n{_json(call['function'])}\n{hermes.END}" for call in turn.pop("tool_calls", [])
+    ]
+    return turn | {"content": "\n".join(filter(None, [turn["content"], *calls]))}
 
 
 def _json(value: Any) -> str:

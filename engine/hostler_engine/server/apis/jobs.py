@@ -8,12 +8,13 @@ from typing import Any
 from msgspec import ValidationError, convert
 
 from hostler_api.reports import Capacity
-from hostler_engine.protocol.messages import Grammar
 from hostler_engine.protocol.sampling import Sampling
+from hostler_engine.server import limits
 from hostler_engine.server.apis.options import UNSUPPORTED, Options
 from hostler_engine.server.errors import invalid
 from hostler_engine.server.grammars import GrammarBuilder
-from hostler_engine.server.job import Job, Prompt
+from hostler_engine.server.job import AskedGrammar, Job, Prompt
+from hostler_engine.server.json_bounds import check_size
 from hostler_engine.server.model import ServedModel
 from hostler_engine.server.parsing.arguments import strict_json
 from hostler_engine.server.parsing.output import OutputParser
@@ -30,7 +31,7 @@ def make_job(
     *,
     logprobs: int | None,
     prompt_logprobs: int | None,
-    grammar: Grammar | None,
+    grammar: AskedGrammar | None,
     hidden: Collection[int],
     new_parser: Callable[[], OutputParser] | None = None,
 ) -> Job:
@@ -43,6 +44,7 @@ def make_job(
         raise invalid("best_of", "best_of is not supported. Ask for n choices with logprobs, and pick one.")
     if (options.min_tokens or 0) > (room := min(prompt.max_tokens for prompt in prompts)):
         raise invalid("min_tokens", f"min_tokens is {options.min_tokens}, but only {room} may be generated.")
+    check_work(sum(len(prompt.tokens) for prompt in prompts) * (options.n or 1), prompt_logprobs)
     stop = [
         text for text in ([options.stop] if isinstance(options.stop, str) else options.stop or []) if text
     ]
@@ -102,11 +104,34 @@ def check_tokens(tokens: Collection[int], capacity: Capacity, param: str) -> Non
         )
 
 
-def _schema(given: dict[str, Any] | str | None) -> Any:
-    try:
-        return (
-            {"type": "object"} if given is None else strict_json(given) if isinstance(given, str) else given
+def check_echo(length: int, options: Options) -> None:
+    if length * (options.n or 1) > limits.MAX_ECHO_LENGTH:
+        message = f"The choices would echo over {limits.MAX_ECHO_LENGTH} characters. Lower n, or send less."
+        raise invalid("echo", message)
+
+
+def check_work(tokens: int, prompt_logprobs: int | None = None) -> None:
+    """`tokens` are those of every choice's prompt."""
+    if tokens > limits.MAX_REQUEST_TOKENS:
+        raise invalid(
+            "n",
+            f"The choices have {tokens} prompt tokens together, and {limits.MAX_REQUEST_TOKENS} is the most. "
+            "Lower n, or send fewer prompts.",
         )
+    if prompt_logprobs is not None and (count := tokens * (1 + prompt_logprobs)) > limits.MAX_PROMPT_LOGPROBS:
+        raise invalid(
+            "prompt_logprobs",
+            f"The prompts would have {count} log-probabilities; the most is {limits.MAX_PROMPT_LOGPROBS}. "
+            "Ask for fewer alternatives, or send fewer prompts.",
+        )
+
+
+def _schema(given: dict[str, Any] | str | None) -> Any:
+    if not isinstance(given, str):
+        return {"type": "object"} if given is None else given
+    check_size([given.encode()], "structured_outputs.json")
+    try:
+        return strict_json(given)
     except ValueError as error:
         raise invalid("structured_outputs.json", f"structured_outputs.json is not JSON: {error}.") from None
 
@@ -118,7 +143,7 @@ def _sampling(
     logprobs: int | None,
     prompt_logprobs: int | None,
 ) -> Sampling:
-    defaults = _model_defaults(model)
+    defaults = model_defaults(model)
 
     def setting(name: str, neutral: float) -> Any:
         return next(
@@ -154,7 +179,7 @@ def _sampling(
     )
 
 
-def _model_defaults(model: ServedModel) -> Options:
+def model_defaults(model: ServedModel) -> Options:
     """What `generation_config.json` recommends, unless a request could not say so either."""
     try:
         return convert({name: model.sampling_defaults.get(name) for name in _MODEL_MAY_SET}, Options)

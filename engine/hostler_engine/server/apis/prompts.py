@@ -5,15 +5,29 @@ from hostler_api.reports import Capacity
 from hostler_engine.server.apis.jobs import check_tokens
 from hostler_engine.server.errors import ApiError, invalid
 from hostler_engine.server.job import Prompt
+from hostler_engine.server.limits import MAX_COUNTED_TOKENS, MAX_PROMPT_BYTES
 from hostler_engine.server.text.tokenizer import Tokenizer
 
 
 def encode_prompt(
     text: str, tokenizer: Tokenizer, limit: int, param: str, *, add_special_tokens: bool
 ) -> list[int]:
+    if len(text) > MAX_PROMPT_BYTES or len(text.encode()) > MAX_PROMPT_BYTES:
+        raise _too_long(param, f"The prompt is too long: it is over {MAX_PROMPT_BYTES // 2**20} MiB.", limit)
     if tokenizer.surely_exceeds(text, limit):
         raise _too_long(param, f"The prompt is too long: it has over {limit} tokens.", limit)
     return tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+
+def count_prompt(
+    text: str, tokenizer: Tokenizer, capacity: Capacity, param: str, *, add_special_tokens: bool
+) -> list[int]:
+    """The tokens, also when they would not fit: clients count them to learn how much to cut."""
+    limit = max(MAX_COUNTED_TOKENS, capacity.max_model_len)
+    tokens = encode_prompt(text, tokenizer, limit, param, add_special_tokens=add_special_tokens)
+    if len(tokens) > limit:
+        raise _too_long(param, f"The prompt is too long: it has over {limit} tokens.", capacity.max_model_len)
+    return tokens
 
 
 def fit_prompt(

@@ -13,7 +13,8 @@ from hostler_engine.server.apis.chat_request import ContentPart, text_of
 from hostler_engine.server.apis.responses_format import ResponsesFormat
 from hostler_engine.server.errors import invalid
 from hostler_engine.server.job import Job
-from hostler_engine.server.limits import MAX_MESSAGES, MAX_TOOLS, check_depth
+from hostler_engine.server.json_bounds import check_depth
+from hostler_engine.server.limits import MAX_MESSAGES, MAX_TOOLS
 from hostler_engine.server.service import Service
 
 _HOSTED_TOOLS = ("web_search", "image_generation")  # agents offer these unasked, and can do without
@@ -71,7 +72,7 @@ class ResponsesRequest(Struct, kw_only=True):
     model: str | None = None
     input: str | Annotated[list[InputItem], Meta(min_length=1, max_length=MAX_MESSAGES)]
     instructions: str | None = None
-    tools: list[ResponsesTool] | None = None
+    tools: Annotated[list[ResponsesTool], Meta(max_length=MAX_TOOLS)] | None = None
     tool_choice: Literal["none", "auto", "required"] | ChosenFunction | None = None
     parallel_tool_calls: bool | None = None
     text: Text | None = None
@@ -173,12 +174,13 @@ def _messages(request: ResponsesRequest) -> list[chat.Message]:
             messages.append(chat.Message(item.role, text))
         else:
             if not messages or messages[-1].role != "assistant":
-                messages.append(chat.Message("assistant", tool_calls=[]))
+                messages.append(chat.Message("assistant", [], tool_calls=[]))
             turn = messages[-1]
             if item.type == "reasoning":
                 turn.reasoning = text or text_of(item.summary, "input")
             elif item.type == "message":
-                turn.content = f"{turn.content}\n{text}" if turn.content else text
+                if isinstance(turn.content, list) and (text or turn.content):
+                    turn.content.append(ContentPart("text", text))
             elif turn.tool_calls is not None:
                 call = chat.FunctionCall(_qualified(item.namespace, item.name or ""), item.arguments)
                 turn.tool_calls.append(chat.ToolCall(call, item.call_id))

@@ -9,7 +9,7 @@ from hostler_engine.server.apis.chat_job import chat_tokens
 from hostler_engine.server.apis.chat_request import ChatOptions, Messages
 from hostler_engine.server.apis.jobs import check_tokens
 from hostler_engine.server.apis.options import TokenId
-from hostler_engine.server.apis.prompts import encode_prompt
+from hostler_engine.server.apis.prompts import count_prompt
 from hostler_engine.server.errors import invalid
 from hostler_engine.server.limits import MAX_COUNTED_TOKENS
 from hostler_engine.server.service import Service
@@ -31,11 +31,8 @@ def tokenize(request: TokenizeRequest, service: Service) -> dict[str, Any]:
     model, capacity = service.loaded()
     tokenizer = model.chat("prompt").tokenizer
     if request.prompt is not None and request.messages is None:
-        limit, special = (
-            max(MAX_COUNTED_TOKENS, capacity.max_model_len),
-            request.add_special_tokens is not False,
-        )
-        tokens = encode_prompt(request.prompt, tokenizer, limit, "prompt", add_special_tokens=special)
+        special = request.add_special_tokens is not False
+        tokens = count_prompt(request.prompt, tokenizer, capacity, "prompt", add_special_tokens=special)
     elif request.messages is not None and request.prompt is None:
         tokens = chat_tokens(request.messages, request, service)
     else:

@@ -8,6 +8,8 @@ from typing import Any
 
 import msgspec
 
+from hostler_engine.server.json_bounds import is_too_deep
+from hostler_engine.server.limits import MAX_JSON_DEPTH
 from hostler_engine.server.parsing.scanner import Parsing, Scanner
 
 ToolSchemas = Mapping[str, dict[str, Any]]  # each tool's parameters, by its name
@@ -29,9 +31,12 @@ _JSON_TYPES = {
 def strict_json(text: str) -> Any:
     """Raises `ValueError` for all that a client could not parse, such as NaN and half a surrogate pair."""
     try:
-        return msgspec.json.decode(text)
+        document = msgspec.json.decode(text)
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(str(error)) from None
+    if is_too_deep(document):
+        raise ValueError(f"it nests more than {MAX_JSON_DEPTH} deep")
+    return document
 
 
 def whole_arguments(text: str) -> dict[str, Any] | None:

@@ -19,7 +19,7 @@ class OutputParser:
         self, thinking: Thinking, syntax: Syntax | None, tools: ToolSchemas, *, one_call: bool
     ) -> None:
         self._scanner = Scanner()
-        self._space = ""  # held, since markup may follow
+        self._space: list[str] = []  # held, since markup may follow
         self._parser = self._answer(thinking, syntax, tools, one_call)
         self.in_call = False
         self.complete = False  # the one call that was allowed has been made
@@ -37,13 +37,13 @@ class OutputParser:
     ) -> Parsing[None]:
         scanner = self._scanner
         if thinking != "off":
-            self._space = yield from scanner.read_space()
+            self._space = [(yield from scanner.read_space())]
             if (yield from scanner.accept(THINK_START)) or thinking == "open":
                 yield from self._skip_space()
                 yield from scanner.stream_until(lambda text: self._prose("reasoning", text), THINK_END)
                 yield from self._skip_space()
         if syntax is None:
-            scanner.emit("content", self._space)
+            scanner.emit("content", "".join(self._space))
             yield from scanner.stream_until(lambda text: scanner.emit("content", text))
             return
         while (yield from scanner.stream_until(lambda text: self._prose("content", text), syntax.start)):
@@ -57,14 +57,14 @@ class OutputParser:
                 return
             else:
                 yield from self._skip_space()
-        scanner.emit("content", self._space)
+        scanner.emit("content", "".join(self._space))
 
     def _skip_space(self) -> Parsing[None]:
-        self._space = ""
+        self._space = []
         yield from self._scanner.read_space()
 
     def _prose(self, kind: Kind, text: str) -> None:
         if words := text.rstrip():
-            self._scanner.emit(kind, self._space + words)
-            self._space = ""
-        self._space += text[len(words) :]
+            self._scanner.emit(kind, "".join([*self._space, words]))
+            self._space = []
+        self._space.append(text[len(words) :])

@@ -7,14 +7,13 @@ from collections.abc import Callable, Sequence
 
 def held_back(text: str, markers: Sequence[str]) -> int:
     """How many characters at the end of `text` may be the start of a marker."""
-    earliest = len(text)
-    for marker in markers:
-        start = text.find(marker[0], max(0, len(text) - len(marker) + 1), earliest)
-        while start >= 0 and not marker.startswith(text[start:]):
-            start = text.find(marker[0], start + 1, earliest)
-        if start >= 0:
-            earliest = start
-    return len(text) - earliest
+    # Place by place, so that text which was passed on is never looked at again.
+    for start in range(max(0, len(text) - max(map(len, markers), default=0) + 1), len(text)):
+        tail = text[start:]
+        for marker in markers:
+            if marker.startswith(tail) and marker != tail:
+                return len(tail)
+    return 0
 
 
 def first_match(text: str, markers: Sequence[str]) -> tuple[int, str] | None:

@@ -1,27 +1,22 @@
 # SPDX-License-Identifier: Apache-2.0
-"""A model's chat template, rendered in the sandbox of `transformers`."""
+"""A model's chat template."""
 
-import inspect
 from pathlib import Path
 from typing import Any
 
-from transformers.utils.chat_template_utils import render_jinja_template
-
+from hostler_engine.model_files import read_json, read_text
 from hostler_engine.server.errors import invalid
-from hostler_engine.server.model_files import read_json
+from hostler_engine.server.text.template_process import render_apart
 from hostler_engine.server.text.tokenizer import Tokenizer
-
-_RESERVED = {"messages", *inspect.signature(render_jinja_template).parameters} - {"documents"}
 
 
 class ChatTemplate:
     def __init__(self, folder: Path, tokenizer: Tokenizer) -> None:
-        file = folder / "chat_template.jinja"
-        found = file.read_text("utf-8") if file.exists() else tokenizer.settings.get("chat_template")
-        named = {entry["name"]: entry["template"] for entry in found} if isinstance(found, list) else {}
-        self._plain: str = named.get("default", "") if named else found or _own_template(folder)
-        self._with_tools: str = named.get("tool_use", self._plain)
-        self._named_tokens = tokenizer.named_tokens
+        in_file = read_text(folder / "chat_template.jinja")
+        named = tokenizer.settings.templates if in_file is None else {"default": in_file}
+        self._plain = named.get("default") or _own_template(folder)
+        self._with_tools = named.get("tool_use", self._plain)
+        self._named_tokens = tokenizer.settings.named_tokens
 
     def mentions(self, text: str) -> bool:
         return text in self._with_tools
@@ -37,21 +32,19 @@ class ChatTemplate:
     ) -> str:
         if not self._plain:
             raise invalid("messages", "This model has no chat template. Use /v1/completions.")
-        if reserved := _RESERVED & variables.keys():
-            raise invalid("chat_template_kwargs", f"chat_template_kwargs may not set {min(reserved)}.")
-        variables = self._named_tokens | variables
-        try:
-            rendered = render_jinja_template(
-                conversations=[messages],
-                tools=tools,
-                chat_template=self._with_tools if tools else self._plain,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                **variables,
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise invalid("messages", f"The model's chat template refused these messages: {error}") from None
-        return rendered[0][0]
+        arguments = {
+            "conversations": [messages],
+            "tools": tools,
+            "chat_template": self._with_tools if tools else self._plain,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+        }
+        result = render_apart(arguments, self._named_tokens | variables)
+        if result.reserved:
+            raise invalid("chat_template_kwargs", f"chat_template_kwargs may not set {result.reserved}.")
+        if result.fault is not None:
+            raise invalid("messages", f"The model's chat template refused these messages: {result.fault}")
+        return result.text
 
 
 def _own_template(folder: Path) -> str:

@@ -1,46 +1,45 @@
 # SPDX-License-Identifier: Apache-2.0
 """A model's tokenizer. `AutoTokenizer` would import torch, so this reads the same files itself."""
 
+import itertools
 import logging
-import re
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 from llguidance import LLTokenizer
+from msgspec import to_builtins
 from tokenizers import normalizers
 
 from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
-from hostler_engine.server.model_files import read_json
+from hostler_engine.server.text.settings import TokenizerSettings
+from hostler_engine.server.text.special_text import BREAK, SpecialText
 
 logger = logging.getLogger(__name__)
 
-_BREAK = "\ufdd0"  # a noncharacter: it keeps a special token from matching, and then the normalizer drops it
-_CHARACTERS_PER_TOKEN = 8  # more than usual, so that a text which fits is tokenized once
-_CUT_SLACK = 64  # tokens that cutting a text short may add
+_BYTES_PER_TOKEN = 8  # more than usual, so that a text which fits is tokenized once
+_UNCOUNTED_BYTES = 2**21  # the library takes over a hundred bytes of memory for each
+_MAX_VOCABULARY = 2**22  # tables are as long as the highest id
+_WINDOW = 2**16
+_CUT_SLACK = 64  # tokens that cutting a text may add
 
 
 class Tokenizer:
     """Safe to use from several threads."""
 
     def __init__(self, folder: Path) -> None:
-        self.settings = read_json(folder / "special_tokens_map.json") | read_json(
-            folder / "tokenizer_config.json"
-        )
-        self.named_tokens = {
-            name: value["content"] if isinstance(value, dict) else value
-            for name, value in self.settings.items()
-            if name.endswith("_token") and isinstance(value, str | dict)
-        }
+        self.settings = TokenizerSettings(folder)
         try:
             self._backend = _load(folder / "tokenizer.json", self.settings)
-        except Exception as error:  # the library raises the base class
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # the library's panics are not even an `Exception`
             message = f"Cannot load {folder / 'tokenizer.json'}: {error}. Download the model again."
             raise HostlerError(Reason.UNSUPPORTED_MODEL, message) from None
 
-        self.eos = self.token_id(self.named_tokens.get("eos_token", ""))
+        self.eos = self.token_id(self.settings.named_tokens.get("eos_token", ""))
         self.for_grammars: LLTokenizer | None = None
         try:
             self.for_grammars = LLTokenizer(self._backend.to_str(), eos_token=self.eos or 0, slices=[])
@@ -50,10 +49,10 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         self.special = {token: entry.content for token, entry in added.items() if entry.special}
         self._bytes: dict[int, bytes] = {token: entry.content.encode() for token, entry in added.items()}
-        self._special_text = re.compile("|".join(map(re.escape, self.special.values())) or "(?!)")
+        self.special_text = SpecialText(self.special.values())
         own = self._backend.normalizer
         self._backend.normalizer = normalizers.Sequence(
-            [normalizers.Replace(_BREAK, ""), *([own] if own else [])]
+            [normalizers.Replace(BREAK, ""), *([own] if own else [])]
         )
 
     def token_id(self, text: str) -> int | None:
@@ -70,25 +69,12 @@ class Tokenizer:
         return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
     def surely_exceeds(self, text: str, limit: int) -> bool:
-        """Looks at growing prefixes, so that refusing a huge text costs no more than a prompt that fits."""
-        length = (limit + _CUT_SLACK) * _CHARACTERS_PER_TOKEN
-        while length < len(text):
-            if len(self.encode(text[:length], add_special_tokens=False)) > limit + _CUT_SLACK:
-                return True
-            length *= 2
-        return False
-
-    def as_plain_text(self, value: Any, but: Container[str] = ()) -> Any:
-        """Marks every string in a JSON value, so that `encode` spells out the special tokens in it."""
-        if isinstance(value, str):
-            return self._special_text.sub(
-                lambda m: m[0] if m[0] in but else m[0][0] + _BREAK + m[0][1:], value
-            )
-        if isinstance(value, dict):
-            return {
-                self.as_plain_text(key, but): self.as_plain_text(item, but) for key, item in value.items()
-            }
-        return [self.as_plain_text(item, but) for item in value] if isinstance(value, list) else value
+        """Counts window by window, so that refusing a huge text costs no more than a prompt that fits."""
+        if len(text.encode()) <= min((limit + _CUT_SLACK) * _BYTES_PER_TOKEN, _UNCOUNTED_BYTES):
+            return False
+        windows = (text[start : start + _WINDOW] for start in range(0, len(text), _WINDOW))
+        counts = (len(self.encode(window, add_special_tokens=False)) - _CUT_SLACK for window in windows)
+        return any(total > limit for total in itertools.accumulate(counts))
 
     def token_bytes(self, token: int) -> bytes:
         """May be part of a character. The ids that pad a model's vocabulary have none."""
@@ -97,7 +83,7 @@ class Tokenizer:
         return known
 
     def decode(self, tokens: Iterable[int]) -> str:
-        return str(self._backend.decode(list(tokens), skip_special_tokens=False))
+        return str(self._backend.decode_batch([list(tokens)], skip_special_tokens=False)[0])
 
     def _look_up(self, token: int) -> bytes:
         if self.piece(token) is None:
@@ -108,13 +94,19 @@ class Tokenizer:
         return self.decode([token, token]).removeprefix(self.decode([token])).encode()
 
 
-def _load(path: Path, settings: dict[str, Any]) -> Any:
+def _load(path: Path, settings: TokenizerSettings) -> Any:
     backend = tokenizers.Tokenizer.from_file(str(path))
     backend.no_padding()
     backend.no_truncation()
     known = backend.get_added_tokens_decoder()
-    listed = {int(token): entry for token, entry in settings.get("added_tokens_decoder", {}).items()}
+    listed = settings.added_tokens
     backend.add_tokens(
-        [tokenizers.AddedToken(**listed[token]) for token in sorted(listed.keys() - known.keys())]
+        [
+            tokenizers.AddedToken(**to_builtins(listed[token]))
+            for token in sorted(listed.keys() - known.keys())
+        ]
     )
+    if (highest := max(backend.get_vocab().values(), default=0)) >= _MAX_VOCABULARY:
+        raise ValueError(f"it has the token id {highest}")
+    backend.encode("")  # a damaged post-processor panics at its first use
     return backend

@@ -1,0 +1,55 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Reads the small files of a model folder, which anyone may have written."""
+
+import json
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from hostler_api.errors import HostlerError
+from hostler_api.reasons import Reason
+
+Kind = TypeVar("Kind")
+
+MAX_FILE_BYTES = 256 * 2**20  # the index of a million tensors takes 100 MiB
+
+
+def read_text(path: Path, reason: Reason = Reason.UNSUPPORTED_MODEL, errors: str = "strict") -> str | None:
+    """None where there is no such file."""
+    try:
+        if not path.exists():
+            return None
+        if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
+            raise _damaged(path, f"is not a file of at most {MAX_FILE_BYTES // 2**20} MiB", reason)
+        return path.read_text("utf-8-sig", errors)
+    except OSError as error:
+        raise HostlerError(Reason.MODEL_ACCESS_DENIED, f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise _damaged(path, "is not UTF-8 text", reason) from None
+
+
+def read_json(path: Path, reason: Reason = Reason.UNSUPPORTED_MODEL) -> dict[str, Any]:
+    """The file's object, or an empty one where there is no such file."""
+    if (text := read_text(path, reason)) is None:
+        return {}
+    try:
+        document = json.loads(text)  # as Python wrote it, with Infinity
+        json.dumps(document, ensure_ascii=False).encode()  # half a surrogate pair would fail whoever read it
+    except (ValueError, RecursionError) as error:
+        raise _damaged(path, f"is not valid JSON ({error})", reason) from None
+    if not isinstance(document, dict):
+        raise _damaged(path, "must hold a JSON object", reason)
+    return document
+
+
+def as_kind(value: Any, kind: type[Kind], path: Path, reason: Reason = Reason.UNSUPPORTED_MODEL) -> Kind:
+    """Part of that file, checked."""
+    try:
+        return msgspec.convert(value, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise _damaged(path, f"is malformed ({error})", reason) from None
+
+
+def _damaged(path: Path, fault: str, reason: Reason) -> HostlerError:
+    return HostlerError(reason, f"{path} {fault}. Copy or download the model again.")

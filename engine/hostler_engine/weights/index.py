@@ -1,0 +1,52 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Which files a checkpoint names. It imports no torch, so that a download can ask too."""
+
+from pathlib import Path
+
+from msgspec import Struct
+
+from hostler_api.errors import HostlerError
+from hostler_api.reasons import Reason
+from hostler_engine.model_files import as_kind, read_json
+
+INDEX = "model.safetensors.index.json"
+
+
+class Index(Struct):
+    weight_map: dict[str, str]  # each tensor's file
+    metadata: object = None
+
+    @property
+    def files(self) -> list[str]:
+        return sorted(set(self.weight_map.values()))
+
+    @property
+    def total_bytes(self) -> int:
+        """Only a hint, and 0 where there is none."""
+        size = self.metadata.get("total_size") if isinstance(self.metadata, dict) else None
+        return size if isinstance(size, int) and 0 < size < 2**63 else 0
+
+
+def corrupt(cause: str) -> HostlerError:
+    return HostlerError(Reason.CORRUPT_WEIGHTS, f"{cause}. Copy or download the model again.")
+
+
+def read_index(folder: Path) -> Index:
+    """An empty one where the checkpoint has none."""
+    path, reason = folder / INDEX, Reason.CORRUPT_WEIGHTS
+    if not path.exists():
+        return Index({})
+    index = as_kind(read_json(path, reason), Index, path, reason)
+    for name in index.files:
+        check_inside(name, INDEX)
+        if not name.endswith(".safetensors"):
+            message = f"{INDEX} names {name!r}. Only .safetensors files are loaded: convert the weights."
+            raise HostlerError(Reason.UNSUPPORTED_MODEL, message)
+    return index
+
+
+def check_inside(name: str, named_by: str) -> None:
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise corrupt(f"{named_by} names {name[:300]!r}, which is outside the model's folder")
+    if not name.isprintable() or len(name.encode()) > 255:
+        raise corrupt(f"{named_by} names {name[:300]!r}, which is no file's name")

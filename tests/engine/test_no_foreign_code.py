@@ -1,0 +1,105 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Nothing that a checkpoint, a cache or a peer holds is ever run."""
+
+import ast
+import json
+import os
+import pickle
+import re
+from pathlib import Path
+
+import pytest
+from msgspec import DecodeError
+
+from hostler_api.errors import HostlerError
+from hostler_engine.protocol.framing import Decoder
+from hostler_engine.protocol.messages import FromCore, ToCore
+from hostler_engine.protocol.ranks import BetweenRanks
+from hostler_engine.weights.files import TensorFiles
+from hostler_engine.weights.index import INDEX
+
+ROOT = Path(__file__).parents[2]
+# What unpickles, or imports from a model's folder. multiprocessing's queues and pipes carry pickles.
+LOADERS = re.compile(
+    r"(^|\.)(_?pickle|cloudpickle|dill|joblib|marshal|shelve|runpy|from_pretrained|trust_remote_code)(\.|$)"
+    r"|^(torch|torch\.jit|np|numpy)\.load$|^torch\.(hub|package|distributed\.rpc)"
+    r"|\.(\w+_object_list|(all_)?gather_object|spec_from_file_location)$"
+    r"|^(eval|exec)$|multiprocessing\.(Queue|Pipe|Pool|Manager)|ProcessPoolExecutor"
+)
+
+
+def loaders_in(source):
+    names = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            names += [f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names]
+        elif isinstance(node, ast.Call):
+            names += [ast.unparse(node.func), *(keyword.arg or "" for keyword in node.keywords)]
+    return [name for name in names if LOADERS.search(name)]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import pickle",
+        "from torch import load",
+        "torch.load(f)",
+        "dist.all_gather_object(a, b)",
+        "exec(text)",
+    ],
+)
+def test_the_search_finds_a_loader(source):
+    assert loaders_in(source)
+
+
+def test_the_source_has_none():
+    paths = [path for folder in ("crds", "engine", "kernels") for path in (ROOT / folder).rglob("*.py")]
+    assert len(paths) > 100
+    assert {path: found for path in paths if (found := loaders_in(path.read_text()))} == {}
+
+
+@pytest.fixture
+def bait(tmp_path):
+    """A pickle that makes a folder when it is loaded."""
+
+    class Bait:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "taken"),)
+
+    yield pickle.dumps(Bait())
+    assert not (tmp_path / "taken").exists()
+
+
+@pytest.mark.parametrize("union", [ToCore, FromCore, BetweenRanks], ids=["to core", "from core", "ranks"])
+def test_a_pickle_is_no_message(bait, union):
+    with pytest.raises(DecodeError):
+        Decoder(union).feed(len(bait).to_bytes(4, "little") + bait)
+
+
+@pytest.mark.parametrize(
+    ("name", "indexed", "words"),
+    [
+        ("pytorch_model.bin", False, "no .safetensors files"),
+        ("model.pt", True, "Only .safetensors files are loaded"),
+        ("model.safetensors", False, "truncated or damaged"),
+    ],
+)
+def test_nor_is_it_a_checkpoint(bait, tmp_path, name, indexed, words):
+    (tmp_path / name).write_bytes(bait)
+    if indexed:
+        (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"a": name}}))
+    with pytest.raises(HostlerError, match=words):
+        TensorFiles(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "home", ["../other.safetensors", "inner/../../other.safetensors", "{}/other.safetensors"]
+)
+def test_an_index_cannot_name_a_sound_file_outside_its_folder(tmp_path, home):
+    header = json.dumps({"a": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]}}).encode()
+    (tmp_path / "other.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + b"\0")
+    assert TensorFiles(tmp_path).shapes == {"a": (1,)}
+    (tmp_path / "model/inner").mkdir(parents=True)
+    (tmp_path / "model" / INDEX).write_text(json.dumps({"weight_map": {"a": home.format(tmp_path)}}))
+    with pytest.raises(HostlerError, match="outside the model's folder"):
+        TensorFiles(tmp_path / "model")

@@ -1,0 +1,79 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Writes tool calls as each family of models does, and runs the parser over them."""
+
+import itertools
+import json
+
+from hostler_engine.server.parsing.output import OutputParser
+from hostler_engine.server.parsing.scanner import joined
+from hostler_engine.server.parsing.syntaxes import SYNTAXES
+from tests.support.chat_models import DSML
+
+TOOLS = {
+    "edit": {
+        "$defs": {"Path": {"type": "string"}},
+        "properties": {
+            "text": {"type": "string"},
+            "line": {"type": "integer"},
+            "tags": {"type": "array"},
+            "force": {"type": "boolean"},
+            "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+            "path": {"$ref": "#/$defs/Path"},
+            "mode": {"enum": ["644", "755"]},
+        },
+    }
+}
+
+
+def raw(value):
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def hermes(calls):
+    return "\n".join(
+        f"<tool_call>\n{json.dumps({'name': n, 'arguments': a})}\n</tool_call>" for n, a in calls
+    )
+
+
+def glm(calls):
+    def pairs(arguments):
+        return "".join(f"<arg_key>{k}</arg_key><arg_value>{raw(v)}</arg_value>" for k, v in arguments.items())
+
+    return "".join(f"<tool_call>{name}{pairs(arguments)}</tool_call>" for name, arguments in calls)
+
+
+def qwen(calls):
+    def pairs(arguments):
+        return "".join(f"<parameter={k}>\n{raw(v)}\n</parameter>\n" for k, v in arguments.items())
+
+    return "\n".join(f"<tool_call>\n<function={n}>\n{pairs(a)}</function>\n</tool_call>" for n, a in calls)
+
+
+def deepseek(calls):
+    def pairs(arguments):
+        return "".join(
+            f'<{DSML}parameter name="{k}" string="{raw(isinstance(v, str))}">{raw(v)}</{DSML}parameter>\n'
+            for k, v in arguments.items()
+        )
+
+    invokes = "".join(f'<{DSML}invoke name="{n}">\n{pairs(a)}</{DSML}invoke>\n' for n, a in calls)
+    return f"<{DSML}tool_calls>\n{invokes}</{DSML}tool_calls>"
+
+
+WRITERS = {"Hermes": hermes, "GLM": glm, "Qwen": qwen, "DeepSeek": deepseek}
+
+
+def parse(pieces, syntax=None, thinking="off", *, one_call=False, ends=True, tools=TOOLS):
+    parser = OutputParser(thinking, SYNTAXES.get(syntax), tools, one_call=one_call)
+    parts = [part for piece in pieces for part in parser.feed(piece)]
+    return joined(parts + (parser.feed("", last=True) if ends else []))
+
+
+def calls_of(parts):
+    names = [text for kind, text in parts if kind == "call"]
+    return list(zip(names, [json.loads(text) for kind, text in parts if kind == "arguments"], strict=True))
+
+
+def cut(text, points):
+    borders = sorted({0, len(text), *(point % (len(text) + 1) for point in points)})
+    return [text[start:end] for start, end in itertools.pairwise(borders)]
