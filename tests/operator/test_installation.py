@@ -51,6 +51,7 @@ def test_it_carries_the_chart_and_the_crd(home):
 
 def test_serve_answers_the_openai_client_and_stops_on_sigterm(home, monkeypatch):
     smollm2()
+    (home / "msgspec.py").write_text("raise SystemExit('The working folder was imported from.')")
     monkeypatch.delenv("PYTHONPATH", raising=False)
     monkeypatch.setenv("HOSTLER_API_KEY", "secret")
     monkeypatch.setenv("HOSTLER_CACHE_DIR", str(home / "cache"))

@@ -79,7 +79,12 @@ class EngineProcess:
         return self.process.poll() is None
 
     def children(self):
-        return psutil.Process(self.process.pid).children(recursive=True)
+        """The core and its ranks. The templates' process ends by itself with the server."""
+        found = []
+        for child in psutil.Process(self.process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found += [] if "template_process" in " ".join(child.cmdline()) else [child]
+        return found
 
     def connect(self):
         """Waits for the port, not for the model."""

@@ -21,6 +21,7 @@ from hostler_api.layouts import working_layouts
 from hostler_api.models import describe
 from hostler_api.parallelism import GROUP_PORT
 from hostler_api.reasons import Reason
+from hostler_engine.model_files import read_json
 from hostler_engine.parallel.collectives import Meeting, take_seat
 from hostler_engine.parallel.group import Group
 from hostler_engine.parallel.joining import admit, join, listen
@@ -79,7 +80,7 @@ def connect(config: EngineConfig, model_dir: Path, group: Group, meeting: Meetin
     if any(found) and not all(found):
         node = found.index(False) // layout.ranks_per_node
         visible = sum(found[node * layout.ranks_per_node :][: layout.ranks_per_node])
-        model = describe(json.loads((model_dir / "config.json").read_bytes()))
+        model = describe(read_json(model_dir / "config.json"))
         raise HostlerError(
             Reason.GPU_NOT_FOUND,
             f"parallelism needs {layout.ranks_per_node} GPUs on each node, but node {node} has {visible}. "

@@ -2,13 +2,13 @@
 """Token masks from llguidance."""
 
 import copy
-import json
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from hostler_engine.model_files import read_json
 from hostler_engine.protocol.messages import Grammar
 
 _MAX_ERROR_LENGTH = 500
@@ -115,5 +115,5 @@ class GrammarState:
 
 
 def _load_tokenizer(model_dir: Path) -> LLTokenizer:
-    ends = json.loads((model_dir / "config.json").read_bytes()).get("eos_token_id")
+    ends = read_json(model_dir / "config.json").get("eos_token_id")
     return LLTokenizer((model_dir / "tokenizer.json").read_text(encoding="utf-8"), eos_token=ends)

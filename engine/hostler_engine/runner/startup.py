@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """From a config to a warm runner: describe, choose and screen routes, load, measure, then size the cache."""
 
-import json
 import logging
 import os
 import time
@@ -17,6 +16,7 @@ from hostler_api.models import describe
 from hostler_api.reasons import Reason
 from hostler_api.reports import EngineReport, MemoryBudget
 from hostler_api.sizing import Sizing, gib, host_room, host_table_bytes
+from hostler_engine.model_files import read_json
 from hostler_engine.models.context import carve
 from hostler_engine.models.workshop import Workshop
 from hostler_engine.parallel.joining import check_alike
@@ -52,9 +52,7 @@ def start_runner(
     gpu_memory: int | None = None,
 ) -> Runner:
     """Raises `HostlerError` for what the user can mend."""
-    model = describe(json.loads((model_dir / "config.json").read_bytes())).speculating(
-        config.engine.speculation
-    )
+    model = describe(read_json(model_dir / "config.json")).speculating(config.engine.speculation)
     device = device or choose_device(config)
     layout, dummy = config.parallelism, config.engine.load_format == "Dummy"
     checked = slice(seat.rank % layout.ranks_per_node, None, layout.ranks_per_node)

@@ -11,6 +11,11 @@ logger = logging.getLogger(__name__)
 KEY_VARIABLE = "HOSTLER_API_KEY"
 
 
+def environment_without_key() -> dict[str, str]:
+    """For the processes that run what a model's files say."""
+    return {name: value for name, value in os.environ.items() if name != KEY_VARIABLE}
+
+
 class Keys:
     """From a file, one on each line, or else from the environment. With neither, the API is open."""
 

@@ -3,7 +3,6 @@
 
 import asyncio
 import logging
-import os
 import signal
 import socket
 import time
@@ -16,7 +15,7 @@ from hostler_api.reports import EngineReport
 from hostler_engine.protocol.framing import Decoder
 from hostler_engine.protocol.messages import Beat, Draining, Failed, FromCore, Ready
 from hostler_engine.server.engine import Engine
-from hostler_engine.server.keys import KEY_VARIABLE
+from hostler_engine.server.keys import environment_without_key
 from hostler_engine.supervisor.children import Children
 from hostler_engine.supervisor.host_memory import oom_kills
 
@@ -61,8 +60,7 @@ class CoreProcess(asyncio.Protocol):
         self.start_seconds: float | None = None  # set once it is ready
 
         # Threads that spin on shared cores make a step many times slower.
-        environment = {"OMP_WAIT_POLICY": "PASSIVE", **os.environ}
-        environment.pop(KEY_VARIABLE, None)
+        environment = {"OMP_WAIT_POLICY": "PASSIVE", **environment_without_key()}
         self._socket, theirs = socket.socketpair()
         with theirs:
             self.child = children.spawn(

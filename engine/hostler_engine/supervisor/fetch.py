@@ -13,8 +13,9 @@ from hostler_api.models.rank_slices import read_rank_slices
 from hostler_api.reasons import Reason
 from hostler_engine.model_files import read_json
 from hostler_engine.supervisor.hub import HubModel
+from hostler_engine.weights.index import INDEX, read_index
+from hostler_engine.weights.manifest import MANIFEST
 
-_INDEX = "model.safetensors.index.json"
 _SMALL_FILES = ["*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.jinja"]
 
 
@@ -31,13 +32,13 @@ def fetch_model(config: EngineConfig, on_progress: Callable[[str], None]) -> Pat
     hub = HubModel(location, config.model.revision, on_progress)
     if config.engine.load_format == "Dummy":
         return _checked(hub.download(_SMALL_FILES), config)
-    folder = _checked(hub.download([*_SMALL_FILES, _INDEX, "SHA256SUMS"]), config)
-    index = read_json(folder / _INDEX)
-    shards = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
+    folder = _checked(hub.download([*_SMALL_FILES, INDEX, MANIFEST]), config)
+    index = read_index(folder)
+    shards = index.files or ["model.safetensors"]
     slices = read_rank_slices(read_json(folder / "config.json"))
     shards += [slices.tier_file] if slices and slices.tier_file else []
     cached = sum((folder / shard).stat().st_size for shard in shards if (folder / shard).exists())
-    hub.download(shards, expected_bytes=index.get("metadata", {}).get("total_size", 0) - cached)
+    hub.download(shards, expected_bytes=index.total_bytes - cached)
     if missing := [shard for shard in shards if not (folder / shard).exists()]:
         raise hub.explain_missing(missing[0])
     return folder
@@ -63,7 +64,7 @@ def _local_folder(folder: Path) -> Path:
 
 
 def _is_needed(path: Path) -> bool:
-    return any(map(path.match, [*_SMALL_FILES, _INDEX, "*.safetensors"]))
+    return any(map(path.match, [*_SMALL_FILES, INDEX, "*.safetensors"]))
 
 
 def _checked(folder: Path, config: EngineConfig) -> Path:

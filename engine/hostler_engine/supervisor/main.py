@@ -25,7 +25,7 @@ from hostler_engine.supervisor.supervisor import Supervisor
 
 logger = logging.getLogger(__name__)
 
-CORE_COMMAND = [sys.executable, "-m", "hostler_engine.core"]
+CORE_COMMAND = [sys.executable, "-P", "-m", "hostler_engine.core"]  # -P: never import from the working folder
 _FORWARDED_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGQUIT)
 
 

@@ -50,7 +50,7 @@ class LocalEngine:
             message = "The engine is not installed. Install Hostler with its `engine` extra."
             raise HostlerError(Reason.INVALID_CONFIG, message)
         ours, theirs = socket.socketpair()
-        command = [sys.executable, "-m", "hostler_engine", "serve", "--config", str(config)]
+        command = [sys.executable, "-P", "-m", "hostler_engine", "serve", "--config", str(config)]
         with theirs:
             process = await asyncio.create_subprocess_exec(
                 *command,

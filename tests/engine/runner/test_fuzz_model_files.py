@@ -16,7 +16,7 @@ from safetensors.torch import load, save
 from hostler_api.errors import HostlerError
 from hostler_api.models import describe
 from hostler_api.server_settings import ServerSettings
-from hostler_engine.server.apis.jobs import model_defaults
+from hostler_engine.server.apis.sampling import model_defaults
 from hostler_engine.server.errors import ApiError
 from hostler_engine.server.model import ServedModel
 from hostler_engine.weights.checkpoint import Checkpoint

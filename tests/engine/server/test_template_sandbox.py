@@ -1,11 +1,14 @@
 # SPDX-License-Identifier: Apache-2.0
 """A chat template is a stranger's program."""
 
+import threading
+
 import pytest
 
 from hostler_engine.server import limits
 from hostler_engine.server.errors import ApiError
 from hostler_engine.server.text.template import ChatTemplate
+from hostler_engine.server.text.template_process import start_renderer
 from hostler_engine.server.text.tokenizer import Tokenizer
 from tests.support.chat_models import chat_model
 
@@ -52,6 +55,17 @@ def test_an_endless_template_is_ended_and_the_next_one_runs(render, monkeypatch)
         patch.setattr(limits, "TEMPLATE_SECONDS", 0.1)
         render("{% for _ in range(99999) %}{% for _ in range(99999) %}{% endfor %}{% endfor %}")
     assert render("{{ messages[0].content }}") == "hi"
+
+
+@pytest.mark.slow
+def test_a_killed_process_gives_503_and_a_stray_print_shifts_no_answer(render, monkeypatch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('an agent was injected', flush=True)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    threading.Timer(0.5, start_renderer().process.kill).start()
+    with pytest.raises(ApiError, match="died") as raised:
+        render("{% for _ in range(99999) %}{% for _ in range(99999) %}{% endfor %}{% endfor %}")
+    assert raised.value.status == 503
+    assert [render("{{ messages[0].content }}", text) for text in "ab"] == ["a", "b"]
 
 
 def test_output_is_cut_just_past_what_a_prompt_may_be(render):

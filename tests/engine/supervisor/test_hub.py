@@ -85,6 +85,11 @@ def test_so_is_a_layout_that_its_heads_do_not_allow(hub, tmp_path):
     assert not set(SHARDS) & set(hub.downloads)
 
 
+def with_index(weight_map):
+    documents = {"config.json": CONFIG, INDEX: {"metadata": None, "weight_map": weight_map}}
+    return {name: json.dumps(document).encode() for name, document in documents.items()}
+
+
 @pytest.mark.parametrize(
     ("state", "arguments", "reason", "cause"),
     [
@@ -94,6 +99,8 @@ def test_so_is_a_layout_that_its_heads_do_not_allow(hub, tmp_path):
         ({"token": "hf_right"}, {"token": "hf_wrong"}, "ModelAccessDenied", "is gated"),
         ({"outage": True}, {}, "ModelDownloadFailed", "502"),
         ({"files": {"config.json": json.dumps(CONFIG).encode()}}, {}, "UnsupportedModel", "only safetensors"),
+        ({"files": with_index([])}, {}, "CorruptWeights", "malformed"),
+        ({"files": with_index({"a": "*"})}, {}, "UnsupportedModel", "Only .safetensors"),
         ({"files": {"model.gguf": b"GGUF"}}, {}, "ModelNotFound", "no config.json"),
     ],
 )

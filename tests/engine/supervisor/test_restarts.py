@@ -165,7 +165,8 @@ def test_orphans_are_reaped_or_die_with_their_core_and_signals_are_forwarded(tmp
         engine.wait_ready().http.headers["x-api-key"] = "sk-secret"
         [core] = engine.children()
         assert core.environ()["OMP_WAIT_POLICY"] == os.environ.get("OMP_WAIT_POLICY", "PASSIVE")
-        assert "HOSTLER_API_KEY" not in core.environ()
+        children = psutil.Process(engine.process.pid).children()  # the core, and the templates' process
+        assert ["HOSTLER_API_KEY" in child.environ() for child in children] == [False, False]
 
         def new_orphan():
             assert ask(engine, "orphan").status_code == 200

@@ -4,10 +4,10 @@
 from collections import Counter
 from typing import Any
 
+from hostler_engine.server.apis.bounds import check_echo
 from hostler_engine.server.apis.chat_job import chat_job
 from hostler_engine.server.apis.chat_request import ChatRequest, text_of
 from hostler_engine.server.apis.choices import ChoicesFormat, finite, new_id
-from hostler_engine.server.apis.jobs import check_echo
 from hostler_engine.server.choice import Delta
 from hostler_engine.server.job import Job
 from hostler_engine.server.service import Service

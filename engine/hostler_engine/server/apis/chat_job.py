@@ -5,7 +5,8 @@ from functools import partial
 
 from hostler_engine.server.apis.chat_request import ChatOptions, ChatRequest, Function, Message, Tool
 from hostler_engine.server.apis.conversation import render
-from hostler_engine.server.apis.jobs import allow_format, asks_for_format, make_job
+from hostler_engine.server.apis.jobs import make_job
+from hostler_engine.server.apis.output_format import allow_format, asks_for_format
 from hostler_engine.server.apis.prompts import count_prompt, encode_prompt, fit_prompt
 from hostler_engine.server.errors import invalid
 from hostler_engine.server.grammars import GrammarBuilder

@@ -8,9 +8,11 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from hostler_engine.protocol.sampling import TokenLogprobs
+from hostler_engine.server.apis.bounds import check_echo, check_work
 from hostler_engine.server.apis.choices import ChoicesFormat, finite
-from hostler_engine.server.apis.jobs import allow_format, asks_for_format, check_echo, check_work, make_job
+from hostler_engine.server.apis.jobs import make_job
 from hostler_engine.server.apis.options import Alternatives, Options, TokenId
+from hostler_engine.server.apis.output_format import allow_format, asks_for_format
 from hostler_engine.server.apis.prompts import encode_prompt, fit_prompt
 from hostler_engine.server.choice import Delta
 from hostler_engine.server.errors import invalid

@@ -2,7 +2,7 @@
 """Fits a prompt to the engine's context."""
 
 from hostler_api.reports import Capacity
-from hostler_engine.server.apis.jobs import check_tokens
+from hostler_engine.server.apis.bounds import check_tokens
 from hostler_engine.server.errors import ApiError, invalid
 from hostler_engine.server.job import Prompt
 from hostler_engine.server.limits import MAX_COUNTED_TOKENS, MAX_PROMPT_BYTES

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from hostler_engine.server.apis.bounds import check_tokens
 from hostler_engine.server.apis.chat_job import chat_tokens
 from hostler_engine.server.apis.chat_request import ChatOptions, Messages
-from hostler_engine.server.apis.jobs import check_tokens
 from hostler_engine.server.apis.options import TokenId
 from hostler_engine.server.apis.prompts import count_prompt
 from hostler_engine.server.errors import invalid

@@ -6,7 +6,7 @@ from typing import Any
 
 from hostler_engine.model_files import read_json, read_text
 from hostler_engine.server.errors import invalid
-from hostler_engine.server.text.template_process import render_apart
+from hostler_engine.server.text.template_process import render_apart, start_renderer
 from hostler_engine.server.text.tokenizer import Tokenizer
 
 
@@ -17,6 +17,8 @@ class ChatTemplate:
         self._plain = named.get("default") or _own_template(folder)
         self._with_tools = named.get("tool_use", self._plain)
         self._named_tokens = tokenizer.settings.named_tokens
+        if self._plain:
+            start_renderer()
 
     def mentions(self, text: str) -> bool:
         return text in self._with_tools

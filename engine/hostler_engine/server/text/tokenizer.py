@@ -20,7 +20,7 @@ from hostler_engine.server.text.special_text import BREAK, SpecialText
 logger = logging.getLogger(__name__)
 
 _BYTES_PER_TOKEN = 8  # more than usual, so that a text which fits is tokenized once
-_UNCOUNTED_BYTES = 2**21  # the library takes over a hundred bytes of memory for each
+_UNCOUNTED_BYTES = 2**22  # the library takes over a hundred bytes of memory for each
 _MAX_VOCABULARY = 2**22  # tables are as long as the highest id
 _WINDOW = 2**16
 _CUT_SLACK = 64  # tokens that cutting a text may add
