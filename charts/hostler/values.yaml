@@ -44,7 +44,8 @@ defaults:
     tolerations: [nvidia.com/*, node.kubernetes.io/not-ready, node.kubernetes.io/unreachable]
     affinityNamespaces: []
     annotations: [prometheus.io/*]
-    env: ["*", "!NVIDIA_VISIBLE_DEVICES", "!NVIDIA_MIG_*", "!NVIDIA_IMEX_*"]
+    env: ["*", "!NVIDIA_VISIBLE_DEVICES", "!NVIDIA_MIG_*", "!NVIDIA_IMEX_*",
+          "!NVIDIA_MOFED", "!NVIDIA_GDS", "!NVIDIA_NVSWITCH", "!NVIDIA_GDRCOPY"]
     images: ["*"]
     secrets: ["*"]
     gateways: [] # NAMESPACE/NAME. Those of the deployment's own namespace need no entry.

@@ -37,7 +37,18 @@ class Allowances(Schema):
     """Other namespaces that a pod's affinity may name. Anti-affinity keeps their pods off a node."""
     annotations: Patterns = Field(default=["prometheus.io/*"])
     """Keys of pods' annotations. Some lift AppArmor, join a network or assume a cloud role."""
-    env: Patterns = Field(default=["*", "!NVIDIA_VISIBLE_DEVICES", "!NVIDIA_MIG_*", "!NVIDIA_IMEX_*"])
+    env: Patterns = Field(
+        default=[
+            "*",
+            "!NVIDIA_VISIBLE_DEVICES",
+            "!NVIDIA_MIG_*",
+            "!NVIDIA_IMEX_*",
+            "!NVIDIA_MOFED",
+            "!NVIDIA_GDS",
+            "!NVIDIA_NVSWITCH",
+            "!NVIDIA_GDRCOPY",
+        ]
+    )
     """Names of environment variables. NVIDIA's runtime hands out devices by some."""
     images: Patterns = Field(default=["*"])
     """Images of the engine."""

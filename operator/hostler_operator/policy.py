@@ -26,9 +26,12 @@ class Wish(NamedTuple):
 
 def pod_refusal(spec: DeploymentSpec, defaults: Defaults, namespace: str) -> str | None:
     """Why no pod may be made of this spec."""
-    wishes = [*_wishes_of_spec(spec), *_wishes_of_pod(spec.pod, namespace)]
-    # Repeating one of the chart's settings gains nothing. Its volumes, though, may be read-only.
-    charts = defaults.pod.model_copy(update={"volumes": [], "env": [], "annotations": {}})
+    # Repeating one of the chart's settings gains nothing. Its volumes, though, may be read-only,
+    # and a toleration is more than its key.
+    further = [item for item in spec.pod.tolerations if item not in defaults.pod.tolerations]
+    own = spec.pod.model_copy(update={"tolerations": further})
+    wishes = [*_wishes_of_spec(spec), *_wishes_of_pod(own, namespace)]
+    charts = defaults.pod.model_copy(update={"volumes": [], "env": [], "annotations": {}, "tolerations": []})
     granted = set(_wishes_of_pod(charts, namespace))
     return _refusal((wish for wish in wishes if wish not in granted), defaults) or _remounted(spec, defaults)
 
@@ -44,7 +47,8 @@ def is_allowed(value: str, patterns: Iterable[str]) -> bool:
     allowed = False
     for pattern in patterns:
         refuses = pattern.startswith("!")
-        only_stars = re.sub(r"[?[]", r"[\g<0>]", pattern.removeprefix("!"))
+        unclosed = re.sub(r"(?<=[^:/])/+$", "", pattern.removeprefix("!"))  # as `_plain` leaves a path
+        only_stars = re.sub(r"[?[]", r"[\g<0>]", unclosed)
         if fnmatchcase(value, only_stars) or (refuses and value == _EVERY):
             allowed = not refuses
     return allowed

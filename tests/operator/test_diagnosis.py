@@ -78,6 +78,11 @@ def test_an_engine_that_went_down_with_its_node_has_no_fault(ended, sandbox_sinc
     assert getattr(diagnose(pod, None), "reason", None) == reason
 
 
+def test_a_container_that_cannot_start_before_its_driver_only_waits():
+    fault = diagnose(pod_that_exited(restarts=2, reason="StartError", message="driver not loaded"), None)
+    assert (fault.reason, fault.blocked, fault.final) == ("PodSetupFailed", True, False)
+
+
 def test_a_failed_pod_that_is_being_replaced_was_not_refused():
     assert diagnose(None, {"type": "Warning", "reason": "RecreatingFailedPod", "message": "It is."}) is None
 

@@ -145,6 +145,16 @@ def test_a_stall_counts_from_the_pods_last_change(since, stalled):
     assert replica_of(group_of(READY, waiting)).stalled == stalled
 
 
+@pytest.mark.parametrize(
+    ("born", "displaced"), [(BORN, False), ("2026-01-01T00:50:00Z", True), ("2026-01-01T00:20:00Z", False)]
+)
+def test_a_pod_that_replaces_another_is_given_half_an_hour_to_find_room(born, displaced):
+    children = group_of(READY, NO_NODE)
+    children["Pod"][f"{NAME}-1"]["metadata"]["creationTimestamp"] = born
+    replica = replica_of(children)
+    assert (replica.stalled, replica.partly_placed, replica.displaced) == (True, True, displaced)
+
+
 def test_a_followers_metrics_explain_what_its_leader_took_for_a_crash():
     symptoms = {"pod-0": Fault("CrashLoop", "Twice."), "pod-1": Fault("HostOutOfMemory", "Killed.")}
     assert replica_of(group_of(READY, READY), symptoms).fault.reason == "HostOutOfMemory"

@@ -121,6 +121,14 @@ CASES = {
         rolling(replace(OLD, serving=False, placed=False), Replica("new", 1, fault=NO_ROOM, stalled=True)),
         [],
     ),
+    "nor would stopping a group that holds no node": (
+        rolling(replace(OLD, serving=False, placed=False, nodes=2), Replica("new", 1, fault=NO_ROOM)),
+        [],
+    ),
+    "a lone candidate waits for the devices of its rebooted node": (
+        rolling(Replica("new", 0, fault=NO_ROOM, stalled=True, displaced=True)),
+        [],
+    ),
     "a passing fault is borne": (rolling(OLD, Replica("new", 1, fault=FLAKY)), []),
     "a failed revision is not tried again": (rolling(OLD, failed=FAILED), ["fail"]),
     "the old one comes back": (rolling(failed=FAILED), ["fail", "start old 0 admitted"]),

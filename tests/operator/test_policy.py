@@ -45,6 +45,7 @@ CLOSED = [
     ("affinityNamespaces", "*", apart_from(namespaceSelector={})),
     ("annotations", "example.com/role", {"pod": {"annotations": {"example.com/role": "admin"}}}),
     ("env", "NVIDIA_VISIBLE_DEVICES", {"pod": {"env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"}]}}),
+    ("env", "NVIDIA_MOFED", {"pod": {"env": [{"name": "NVIDIA_MOFED", "value": "enabled"}]}}),
     ("gateways", "edge/a", {"routing": {"gateway": {"name": "a", "namespace": "edge"}}}),
 ]
 OPEN = [
@@ -90,6 +91,22 @@ def test_every_allowance_is_tested_and_is_the_charts():
 )
 def test_patterns(value, patterns, allowed):
     assert is_allowed(value, patterns) == allowed
+
+
+def test_a_toleration_of_the_charts_unlocks_only_itself():
+    charts = [
+        {"key": "dedicated", "value": "inference"},
+        {"operator": "Exists", "effect": "PreferNoSchedule"},
+    ]
+    assert refusal({"pod": {"tolerations": charts}}, pod={"tolerations": charts}) is None
+    for wider in ({"key": "dedicated", "value": "payments"}, {"operator": "Exists"}):
+        assert "allow.tolerations" in refusal({"pod": {"tolerations": [wider]}}, pod={"tolerations": charts})
+
+
+def test_an_allowed_path_may_end_in_a_slash():
+    spec = {"kvCache": {"nvme": {"size": "1Gi", "path": "/mnt/nvme/"}}}
+    assert refusal(spec, allow={"nvmePaths": ["/mnt/nvme/"]}) is None
+    assert refusal(spec, allow={"nvmePaths": ["*", "!/mnt/nvme/"]})
 
 
 def test_the_charts_own_settings_need_no_allowance_but_its_volumes_keep_their_mounts():

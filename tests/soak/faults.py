@@ -98,25 +98,22 @@ def fill_the_nvme_volume(stage):
 
 
 def damage_cache_files(stage):
-    """Until the engine has met one of them."""
+    """Then kills the engine, since only a new one has to read them, and waits until that has met one."""
     before = stage.single.metric("hostler_cache_tier_rejected_total")
-
-    def is_noticed():
-        for entry in stage.entries():
-            with contextlib.suppress(FileNotFoundError, ValueError), entry.open("r+b") as file:
-                place = stage.dice.randrange(entry.stat().st_size)
-                match stage.dice.randrange(6):
-                    case 0:
-                        entry.unlink()
-                    case 1:
-                        file.truncate(place)
-                    case 2:
-                        file.seek(place)
-                        file.write(stage.dice.randbytes(64))
-        time.sleep(3)
-        return stage.single.metric("hostler_cache_tier_rejected_total") > before
-
-    eventually(is_noticed)
+    eventually(lambda: len(stage.entries()) >= 8)
+    for entry in stage.entries():
+        with contextlib.suppress(FileNotFoundError), entry.open("r+b") as file:
+            place = stage.dice.randrange(entry.stat().st_size)
+            match stage.dice.randrange(8):
+                case 0:
+                    entry.unlink()
+                case 1:
+                    file.truncate(place)
+                case _:
+                    file.seek(place)
+                    file.write(stage.dice.randbytes(64))
+    kill_the_engine(stage)
+    eventually(lambda: stage.single.metric("hostler_cache_tier_rejected_total") > before)
 
 
 def edit_the_spec_mid_rollout(stage):

@@ -36,6 +36,7 @@ OnWrite = Callable[[str, int | None], None]
 """Takes the kind, and the version that was written if that is known."""
 _MANAGER = "hostler"
 _TIMEOUT_SECONDS = 30
+_MOST_LOG_BYTES = str(16 * 2**20)
 
 
 class ApiError(Exception):
@@ -70,7 +71,9 @@ class Api:
         return [{"kind": kind, **item} for item in found["items"]]
 
     async def read_log(self, pod: Manifest, **query: str) -> str:
-        content = await self._send("GET", f"{_path_of(pod)}/log", None, "json", query)
+        content = await self._send(
+            "GET", f"{_path_of(pod)}/log", None, "json", query | {"limitBytes": _MOST_LOG_BYTES}
+        )
         return content.decode(errors="replace")
 
     async def create(self, item: Manifest) -> Manifest:

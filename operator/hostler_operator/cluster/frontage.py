@@ -35,7 +35,10 @@ class Frontage:
         self._fault: str | None = None
         self._is_draining = False
 
-    async def keep(self, routing: Routing, pod: PodSettings, image: str, was_settled: bool) -> Front:
+    async def keep(
+        self, routing: Routing, pod: PodSettings, image: str, *, was_settled: bool, may_route: bool
+    ) -> Front:
+        """Unless it `may_route` as the spec asks, the HTTPRoute that there is goes on serving."""
         before = self._writer.status.routing or RoutingStatus()
         ready = await self._routers(pod, image) if routing.policy == "Prefix" else None
         is_repair = was_settled and bool(ready) == bool(before.ready_routers)
@@ -44,7 +47,9 @@ class Frontage:
             for item in self._children["Deployment"].values():
                 await self._api.delete(item)
             await self._retire_services()
-        gateway = await self._route(routing.gateway) if routing.gateway else None
+        gateway = before.gateway
+        if may_route:
+            gateway = await self._route(routing.gateway) if routing.gateway else None
         if gateway is None and before.gateway is not None:
             route = await self._api.get("HTTPRoute", self._owner.namespace, self._owner.name)
             if route is not None and self._owner.owns(route):

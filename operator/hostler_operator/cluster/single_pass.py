@@ -126,9 +126,13 @@ class Pass:
         if spec.paused:
             return True
         no_route = routing_refusal(spec.routing, self._defaults, writer.owner.namespace)
-        routing = spec.routing.model_copy(update={"gateway": None}) if no_route else spec.routing
-        frontage = Frontage(writer, children)
-        front = await frontage.keep(routing, pod, self._helper_image, was_settled=seen.current is not None)
+        front = await Frontage(writer, children).keep(
+            spec.routing,
+            pod,
+            self._helper_image,
+            was_settled=seen.current is not None,
+            may_route=not no_route,
+        )
         fault = no_route or front.fault
         self._status = with_routing(self._status, writer.status, front.status, fault, self._now)
         if spec.autoscaling:

@@ -76,7 +76,7 @@ async def _read(hub: str, name: str, commit: str, with_headers: bool) -> ModelFa
     if key in _facts:
         return _facts[key]
     try:
-        async with asyncio.timeout(READ_SECONDS), _reading:
+        async with _reading, asyncio.timeout(READ_SECONDS):
             if key not in _facts:  # or it was read meanwhile
                 async with httpx.AsyncClient(timeout=READ_SECONDS) as client:
                     files = Repository(client, hub, name, commit)

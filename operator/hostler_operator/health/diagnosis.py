@@ -127,6 +127,8 @@ def _diagnose_container(pod: Manifest, container: Manifest) -> Fault | None:
     ended = container["state"].get("terminated") or container.get("lastState", {}).get("terminated")
     if not ended or _ended_with_its_node(pod, ended):
         return None
+    if ended.get("reason") == "StartError":  # As when a node is back before its driver.
+        return _blocked(Reason.POD_SETUP_FAILED, ended.get("message") or "The container did not start.")
     restarts = container["restartCount"]
     if container["name"] != ENGINE_CONTAINER:
         if ended["exitCode"] == 0:

@@ -33,8 +33,11 @@ async def check_apart(answered: Sequence[tuple[Case, str | None]]) -> list[bool 
 
 async def vet(cases: Sequence[Case], origin: str) -> None:
     """Refuses a regex or a schema that does not compile, before any question is asked."""
-    doubtful = [case for case in cases if case.regex or case.answer_schema]
-    if not doubtful:
+    distinct: dict[str, Case] = {}  # Thousands of cases may share one schema.
+    for case in cases:
+        if case.regex or case.answer_schema:
+            distinct.setdefault(digest([case.regex, case.answer_schema]), case)
+    if not (doubtful := list(distinct.values())):
         return
     if (key := digest(list(map(_checks_of, doubtful)))) not in _faults:
         try:

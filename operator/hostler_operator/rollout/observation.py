@@ -23,6 +23,8 @@ from hostler_operator.rollout.children import Children
 from hostler_operator.rollout.state import Observation, Replica
 
 _OVERDUE = timedelta(seconds=60)
+_DEVICES_RETURN_WITHIN = timedelta(minutes=30)  # After a reboot, a node may first build its driver.
+_FIRST_POD_WITHIN = timedelta(seconds=10)
 
 
 def observe(
@@ -85,6 +87,7 @@ def _replica(
         slot_of(claim) == slot and claim["status"].get("phase") == "Bound"
         for claim in children["PersistentVolumeClaim"].values()
     )
+    placed = [pod and pod["spec"].get("nodeName") and pod["status"].get("phase") != "Failed" for pod in pods]
     return Replica(
         revision=identity[REVISION_LABEL],
         slot=slot,
@@ -95,9 +98,11 @@ def _replica(
         nodes=len(pods),
         node_at_fault=node,
         unready_pods=len(unready),
-        placed=all(
-            pod and pod["spec"].get("nodeName") and pod["status"].get("phase") != "Failed" for pod in pods
-        ),
+        placed=all(placed),
+        partly_placed=any(placed) and not all(placed),
+        displaced=bool(fault and fault.lacks_room)
+        and _is_replacement(pods[node], stateful_set)
+        and age < _DEVICES_RETURN_WITHIN,
         stalled=stalled,
         pinned=stalled and holds_claims and fault is not None and fault.pinned_by_volume,
         lost=any(pod and _is_lost(pod, now) for pod in pods),
@@ -110,6 +115,16 @@ def _last_change(item: Manifest) -> datetime:
     """A pod that ran for an hour before its node rebooted has not been blocked for an hour."""
     changes = [change.get("lastTransitionTime") for change in item.get("status", {}).get("conditions", [])]
     return max(map(datetime.fromisoformat, filter(None, [item["metadata"]["creationTimestamp"], *changes])))
+
+
+def _is_replacement(pod: Manifest | None, stateful_set: Manifest) -> bool:
+    """Only a pod that had a node is ever failed or evicted."""
+    if pod is None:
+        return False
+    born, owner_born = (
+        datetime.fromisoformat(item["metadata"]["creationTimestamp"]) for item in (pod, stateful_set)
+    )
+    return born - owner_born > _FIRST_POD_WITHIN
 
 
 def _cause(faults: list[Fault | None]) -> tuple[int, Fault] | None:

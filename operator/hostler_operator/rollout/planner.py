@@ -53,14 +53,15 @@ def _failure_of_target(seen: Observation) -> FailedRevision | None:
 def _is_beyond_hope(seen: Observation, replica: Replica) -> bool:
     if replica.fault is not None and replica.fault.final:
         return True
-    is_excused = replica.pinned or _can_make_room(seen, replica) or _lacks_what_all_lack(seen, replica)
-    return replica.stalled and not is_excused
+    if not replica.stalled or replica.pinned or replica.displaced:
+        return False
+    return not (_can_make_room(seen, replica) or _lacks_what_all_lack(seen, replica))
 
 
 def _lacks_what_all_lack(seen: Observation, waiting: Replica) -> bool:
     """Then the cluster is at fault, as when a node is back before its devices, and no stop makes room."""
     others = [item for item in seen.replicas if item.revision != waiting.revision]
-    hold_no_node = all(item.nodes == 1 and not item.placed for item in others)  # A group may hold some.
+    hold_no_node = not any(item.placed or item.partly_placed for item in others)
     is_unschedulable = waiting.fault is not None and waiting.fault.reason == Reason.UNSCHEDULABLE
     return bool(others) and hold_no_node and is_unschedulable
 

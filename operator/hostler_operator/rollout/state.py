@@ -24,6 +24,10 @@ class Replica:
     unready_pods: int = 0
     placed: bool = True
     """Each of its pods has a node."""
+    partly_placed: bool = False
+    """Some have one, and some do not."""
+    displaced: bool = False
+    """It had a node and lately lost it, so the lack of room is no fault of its revision."""
     stalled: bool = False
     """Its fault has blocked it for longer than rollout.stallTimeout."""
     pinned: bool = False

@@ -97,6 +97,19 @@ def test_a_check_that_does_not_compile_is_named_before_the_run(check, words):
         asyncio.run(vet(cases, "mine"))
 
 
+def test_a_schema_that_many_cases_share_is_compiled_once(monkeypatch):
+    compiled = []
+
+    async def check(answered):
+        compiled.extend(case.id for case, _ in answered)
+        return await check_apart(answered)
+
+    monkeypatch.setattr("hostler_operator.qualify.checker.check_apart", check)
+    cases = parse_cases(lines(*[{"schema": {"title": "shared"}}] * 50, {"regex": "own"}))
+    asyncio.run(vet(cases, "mine"))
+    assert compiled == [cases[0].id, cases[-1].id]
+
+
 def test_a_check_that_takes_too_much_memory_fails_alone():
     greedy, modest = parse_cases(lines({"regex": "(?:(a)|(b)|(c)|(d)|){99999999}"}, {"regex": "a"}))
     assert asyncio.run(check_apart([(greedy, "a"), (modest, "a")])) == [
