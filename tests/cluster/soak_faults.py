@@ -142,7 +142,7 @@ def test_every_answer_is_right_or_an_error_and_nothing_is_left_behind(models, fo
     check_answers(traffic)
     assert not traffic["spared"].having("error")
     assert list(lookout.verdicts.values()) == ["Pass"] * (len(models) + stage.edits)
-    assert {"spared", "hostler"} <= {trend.name.partition("-")[0] for trend in trends}
+    assert sum(trend.name.startswith("spared") for trend in trends) == 2  # Its server, and its core.
     assert [str(trend) for trend in trends if not trend.is_flat] == []
     assert [len(model.children("statefulsets")) for model in models] == [1, 1, 1]
 

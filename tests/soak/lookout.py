@@ -36,9 +36,12 @@ class Lookout:
 
     def _look(self):
         engines = self._namespace.get("pods")
+        holder = OPERATOR.get("lease", "hostler")["spec"].get("holderIdentity") or ""
         for pod in [*engines, *OPERATOR.get("pods")]:
+            name = pod["metadata"]["name"]
             for role, process in processes_of(pod):
-                self.footprints.sample(f"{pod['metadata']['name']} {role}", process)
+                # A standby that takes over starts its watches, which is no leak.
+                self.footprints.sample(f"{name} {'active' if holder.startswith(name) else role}", process)
         for labels in (pod["metadata"]["labels"] for pod in engines):
             revision = labels["hostler.dev/revision"]
             if labels.get("hostler.dev/serving") == "true" and revision not in self.verdicts:
