@@ -17,6 +17,7 @@ from hostler_engine.server.engine import Phase
 from hostler_engine.server.errors import ApiError
 from hostler_engine.server.model import ServedModel
 from hostler_engine.server.service import Service
+from hostler_engine.server.text.template_process import stop_renderer
 from hostler_engine.supervisor.drain import drain
 from hostler_engine.supervisor.fetch import fetch_model
 from hostler_engine.supervisor.handover import Handover
@@ -68,6 +69,7 @@ async def run(
     service.engine.fail_all(ApiError(503, "The server shut down. Send the request again.", code="shut_down"))
     listener.stop()
     await asyncio.gather(supervisor.stop(), serving)
+    stop_renderer()
     for task in done:
         task.result()
 

@@ -58,7 +58,11 @@ def test_a_wrong_tensor_is_named(folder, change, reason, words):
 
 
 @pytest.mark.parametrize(
-    ("index", "words"), [({"weight_map": {"a": "gone"}}, "gone is missing"), ([], "does not list")]
+    ("index", "words"),
+    [
+        ({"weight_map": {"a": "gone.safetensors"}}, "gone.safetensors is missing"),
+        ([], "must hold a JSON object"),
+    ],
 )
 def test_a_bad_index_is_named(folder, index, words):
     (folder / f"{WEIGHTS}.index.json").write_text(json.dumps(index))

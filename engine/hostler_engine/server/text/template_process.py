@@ -78,6 +78,13 @@ def start_renderer() -> _Renderer:
         return _renderer()
 
 
+def stop_renderer() -> None:
+    """It would end by itself, but only once its imports have."""
+    if _renderer.cache_info().currsize:
+        _renderer().process.kill()
+        _renderer().process.wait()
+
+
 def render_apart(arguments: dict[str, Any], variables: dict[str, Any]) -> Result:
     """Blocks. Raises 503 where the process died of anything but its time limit."""
     order = Order(arguments, variables, limits.TEMPLATE_SECONDS)
