@@ -9,7 +9,7 @@ COMPILE_TESTS := tests/kernels/test_architectures.py
 # For the targets that use the Python at hand, where the project need not be installed.
 FROM_SOURCE := PYTHONPATH="$(CURDIR)/crds:$(CURDIR)/engine:$(CURDIR)/kernels:$(CURDIR)/operator$${PYTHONPATH:+:$$PYTHONPATH}"
 
-.PHONY: help demo test test-local test-cluster test-compile check lint soak soak-engine soak-qualification fuzz \
+.PHONY: help demo test cluster-images test-local test-cluster test-compile check lint soak soak-engine soak-qualification fuzz \
   bench-limits test-layouts bench-fleet bench-routing test-vllm test-vllm-gpu test-exllamav3 test-gpu sanitize \
   bench bench-agent
 
@@ -19,9 +19,13 @@ help: ## List the targets
 demo: $(INSTALLED) ## Deploy a small model, stream an answer, and clean up
 	@hack/demo
 
-test: lint ## Run the linters and every test that needs no GPU
-	@# Side by side, since the cluster tests mostly wait. The compiler takes the place of whichever ends first.
-	$(MAKE) --no-print-directory --jobs=2 --keep-going test-local test-cluster test-compile
+test: ## Run the linters and every test that needs no GPU
+	@# Two at a time: first all that keeps a core busy, and then the tests that have deadlines.
+	$(MAKE) --no-print-directory --jobs=2 --keep-going cluster-images lint test-compile
+	$(MAKE) --no-print-directory --jobs=2 --keep-going test-local test-cluster
+
+cluster-images:
+	$(PYTHON) -m hack.testcluster prepare
 
 test-local: $(INSTALLED)
 	OMP_NUM_THREADS=1 .venv/bin/pytest -ra --durations=10 --ignore=tests/cluster --ignore=$(COMPILE_TESTS)
@@ -104,4 +108,6 @@ $(INSTALLED): pyproject.toml
 	@# A CUDA build of torch brings its own Triton. A CPU build gets the release that the kernels are tuned with.
 	.venv/bin/pip install --quiet --editable '.[engine,dev]' \
 	  "$$(.venv/bin/pip freeze | grep '^triton==' || echo 'triton==3.6.0; sys_platform == "linux"')"
+	@# Where Python may not write bytecode, each of the tests' many processes would compile the source anew.
+	.venv/bin/python -m compileall -q crds engine kernels operator
 	touch $@

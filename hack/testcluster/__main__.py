@@ -18,6 +18,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="hack/cluster", description=testcluster.__doc__)
     add = parser.add_subparsers(dest="command", required=True).add_parser
     add("check", help="say what `up` would install; exit 1, with the reason, if it cannot run here")
+    add("prepare", help="install the tools and build the images, without starting a cluster")
     up = add("up", help="install the tools and start an empty cluster")
     up.add_argument("nodes", type=int, nargs="?", default=1, choices=range(1, layout.MAX_NODES + 1))
     add("env", help="print the variables that kubectl and helm need, for eval")
@@ -45,6 +46,8 @@ def main(arguments: argparse.Namespace) -> None:
             if CONTROL.is_up:
                 raise ClusterError("a test cluster is already running; `hack/cluster down` removes it")
             print(tools.describe_installation())
+        case "prepare":
+            lifecycle.prepare()
         case "up":
             lifecycle.up(arguments.nodes)
         case "env":

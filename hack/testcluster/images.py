@@ -26,21 +26,25 @@ _BUILDAH = (
 
 
 def build_and_load(targets: Iterable[str] = TARGETS, show: bool = False) -> None:
-    """Builds targets of the Containerfile. Layers that did not change are reused."""
     if not nodes():
         raise ClusterError("No cluster is running. Start one with `hack/cluster up`.")
+    for target in targets:
+        build(target, show)
+        _load(TARGETS[target])
+
+
+def build(target: str, show: bool = False) -> None:
+    """Builds a target of the Containerfile. Layers that did not change are reused."""
     if not _exists(BASE_IMAGE):
         _build_base()
     with tempfile.TemporaryDirectory(dir=layout.STATE) as scratch:
-        for target in targets:
-            run(
-                *(*_BUILDAH, "build", "--layers", "--isolation=chroot", "--pull-never"),
-                *("--build-arg", f"BASE={BASE_IMAGE}", "--build-arg", "TORCH=cpu"),
-                *_host_package_settings(Path(scratch)),
-                *("--target", target, "--tag", TARGETS[target], layout.CHECKOUT),
-                show=show,
-            )
-            _load(TARGETS[target])
+        run(
+            *(*_BUILDAH, "build", "--layers", "--isolation=chroot", "--pull-never"),
+            *("--build-arg", f"BASE={BASE_IMAGE}", "--build-arg", "TORCH=cpu"),
+            *_host_package_settings(Path(scratch)),
+            *("--target", target, "--tag", TARGETS[target], layout.CHECKOUT),
+            show=show,
+        )
 
 
 def load_pause() -> None:

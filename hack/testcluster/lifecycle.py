@@ -34,6 +34,16 @@ def up(node_count: int) -> None:
     _wait_for("get", "serviceaccount/default", "configmap/kube-root-ca.crt")
 
 
+def prepare() -> None:
+    """The slow part of a first start. Where no cluster can run, `up` is left to say why."""
+    if tools.obstacle() or CONTROL.is_up:
+        return
+    tools.install()
+    layout.STATE.mkdir(parents=True, exist_ok=True)
+    for target in images.TARGETS:
+        images.build(target)
+
+
 def down() -> None:
     """Also clears what a killed cluster left. The tools and the built images stay."""
     succeeds("ip", "link", "delete", control_plane.UPLINK)
