@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Pins a revision to the commit that its branch names today, so that all its pods load the same weights."""
+"""The hub that the operator may ask about a model, and the commit that a branch names there today."""
 
 import logging
 import re
@@ -8,15 +8,25 @@ from urllib.parse import quote
 import httpx
 
 from hostler_api.spec.model import ModelSpec
-from hostler_operator.fit.model_files import trusted_hub
-from hostler_operator.qualify.server import certificates
+from hostler_operator.http_clients import certificates
 
+HUB = "https://huggingface.co"
 _COMMIT = re.compile("[0-9a-f]{40}")
 _log = logging.getLogger(__name__)
 
 
+def trusted_hub(model: ModelSpec, chart_mirror: str | None) -> str | None:
+    """Where the operator may ask about a model. It calls no address that a manifest gives it."""
+    if model.scheme != "hf" or model.mirror not in (None, chart_mirror):
+        return None
+    return (chart_mirror or HUB).rstrip("/")
+
+
 async def resolve_commit(model: ModelSpec, chart_mirror: str | None) -> str | None:
-    """None where the hub will not say. The engine then resolves the branch, and reports any fault."""
+    """So that all pods of a revision load the same weights.
+
+    None where the hub will not say. The engine then resolves the branch, and reports any fault.
+    """
     revision = model.revision or "main"
     if _COMMIT.fullmatch(revision):
         return revision

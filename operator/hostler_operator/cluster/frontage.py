@@ -11,7 +11,7 @@ from hostler_api.spec.routing import GatewayReference, Routing
 from hostler_api.status import RoutingStatus
 from hostler_operator.cluster.api import ApiError
 from hostler_operator.cluster.writer import Writer
-from hostler_operator.resources.comparison import digest
+from hostler_operator.resources.comparison import short_hash
 from hostler_operator.resources.metadata import Manifest, name_of
 from hostler_operator.resources.routing import ROUTER_LABEL, back_services, front_service, http_route, routers
 from hostler_operator.rollout.children import Children
@@ -121,5 +121,5 @@ class Frontage:
 def _stamped(wanted: Manifest) -> Manifest:
     """What is dropped from a spec, such as a hostname, shows as no difference, but it changes the hash."""
     return wanted | {
-        "metadata": wanted["metadata"] | {"annotations": {f"{GROUP}/spec": digest(wanted["spec"])}}
+        "metadata": wanted["metadata"] | {"annotations": {f"{GROUP}/spec": short_hash(wanted["spec"])}}
     }

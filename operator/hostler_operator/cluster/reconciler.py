@@ -17,7 +17,7 @@ from hostler_operator.cluster.work_queue import Key, WorkQueue
 from hostler_operator.cluster.writer import Writer
 from hostler_operator.health.exporter import Exporter
 from hostler_operator.health.scraper import Scraper
-from hostler_operator.qualify.server import no_cookies
+from hostler_operator.http_clients import no_cookies
 from hostler_operator.resources.metadata import Owner
 from hostler_operator.turns import Concurrency, Turns
 

@@ -28,7 +28,7 @@ from hostler_operator.health.downloads import Stock
 from hostler_operator.manifests import parse
 from hostler_operator.policy import pod_refusal, routing_refusal
 from hostler_operator.qualify.suite import Suite
-from hostler_operator.resources.comparison import digest
+from hostler_operator.resources.comparison import short_hash
 from hostler_operator.resources.dossier import dossier_name, log_entries, read_cached, verdict_entries
 from hostler_operator.resources.metadata import Manifest
 from hostler_operator.resources.pod_settings import DEFAULT_HELPER_IMAGE, merge_settings
@@ -84,7 +84,7 @@ class Pass:
         revisions = {name: read_revision(item) for name, item in children["ControllerRevision"].items()}
         target = revisions.get(aim.target) or make_revision(aim.remedied, self._defaults)
         if is_new and forbidden:  # No promotion lifts this. Other chart values do, since the terms change.
-            aim = replace(aim, promotion=None, terms=digest([aim.terms, forbidden]))
+            aim = replace(aim, promotion=None, terms=short_hash([aim.terms, forbidden]))
             refusal = FailureReport(reason=Reason.POD_REFUSED, message=forbidden)
             target = target.model_copy(update={"refusal": refusal})
         seen = observe(deployment, target, children, watch.symptoms, self._now)

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
-from hostler_operator.fit.model_files import HUB
+from hostler_operator.model_hub import HUB
 
 _GIVE_TOKEN = "set model.tokenSecretRef to a token that may read it"
 

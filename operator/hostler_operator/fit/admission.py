@@ -15,8 +15,9 @@ from hostler_api.quantity import to_bytes
 from hostler_api.reasons import Reason
 from hostler_api.sizing import Sizing
 from hostler_operator.fit.advice import host_shortfall, remedies, shortfall
-from hostler_operator.fit.model_files import Repository, trusted_hub
+from hostler_operator.fit.model_files import Repository
 from hostler_operator.fit.reading import read_facts
+from hostler_operator.model_hub import trusted_hub
 
 READ_SECONDS = 20
 MOST_TENSORS = 300_000

@@ -19,9 +19,10 @@ from hostler_api.sizing import gib
 from hostler_operator.engine_config import Surroundings, engine_config
 from hostler_operator.fit.admission import hardware_of
 from hostler_operator.fit.advice import host_bytes, host_shortfall, remedies
-from hostler_operator.fit.model_files import HUB, Folder, Repository
+from hostler_operator.fit.model_files import Folder, Repository
 from hostler_operator.fit.reading import read_facts
 from hostler_operator.manifests import read_deployments
+from hostler_operator.model_hub import HUB
 
 _LEAST_GPU_MEMORY = 2**30  # catches a missing unit
 

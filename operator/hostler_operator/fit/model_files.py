@@ -11,18 +11,9 @@ import httpx
 
 from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
-from hostler_api.spec.model import ModelSpec
 from hostler_operator.documents.text import read_up_to
 
-HUB = "https://huggingface.co"
 _MOST_REDIRECTS = 5
-
-
-def trusted_hub(model: ModelSpec, chart_mirror: str | None) -> str | None:
-    """Where the operator may ask about a model. It calls no address that a manifest gives it."""
-    if model.scheme != "hf" or model.mirror not in (None, chart_mirror):
-        return None
-    return (chart_mirror or HUB).rstrip("/")
 
 
 class Files(Protocol):

@@ -8,7 +8,7 @@ from typing import Any
 from hostler_api.deployment import DeploymentSpec
 from hostler_api.reasons import Reason
 from hostler_api.status import Remedy, Vitals
-from hostler_operator.resources.comparison import digest
+from hostler_operator.resources.comparison import short_hash
 
 MOST_STEPS = 6
 _CHUNK, _SEQUENCES, _DRAM = "engine.maxBatchTokens", "engine.maxSequences", "kvCache.dram.size"
@@ -96,4 +96,6 @@ def _lay_over(document: dict[str, Any], remedies: Iterable[Remedy]) -> dict[str,
 def _basis(spec: DeploymentSpec, field: str) -> str:
     resources = spec.resources.model_dump()
     layout = spec.parallelism.model_dump(exclude_defaults=True)
-    return digest([current_values(spec)[field], spec.model.source, resources | layout, spec.kv_cache.blocks])
+    return short_hash(
+        [current_values(spec)[field], spec.model.source, resources | layout, spec.kv_cache.blocks]
+    )

@@ -2,18 +2,16 @@
 """HTTP to the server under test. Each failure is sorted by what it says about the revision."""
 
 import asyncio
-import functools
 import json
-import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any
 
 import httpx
 
 from hostler_operator.documents.json_text import load_json
+from hostler_operator.http_clients import certificates, no_cookies
 
 RETRY_SECONDS = (1.0, 2.0)
 MAX_REPLY_BYTES = 2 * 2**20  # A gate may hold two dozen replies.
@@ -135,17 +133,6 @@ class Server:
             raise InterruptionError("the API key holds characters that a header cannot") from None
         except httpx.RequestError as error:
             raise InterruptionError(f"{path} could not be reached: {error or type(error).__name__}") from None
-
-
-@functools.cache
-def certificates() -> ssl.SSLContext:
-    """Loading them would hold up the operator's loop for every run."""
-    return httpx.create_ssl_context()
-
-
-def no_cookies() -> CookieJar:
-    """A client would keep all that a pod sets."""
-    return CookieJar(DefaultCookiePolicy(allowed_domains=[]))
 
 
 class _Bounded(httpx.AsyncByteStream):

@@ -15,7 +15,7 @@ _FREE_TEXT_MAPS = {"annotations", "labels", "matchLabels", "nodeSelector", "volu
 _ATOMIC_MAPS = {"selector", "nodeSelector"}
 
 
-def digest(document: Any) -> str:
+def short_hash(document: Any) -> str:
     """Seven characters that change only when the meaning does."""
     text = json.dumps(_canonical(document), sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:7]

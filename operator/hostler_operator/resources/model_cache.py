@@ -4,7 +4,7 @@
 from hostler_api.deployment import GROUP, DeploymentSpec
 from hostler_api.schema import Schema
 from hostler_api.spec.model import ModelCache
-from hostler_operator.resources.comparison import digest
+from hostler_operator.resources.comparison import short_hash
 from hostler_operator.resources.metadata import Manifest, Owner, without_empty
 
 CACHE_LABEL = f"{GROUP}/cache"
@@ -33,7 +33,7 @@ def download_for(spec: DeploymentSpec, revision: str, uid: str | None, commit: s
         repository=spec.model.location,
         revision=commit or spec.model.revision or "main",
         # A deployment that is made anew has the same revision names, and must not inherit their commits.
-        name=f"{revision}-{digest(uid)}",
+        name=f"{revision}-{short_hash(uid)}",
         with_weights=spec.engine.load_format != "Dummy",
     )
 
@@ -60,7 +60,7 @@ def keep_together(template: Manifest, deployment: str, cache: ModelCache) -> Non
     """The scheduler would put a pod on a second node, where such a volume then never attaches."""
     if not cache.is_on_one_node:
         return
-    label = {CACHE_LABEL: digest(claim_name(deployment, cache))}
+    label = {CACHE_LABEL: short_hash(claim_name(deployment, cache))}
     template["metadata"]["labels"] = template["metadata"].get("labels", {}) | label
     near = template["spec"].setdefault("affinity", {}).setdefault("podAffinity", {})
     near.setdefault("requiredDuringSchedulingIgnoredDuringExecution", []).append(

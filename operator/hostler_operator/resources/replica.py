@@ -9,7 +9,7 @@ import copy
 from pathlib import PurePosixPath
 
 from hostler_api.spec.volumes import OWN_VOLUME_PREFIX
-from hostler_operator.resources.comparison import digest
+from hostler_operator.resources.comparison import short_hash
 from hostler_operator.resources.group import join_group, network_policy, ranks_service, ranks_service_name
 from hostler_operator.resources.metadata import (
     NODES_LABEL,
@@ -105,7 +105,7 @@ def _claim_template(owner: Owner, volume: LentVolume, slot: int) -> Manifest:
 
 def _claim_name(owner: Owner, volume: LentVolume, slot: int) -> str:
     """A claim's class cannot change, nor often its size, so other settings mean another claim."""
-    settings = digest({"size": volume.size, "class": volume.storage_class_name})
+    settings = short_hash({"size": volume.size, "class": volume.storage_class_name})
     return f"{owner.name}-{volume.purpose}-{settings}-{slot}"
 
 

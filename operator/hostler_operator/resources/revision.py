@@ -17,7 +17,7 @@ from hostler_api.spec.model import ModelCache
 from hostler_api.status import Remedy
 from hostler_operator.engine_config import Surroundings, engine_config
 from hostler_operator.resources import volumes
-from hostler_operator.resources.comparison import digest
+from hostler_operator.resources.comparison import short_hash
 from hostler_operator.resources.group import Group
 from hostler_operator.resources.metadata import RESTART_ANNOTATION, REVISION_LABEL, Manifest, Owner, name_of
 from hostler_operator.resources.model_cache import Download, download_for
@@ -61,9 +61,8 @@ def record_digest(record: str) -> str:
 
 def revision_name(deployment: InferenceDeployment) -> str:
     restart = deployment.metadata.annotations.get(RESTART_ANNOTATION)
-    return (
-        f"{deployment.metadata.name}-{digest({'spec': _hashed_fields(deployment.spec), 'restart': restart})}"
-    )
+    hashed = {"spec": _hashed_fields(deployment.spec), "restart": restart}
+    return f"{deployment.metadata.name}-{short_hash(hashed)}"
 
 
 def make_revision(deployment: InferenceDeployment, defaults: Defaults, commit: str | None = None) -> Revision:

@@ -8,7 +8,7 @@ from hostler_api.deployment import InferenceDeployment
 from hostler_api.status import Remedy, Vitals
 from hostler_operator.health.diagnosis import Fault
 from hostler_operator.health.remedies import next_remedy, still_apply, with_remedies
-from hostler_operator.resources.comparison import digest
+from hostler_operator.resources.comparison import short_hash
 from hostler_operator.resources.revision import Revision, revision_name
 from hostler_operator.rollout.gatekeeping import Standing
 from hostler_operator.rollout.planner import make_plan
@@ -63,7 +63,7 @@ def take_aim(deployment: InferenceDeployment, stored_revisions: Collection[str])
         remedied,
         is_rollback,
         promotion,
-        digest([settings, promotion]),
+        short_hash([settings, promotion]),
         requests,
     )
 

@@ -10,7 +10,7 @@ from hostler_api.deployment import DeploymentSpec
 from hostler_api.durations import seconds
 from hostler_api.engine_config import EngineConfig
 from hostler_api.quantity import to_bytes
-from hostler_operator.resources.comparison import digest
+from hostler_operator.resources.comparison import short_hash
 from hostler_operator.resources.metadata import PORT, Manifest
 from hostler_operator.resources.model_cache import CACHE_FOLDER
 from hostler_operator.resources.pod_settings import last_of_each
@@ -68,7 +68,8 @@ def supervisor_command(package_folder: PurePosixPath = PACKAGE_FOLDER) -> list[s
 def run_vllm(template: Manifest, config_map: str) -> None:
     """Turns the template of a pod with Hostler's engine into one with vLLM."""
     engine = engine_among(template["spec"]["containers"])
-    caches = f"{CACHE_FOLDER}/vllm/{digest(engine['image'])}"  # A fork may change code under the same keys.
+    # A fork may change code under the same keys.
+    caches = f"{CACHE_FOLDER}/vllm/{short_hash(engine['image'])}"
     values = {name: f"{caches}/{folder}" for name, folder in _CACHES.items()} | _NO_USAGE_REPORTS
     mount = Mount("supervisor", PACKAGE_FOLDER, {"configMap": {"name": config_map}}, read_only=True)
     template["spec"]["volumes"].append(mount.volume)
