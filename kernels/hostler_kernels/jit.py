@@ -25,7 +25,7 @@ def launch(function: Any, grid: tuple[int, ...], device: Device, *arguments: Any
 
 @kernel()
 def await_inputs(OVERLAP: tl.constexpr) -> None:
-    """Comes before a kernel's first memory access, since it may start while the one before still runs."""
+    """A kernel may start while the one before still runs. `cuda/ptx.cuh` says what it may read until this."""
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()

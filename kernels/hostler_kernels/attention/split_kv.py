@@ -13,7 +13,7 @@ from hostler_kernels.attention.online_softmax import NO_SCORE, absorb_keys, shap
 from hostler_kernels.attention.problem import AttentionProblem
 from hostler_kernels.jit import await_inputs, kernel, launch, next_power_of_two
 from hostler_kernels.rows import Batch
-from hostler_kernels.step.device_side import read_chunk
+from hostler_kernels.step.device_side import read_row_early
 
 _TILE_KEYS = 32
 
@@ -71,11 +71,10 @@ def _attend_span(
     dims = tl.arange(0, BLOCK_DIM)[None, :]
     heads = (chunk * KV_HEADS + kv_head) * GROUP + lanes
     live = (lanes < GROUP)[:, None] & (dims < DIM)
-    await_inputs(OVERLAP)
-    length = tl.load(lengths + chunk)
-    row, _, _ = read_chunk(plan, chunk)
+    length, row = tl.load(lengths + chunk, volatile=True), read_row_early(plan, chunk)
     origin, size = _cut(length, WINDOW, SPANS, SHORTEST, BLOCK_KEYS)
     begin = origin + span * size
+    await_inputs(OVERLAP)
     if begin >= length:
         return
 
@@ -114,10 +113,10 @@ def _merge_spans(
     head = chunk * tl.num_programs(0) + tl.program_id(0)
     spans = tl.arange(0, BLOCK_SPANS)
     dims = tl.arange(0, BLOCK_DIM)
-    await_inputs(OVERLAP)
-    length = tl.load(lengths + chunk)
+    length = tl.load(lengths + chunk, volatile=True)
     origin, size = _cut(length, WINDOW, SPANS, SHORTEST, BLOCK_KEYS)
     used = origin + spans * size < length
+    await_inputs(OVERLAP)
     results = head * SPANS + spans
     logs = tl.load(log_totals + results, used, NO_SCORE)
     parts = tl.load(

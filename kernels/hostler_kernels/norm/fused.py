@@ -24,8 +24,8 @@ def _add_norm(
     columns = tl.arange(0, BLOCK)
     live = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    await_inputs(OVERLAP)
     gains = tl.load(weight + columns, live).to(tl.float32)
+    await_inputs(OVERLAP)
     total = tl.load(residual + at, live, 0).to(tl.float32) + scale * tl.load(update + at, live, 0).to(
         tl.float32
     )

@@ -11,21 +11,25 @@ _VALUES_PER_BLOCK = 2048
 
 
 @kernel()
+def _gains(weight: tl.tensor, dims: tl.tensor, live: tl.tensor, OFFSET: tl.constexpr) -> tl.tensor:
+    gains = tl.full(live.shape, 1, tl.float32)
+    if weight is not None:
+        gains = tl.load(weight + dims, live, 0).to(tl.float32) + OFFSET
+    return gains
+
+
+@kernel()
 def _normed(
     values: tl.tensor,
     dims: tl.tensor,
-    live: tl.tensor,
     mean: tl.tensor,
     scale: tl.tensor,
-    weight: tl.tensor,
+    gains: tl.tensor,
     bias: tl.tensor,
     NORMED: tl.constexpr,
-    OFFSET: tl.constexpr,
 ) -> tl.tensor:
     if NORMED:
-        result = (values - mean) * scale
-        if weight is not None:
-            result *= tl.load(weight + dims, live & (dims < NORMED), 0).to(tl.float32) + OFFSET
+        result = (values - mean) * scale * gains
         if bias is not None:
             result += tl.load(bias + dims, (dims >= 0) & (dims < NORMED), 0).to(tl.float32)
         values = tl.where(dims < NORMED, result, values)
@@ -65,6 +69,7 @@ def _norm_rotate(
     live, source = (head < HEADS) & (dims < SIZE), heads + token * token_stride + head * head_stride
     if weight is not None:
         weight += tl.minimum(head, HEADS - 1) * (NORMED if BY_HEAD else 0)
+    gains = _gains(weight, dims, live & (dims < NORMED), OFFSET)
     await_inputs(OVERLAP)
     values, mean, scale = tl.load(source + dims, live, 0).to(tl.float32), 0.0, 1.0
     if NORMED:
@@ -72,7 +77,7 @@ def _norm_rotate(
             mean = tl.sum(tl.where(dims < NORMED, values, 0), 1)[:, None] / NORMED
         centered = tl.where(dims < NORMED, values - mean, 0)
         scale = tl.rsqrt(tl.sum(centered * centered, 1)[:, None] / NORMED + EPSILON)
-    result = _normed(values, dims, live, mean, scale, weight, bias, NORMED, OFFSET)
+    result = _normed(values, dims, mean, scale, gains, bias, NORMED)
     if TURNED:
         turns = (dims >= FIRST) & (dims < FIRST + TURNED)
         within = tl.where(turns, dims - FIRST, 0)
@@ -80,7 +85,8 @@ def _norm_rotate(
         pair = within // 2 if ADJACENT else within % (TURNED // 2)
         partners = dims + (1 - 2 * high) * (1 if ADJACENT else TURNED // 2)
         other = tl.load(source + partners, live & turns, 0).to(tl.float32)
-        other = _normed(other, partners, live & turns, mean, scale, weight, bias, NORMED, OFFSET)
+        gains = _gains(weight, partners, live & turns & (partners < NORMED), OFFSET)
+        other = _normed(other, partners, mean, scale, gains, bias, NORMED)
         turn = angles + tl.load(positions + token).to(tl.int64) * TURNED + pair
         turned = result * tl.load(turn) + other * tl.load(turn + TURNED // 2) * (SIGN * (2 * high - 1))
         result = tl.where(turns, turned, result)

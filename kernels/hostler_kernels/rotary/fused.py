@@ -37,21 +37,20 @@ def _rotate_and_cache(
     live = in_head & (head < HEADS + 2 * KV_HEADS)
     is_query = head < HEADS
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * (2 * HALF) + pair
-    await_inputs(OVERLAP)
-    slot = tl.load(slots + token).to(tl.int64)
-    turn = angles + tl.load(positions + token).to(tl.int64) * (2 * HALF) + pair
-    raw_low, raw_high = tl.load(source, live, 0), tl.load(source + HALF, live, 0)
+    slot = tl.load(slots + token, volatile=True).to(tl.int64)
+    turn = angles + tl.load(positions + token, volatile=True).to(tl.int64) * (2 * HALF) + pair
     cosine, sine = tl.load(turn, in_head, 0), tl.load(turn + HALF, in_head, 0)
+    if EPSILON is not None:
+        q_low, q_high = tl.load(q_norm + pair, in_head, 0), tl.load(q_norm + HALF + pair, in_head, 0)
+        k_low, k_high = tl.load(k_norm + pair, in_head, 0), tl.load(k_norm + HALF + pair, in_head, 0)
+    await_inputs(OVERLAP)
+    raw_low, raw_high = tl.load(source, live, 0), tl.load(source + HALF, live, 0)
 
     low, high = raw_low.to(tl.float32), raw_high.to(tl.float32)
     if EPSILON is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + EPSILON)[:, None]
-        low *= scale * tl.where(
-            is_query, tl.load(q_norm + pair, in_head, 0), tl.load(k_norm + pair, in_head, 0)
-        )
-        high *= scale * tl.where(
-            is_query, tl.load(q_norm + HALF + pair, in_head, 0), tl.load(k_norm + HALF + pair, in_head, 0)
-        )
+        low *= scale * tl.where(is_query, q_low, k_low)
+        high *= scale * tl.where(is_query, q_high, k_high)
     rotates = head < HEADS + KV_HEADS
     new_low = tl.where(rotates, (low * cosine - high * sine).to(raw_low.dtype), raw_low)
     new_high = tl.where(rotates, (high * cosine + low * sine).to(raw_low.dtype), raw_high)

@@ -36,6 +36,8 @@ def _route(
 ) -> None:
     token = tl.program_id(0)
     own, experts, places = router_scores + token * stride, tl.arange(0, BLOCK_EXPERTS), tl.arange(0, BLOCK_K)
+    if SCORING != "softmax" and not GIVEN:
+        biases = tl.load(guide + experts, experts < EXPERTS, 0)
     await_inputs(OVERLAP)
     scores = tl.load(own + experts, experts < EXPERTS, float("-inf"))
     if GIVEN:
@@ -43,7 +45,7 @@ def _route(
     else:
         ranked = scores
         if SCORING != "softmax":
-            ranked = _affinity(scores, SCORING) + tl.load(guide + experts, experts < EXPERTS, 0)
+            ranked = _affinity(scores, SCORING) + biases
         # Every real expert, even with NaN, ranks above padding and above those already drawn.
         left = tl.where(experts < EXPERTS, ordered(tl.where(ranked > -3e38, ranked, -3e38)), -(2**31))
         picks = tl.zeros([BLOCK_K], tl.int32)

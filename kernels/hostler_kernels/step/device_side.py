@@ -32,6 +32,12 @@ def read_chunk(plan: tl.tensor, chunk: tl.tensor) -> tuple[tl.tensor, tl.tensor,
 
 
 @kernel()
+def read_row_early(plan: tl.tensor, chunk: tl.tensor) -> tl.tensor:
+    """Before `await_inputs`."""
+    return tl.load(plan + chunk * _PLAN_WIDTH + _ROW, volatile=True).to(tl.int64)
+
+
+@kernel()
 def read_firsts(plan: tl.tensor, chunks: tl.tensor, live: tl.tensor) -> tl.tensor:
     return tl.load(plan + chunks * _PLAN_WIDTH + _FIRST, live, 0)
 
