@@ -38,11 +38,15 @@ _GIB = 2**30
 
 
 def local_peers(ranks: int, place: torch.device) -> ParallelContext:
-    """Every other share is this one, a little less, so this rank wins its part of the indexer's choice."""
+    """Every other share is this one. Scores are a little less, so this rank wins its part of the choice."""
     numbers = torch.arange(ranks, dtype=torch.int8, device=place)
-    return ParallelContext(
-        0, ranks, gather=lambda share: share - numbers.view(-1, *[1] * share.ndim), exchange=torch.clone
-    )
+
+    def gather(share: torch.Tensor) -> torch.Tensor:
+        if share.itemsize == 2:  # activations
+            return torch.stack([share] * ranks)
+        return share - numbers.view(-1, *[1] * share.ndim)
+
+    return ParallelContext(0, ranks, gather=gather, exchange=torch.clone)
 
 
 class _TimedScheduler(Scheduler):

@@ -66,11 +66,15 @@ class LatentAttention:
 
         up = self._up.value.unflatten(0, (self._heads, -1))
         queries = self._turn_queries(self._queries(query_latent), batch.positions)
-        absorbed = (queries[..., : self._plain].transpose(0, 1) @ up[:, : self._plain]).transpose(0, 1)
-        mixed = self._cache.attend(torch.cat([absorbed, queries[..., self._plain :]], -1), context)
-        return self._output(
-            (mixed.transpose(0, 1) @ up[:, self._plain :].mT)
-            .transpose(0, 1)
-            .reshape(len(rows), -1)
-            .contiguous()
-        )
+        plain, turned, rank = queries[..., : self._plain], queries[..., self._plain :], up.shape[-1]
+        absorbed = rows.new_empty(len(rows), self._heads, rank + turned.shape[-1])
+        _multiply_by_head(plain, up[:, : self._plain], absorbed[..., :rank])
+        absorbed[..., rank:] = turned
+        values = rows.new_empty(len(rows), self._heads, up.shape[1] - self._plain)
+        _multiply_by_head(self._cache.attend(absorbed, context), up[:, self._plain :].mT, values)
+        return self._output(values.flatten(1))
+
+
+def _multiply_by_head(heads: Tensor, matrices: Tensor, out: Tensor) -> None:
+    """Straight into `out`, since a copy would take longer than the product."""
+    torch.bmm(heads.transpose(0, 1), matrices, out=out.transpose(0, 1))

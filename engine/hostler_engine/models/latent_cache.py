@@ -38,10 +38,15 @@ class LatentCache:
             mixed: Tensor = self._attend(queries, cache, context.chosen)
             return mixed
         # Every rank's heads attend to this rank's tokens, and each result goes back to the head's rank.
-        everyones = peers.gather(queries).transpose(0, 1).flatten(1, 2).contiguous()
+        # A copy's time goes by its elements, so these move wider ones.
+        by_rank = peers.gather(queries).view(torch.int32)
+        everyones = by_rank.transpose(0, 1).flatten(1, 2).contiguous().view(queries.dtype)
         mixed, log_totals = self._attend(everyones, cache, context.chosen)
-        parts = (mixed, log_totals[..., None].view(mixed.dtype))  # as one message
-        sent = torch.cat([part.unflatten(1, (peers.ranks, -1)).transpose(0, 1) for part in parts], -1)
-        received, size = peers.exchange(sent).transpose(0, 1), mixed.shape[-1]
+        size = mixed.shape[-1]
+        sent = log_totals.new_empty(peers.ranks, *queries.shape[:2], size * mixed.itemsize // 4 + 1)
+        by_token = sent.transpose(0, 1)
+        by_token[..., :-1] = mixed.view(torch.float32).unflatten(1, (peers.ranks, -1))
+        by_token[..., -1] = log_totals.unflatten(1, (peers.ranks, -1))
+        received = peers.exchange(sent.view(mixed.dtype)).transpose(0, 1)
         merged: Tensor = self._merge(received[..., :size], received[..., size:].view(torch.float32)[..., 0])
         return merged
