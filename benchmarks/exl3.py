@@ -49,7 +49,7 @@ def run(results: Results, layer: Layer | None = None, device: Device | None = No
         device, torch.float16, *sizes, (format,) * 3, layer.window, layer.arenas[-1], Arena()
     )
     weights = example(MIXED_EXPERTS, problem, 1)[3:]
-    grid, serial = (route.load() for route in MIXED_EXPERTS.routes)
+    grid, serial, *_ = (route.load() for route in MIXED_EXPERTS.routes if not route.contract(problem))
     for function, count in ((grid, 4), (serial, layer.window + 1)):
         if fault := screen(MIXED_EXPERTS, function, problem, count):
             raise BenchmarkError(f"a route is wrong: {fault}")

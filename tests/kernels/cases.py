@@ -85,6 +85,8 @@ SMALL = [
     (PREFILL_ATTENTION, AttentionProblem, (6, 2, 32, 16, 0.2, None, 4), (2, 151)),
     (PREFILL_ATTENTION, AttentionProblem, (7, 1, 48, 128, 0.1, 70, 4), (97,)),
     (PREFILL_ATTENTION, AttentionProblem, (1, 1, 16, 64, 0.3, None, 3), (300,)),
+    (PREFILL_ATTENTION, AttentionProblem, (3, 1, 128, 16, 0.1, None, 4), (2, 151)),
+    (PREFILL_ATTENTION, AttentionProblem, (4, 2, 128, 256, 0.1, None, 4), (97,)),
     (DECODE_ATTENTION, AttentionProblem, (6, 2, 32, 16, 0.2, None, 8), (1, 5)),
     (DECODE_ATTENTION, AttentionProblem, (7, 1, 48, 128, 0.1, 70, 8), (3,)),
     (CACHE_WRITE, CacheWriteProblem, ((1,), 24, 4, None), (19,)),
@@ -104,6 +106,19 @@ SMALL = [
     *(
         (LATENT_ATTENTION, LatentProblem, (Record(48, 8, format), 16, 5, chosen, 0.2), (3,))
         for format, chosen in ((None, 150), ("fp8", 40), ("nvfp4", 70))
+    ),
+    *(
+        (
+            LATENT_ATTENTION,
+            LatentProblem,
+            (Record(512, 64, format), 16, 64, chosen, 0.06, 0, 0, partial),
+            (rows,),
+        )
+        for format, chosen, partial, rows in (
+            (None, 40, False, 3),
+            ("fp8", 70, False, 1),
+            ("nvfp4", 70, True, 1),
+        )
     ),
     (INDEX_SCORES, ScoringProblem, (5, 24, 16, None), (1, 4, 67)),
     (INDEX_SCORES, ScoringProblem, (20, 32, 4, FP8Entries()), (3,)),
@@ -152,6 +167,10 @@ SMALL = [
     (EXPERTS, ExpertsProblem, (6, 3, 96, 48, None), (1, 3, 13, 70, 300)),
     (EXPERTS, ExpertsProblem, (3, 2, 256, 128, FP8()), (3,)),
     (EXPERTS, ExpertsProblem, (3, 2, 96, 64, NVFP4()), (3, 70)),
+    (EXPERTS, ExpertsProblem, (3, 2, 256, 128, NVFP4()), (170,)),
+    (EXPERTS, ExpertsProblem, (40, 2, 128, 256, NVFP4()), (5,)),
+    (EXPERTS, ExpertsProblem, (3, 1, 256, 128, MXFP4()), (9, 40)),
+    (EXPERTS, ExpertsProblem, (2, 1, 256, 128, RowFP8(), Topology(), 0.5), (70,)),
     (EXPERTS, ExpertsProblem, (3, 2, 96, 32, MXFP4()), (3,)),
 ]
 REAL = [
@@ -202,6 +221,7 @@ REAL = [
     (LATENT_ATTENTION, LatentProblem, (Record(512, 64, "nvfp4"), 64, 64, 2048, 0.0625, 0, 0, True), (4, 193)),
     (LATENT_ATTENTION, LatentProblem, (Record(448, 64), 32, 64, 512, 0.044, 128, 131), (25, 97)),
     (LATENT_ATTENTION, LatentProblem, (Record(512, 64, "fp8"), 64, 64, 2048, 0.0625), (97,)),
+    (LATENT_ATTENTION, LatentProblem, (Record(512, 64), 64, 128, 2048, 0.0625), (193,)),
     (CHOSEN_GROUPS_ATTENTION, ChosenGroupsProblem, (24, 2, 256, 64, 4, 512, None), (97,)),
     (REMEMBER, RingProblem, (10240, 7), (777,)),
     (CONVOLUTION, ConvolutionProblem, (10240, 7, 4, 1, 96), (1, 777)),
@@ -220,7 +240,7 @@ REAL = [
     (ROUTING, RoutingProblem, (128, 8, True), (1, 3001)),
     (EXPERTS, ExpertsProblem, (128, 8, 2048, 768, None), (1, 3, 13, 49, 385, 3001)),
     (EXPERTS, ExpertsProblem, (16, 2, 2048, 768, FP8()), (3, 7, 1501)),
-    (EXPERTS, ExpertsProblem, (16, 2, 2048, 768, NVFP4()), (3, 7, 1501)),
+    (EXPERTS, ExpertsProblem, (16, 2, 2048, 768, NVFP4()), (3, 7, 200, 1501)),
 ]
 
 

@@ -12,6 +12,12 @@ from hostler_kernels.library import ROUTE_NAMES
 
 SHARED_MEMORY = {70: 96 * 1024, 80: 163 * 1024, 90: 227 * 1024, 120: 99 * 1024}
 NEED_SM_70 = {"linear.qpn8", "linear.qpn8-expanded", "experts.qpn-m1", "experts.qpn-grouped"}
+NEED_SM_90 = {
+    "attention.warpgroup",
+    "attention.latent-warpgroup",
+    "experts.warpgroup",
+    "experts.exl3-warpgroup",
+}
 NEED_SM_80 = {
     "attention.prefill",
     "attention.split-kv",
@@ -43,6 +49,6 @@ def test_routes_compile_and_fit(capability, limit, pytestconfig):
     )
     assert result.returncode == 0, result.stderr
     shared = json.loads(result.stdout)
-    refused = NEED_SM_80 if capability < 80 else NEED_SM_70
+    refused = (NEED_SM_80 if capability < 80 else NEED_SM_70) | (NEED_SM_90 if capability != 90 else set())
     assert set(shared) == {*ROUTE_NAMES, "online.exl3"} - {"linear.cublas"} - refused
     assert {route: max(sizes) for route, sizes in shared.items() if max(sizes) > limit} == {}

@@ -20,6 +20,8 @@ from tests.kernels.cases import mixed, problem_of
 from tests.kernels.vectors import activations, digest, entry, signed_scales, trellis
 from tests.support.driving import kernel_device, on_either_device
 
+SERIAL_ROUTES = ["experts.exl3-warpgroup", "experts.exl3-serial"]
+
 
 def known_matrix(bits, place="cpu"):
     scales = (signed_scales(2, 256) / 65536).half(), (signed_scales(3, 384) / 1024).half()
@@ -85,7 +87,7 @@ def test_the_linear_routes_products(name, key, device):
 
 @pytest.mark.slow
 @on_either_device
-@pytest.mark.parametrize("name", ["experts.exl3-grid", "experts.exl3-serial"])
+@pytest.mark.parametrize("name", ["experts.exl3-grid", *SERIAL_ROUTES])
 def test_the_expert_routes_on_the_known_matrices(name, device):
     """Expert 0 is K3 and expert 1 is K4. Down is the same trellis, turned on its side."""
     upward = [known_matrix(bits, device.place) for bits in (3, 4)]
@@ -106,11 +108,12 @@ def test_the_expert_routes_on_the_known_matrices(name, device):
 
 @pytest.mark.slow
 @on_either_device
-def test_a_batch_sliced_through_the_arena_has_the_same_bits(device):
+@pytest.mark.parametrize("name", SERIAL_ROUTES)
+def test_a_batch_sliced_through_the_arena_has_the_same_bits(name, device):
     sizes = mixed(5, 2, 200, 96, "mcg", [6, 8, 6, 6, 8], 32, 70)
     whole = problem_of(MixedExpertsProblem, sizes, device, torch.float16)
     sliced = replace(whole, arena_rows=16, arena=Arena())
-    arguments, serial = example(MIXED_EXPERTS, whole, 70), entry("experts.exl3-serial")
+    arguments, serial = example(MIXED_EXPERTS, whole, 70), entry(name)
     assert torch.equal(serial(whole, *arguments), serial(sliced, *arguments))
     assert 0 < sliced.arena.bytes < whole.arena.bytes / 4
 
@@ -122,5 +125,5 @@ def test_the_decode_window_divides_the_plans():
     )
     assert [(span.min_rows, span.max_rows, span.plan) for span in kernel.spans()] == [
         (1, 48, "one grid over K3, K4, in blocks of 8 rows"),
-        (49, 2048, "K3 then K4, in blocks of 64 rows, through an arena of 1024 rows"),
+        (49, 2048, "K3 then K4, in blocks of 64 or 128 rows, through an arena of 1024 rows"),
     ]

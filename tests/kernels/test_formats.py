@@ -68,10 +68,10 @@ def test_fp4(vector, expected):
     assert format.decode(packed)[0].tolist() == expected
 
 
-def each_route(thin, *in_triton):
-    """The thin routes decode to bfloat16 alone, which Triton's interpreter lacks."""
-    on_gpu = [pytest.param(name, torch.bfloat16, marks=pytest.mark.gpu) for name in (thin, *in_triton)]
-    here = [(thin, torch.bfloat16), *((name, torch.float16) for name in in_triton)]
+def each_route(in_cuda, in_triton):
+    """The CUDA routes decode to bfloat16 alone, which Triton's interpreter lacks."""
+    on_gpu = [pytest.param(name, torch.bfloat16, marks=pytest.mark.gpu) for name in (*in_cuda, *in_triton)]
+    here = [(name, torch.bfloat16) for name in in_cuda] + [(name, torch.float16) for name in in_triton]
     return pytest.mark.parametrize(("name", "dtype"), here + on_gpu, ids=str)
 
 
@@ -81,7 +81,7 @@ each_vector = pytest.mark.parametrize(
 
 
 @each_vector
-@each_route("linear.thin", "linear.split-k", "linear.expanded")
+@each_route(["linear.thin"], ["linear.split-k", "linear.expanded"])
 def test_a_route_reads_every_weight_exactly(name, vector, dtype):
     """These weights fit in 16 bits, so a product with the identity gives them back."""
     device, (format, packed) = kernel_device(), vector()
@@ -94,15 +94,16 @@ def test_a_route_reads_every_weight_exactly(name, vector, dtype):
 
 
 @each_vector
-@each_route("experts.thin", "experts.unsorted", "experts.grouped")
+@pytest.mark.slow
+@each_route(["experts.thin", "experts.warpgroup"], ["experts.unsorted", "experts.grouped"])
 def test_an_expert_made_of_the_known_weights(name, vector, dtype):
     device, (format, packed) = kernel_device(), vector()
-    hidden, width = format.decode(packed).shape[1], format.cuts[1]
-    tall = tuple(field.repeat(128 // format.cuts[0] + 1, 1) for field in packed)
-    matrices = (
-        format.narrow(tall, -2, 0, 2 * width),
-        format.narrow(format.narrow(tall, -2, 0, hidden), -1, 0, width),
+    hidden = width = 128
+    repeated = tuple(
+        values.repeat(256 // field.rows, 4 if field.columns else 1)
+        for values, field in zip(packed, format.fields, strict=True)
     )
+    matrices = [format.narrow(format.narrow(repeated, -2, 0, rows), -1, 0, 128) for rows in (256, 128)]
     rows, (up, down) = (activations(5, 2, hidden) / 8).to(dtype), map(format.decode, matrices)
     gates, values = (rows.double() @ up.double().T).chunk(2, 1)
     expected = 0.5 * (silu(gates) * values) @ down.double().T

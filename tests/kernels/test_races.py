@@ -13,6 +13,7 @@ from tests.support.driving import kernel_device
 pytestmark = pytest.mark.gpu
 IN_CUDA = (
     ".thin",
+    "warpgroup",
     ".exl3",
     ".exl3-grid",
     ".exl3-serial",

@@ -38,7 +38,7 @@ def test_route_in_the_interpreter(trial, dtype):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "trial",
-    [trial for trial in trials(SMALL, torch.bfloat16) if trial[1].name.endswith(".thin")],
+    [trial for trial in trials(SMALL, torch.bfloat16) if trial[1].name.endswith((".thin", ".warpgroup"))],
     ids=trial_name,
 )
 def test_packed_weights_in_the_emulator(trial):

@@ -6,4 +6,6 @@ INLINE float capped(float value) {
   return LIMIT_BITS && value > __uint_as_float(LIMIT_BITS) ? __uint_as_float(LIMIT_BITS) : value;
 }
 
-INLINE float swiglu(float gate, float value) { return capped(gate) / (1 + __expf(-capped(gate))) * -capped(-capped(value)); }
+INLINE float swiglu(float gate, float value) {
+  return __fdividef(capped(gate), 1 + __expf(-capped(gate))) * -capped(-capped(value));
+}

@@ -6,7 +6,7 @@ Queries and results are [tokens, heads, head_dim]; `rotary` gives the cache's la
 
 from hostler_kernels.attention import examples, reference
 from hostler_kernels.attention.problem import AttentionProblem
-from hostler_kernels.routes import Operator, Route, needs_tensor_cores
+from hostler_kernels.routes import Operator, Route, needs_tensor_cores, needs_warpgroups
 
 
 def _contract(problem: AttentionProblem) -> str | None:
@@ -17,10 +17,21 @@ def _contract(problem: AttentionProblem) -> str | None:
     return needs_tensor_cores(problem)
 
 
+def _warpgroups_can(problem: AttentionProblem) -> str | None:
+    if problem.head_dim != 128 or problem.window or problem.format:
+        return "needs a head size of 128, no window and a cache that is not quantized"
+    if problem.block_size < 8 or problem.block_size.bit_count() > 1:
+        return "needs a block size that is a power of two, from 8 on"
+    return _contract(problem) or needs_warpgroups(problem)
+
+
 PREFILL_ATTENTION = Operator(
     "prefill_attention",
     reference.prefill,
-    (Route("attention.prefill", f"{__name__}.prefill:attend", _contract),),
+    (
+        Route("attention.warpgroup", f"{__name__}.warpgroup:attend", _warpgroups_can),
+        Route("attention.prefill", f"{__name__}.prefill:attend", _contract),
+    ),
     examples.for_prefill,
     writes=(1,),
     reference_captures=False,

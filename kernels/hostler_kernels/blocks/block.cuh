@@ -8,17 +8,17 @@ struct Block {
   int expert, live, first;
   const int* listed;
 
-  INLINE Block(const int* listing, int index, int rows) : expert(0), live(1), first(index), listed(nullptr) {
+  INLINE Block(const volatile int* listing, int index, int rows) : expert(0), live(1), first(index), listed(nullptr) {
     if constexpr (LISTING == IN_ORDER) {
       first = index * ROWS;
       live = min(ROWS, rows - first);
     } else if constexpr (LISTING == ONE_PAIR) {
       expert = listing[index];
     } else {
-      const int* record = listing + index * (2 + ROWS);
+      const volatile int* record = listing + index * (2 + ROWS);
       expert = record[0];
       live = record[1];
-      listed = record + 2;
+      listed = const_cast<const int*>(record) + 2;
     }
   }
 

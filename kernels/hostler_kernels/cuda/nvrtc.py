@@ -13,7 +13,8 @@ from hostler_kernels.cuda.program import SOURCES, Program
 
 
 def options(capability: int) -> list[bytes]:
-    return [f"--gpu-architecture=sm_{capability}".encode(), b"--std=c++17", b"-I" + bytes(SOURCES)]
+    target = f"sm_{capability}{'a' * (capability == 90)}"  # with the instructions that later cards lack
+    return [f"--gpu-architecture={target}".encode(), b"--std=c++17", b"-I" + bytes(SOURCES)]
 
 
 def cubin(program: Program, capability: int) -> bytes:

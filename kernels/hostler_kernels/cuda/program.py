@@ -24,6 +24,14 @@ class Program:
     def of(cls, source: str, threads: int, shared_bytes: int = 0, **constants: Constant) -> Self:
         return cls(source, threads, tuple(constants.items()), shared_bytes)
 
+    @classmethod
+    def with_ring(
+        cls, source: str, stages: int, stage_bytes: int, other_bytes: int = 0, /, **constants: Constant
+    ) -> Self:
+        """For a kernel built on `ring.cuh`."""
+        sizes = {"STAGES": stages, "STAGE_CHUNKS": stage_bytes // 16}
+        return cls.of(source, 384, stages * stage_bytes + other_bytes + 1024, **sizes, **constants)
+
     @property
     def name(self) -> str:
         return PurePosixPath(self.source).stem

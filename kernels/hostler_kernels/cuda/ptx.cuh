@@ -3,7 +3,9 @@
 #pragma once
 #include <cuda/types.cuh>
 
-// A kernel may start while the one before still runs, so until this it touches no global memory but weights.
+// A kernel may start while the one before still runs, so until this it touches no global memory but weights,
+// and what was written before that one, if that one is ours: it lets the next start only once it has waited itself.
+// Such reads are volatile, to get past the processor's own cache.
 INLINE void await_inputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
@@ -72,7 +74,12 @@ INLINE void mma_m16n8k16_bfloat(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// These two give a pair of bfloat16.
+// These three give a pair of bfloat16.
+INLINE u32 twin_of(u32 pair, bool high) {
+  if (high) asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high}; }" : "+r"(pair));
+  else asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low}; }" : "+r"(pair));
+  return pair;
+}
 INLINE u32 twin_bfloats(float value) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %1;" : "=r"(pair) : "f"(value));

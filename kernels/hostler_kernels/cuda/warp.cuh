@@ -7,3 +7,14 @@ template <class T> INLINE T sum_warp(T value) {
   for (int bit = 1; bit < 32; bit *= 2) value += __shfl_xor_sync(0xFFFFFFFF, value, bit);
   return value;
 }
+
+// For how many numbers below `end` it holds.
+template <class Test> INLINE int count_warp(int end, Test holds) {
+  int count = 0;
+#pragma unroll 4
+  for (int first = 0; first < end; first += 32) {
+    const int own = first + threadIdx.x % 32;
+    count += __popc(__ballot_sync(0xFFFFFFFF, own < end && holds(own)));
+  }
+  return count;
+}

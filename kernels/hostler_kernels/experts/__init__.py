@@ -17,7 +17,15 @@ from hostler_kernels.activation import ActivationProblem
 from hostler_kernels.draw import Draw
 from hostler_kernels.formats import SCALED, Format, Packed, Plain
 from hostler_kernels.formats.qpn import QPN4
-from hostler_kernels.routes import ALONE, Operator, Problem, Route, Topology, needs_tensor_cores
+from hostler_kernels.routes import (
+    ALONE,
+    Operator,
+    Problem,
+    Route,
+    Topology,
+    needs_tensor_cores,
+    needs_warpgroups,
+)
 from hostler_kernels.volta import contracts as volta
 
 UNSORTED_ROWS = 16  # one tile holds every token
@@ -92,6 +100,21 @@ def _thin_can(problem: ExpertsProblem) -> str | None:
     return _contract(problem) or thin.contract(problem, problem.format, problem.hidden, problem.width)
 
 
+def _warpgroups_can(problem: ExpertsProblem) -> str | None:
+    if not isinstance(problem.format, SCALED):
+        return "needs FP8 or FP4 weights as they are published"
+    if problem.hidden % 128 or problem.width % 128:
+        return "needs sizes that are multiples of 128"
+    if problem.experts > 1024:
+        return "needs at most 1,024 experts"
+    return needs_warpgroups(problem) or thin.contract(problem, problem.format)
+
+
+def _unsorted_rows(problem: ExpertsProblem) -> int:
+    """It decodes four bits too slowly to keep up with memory, so it then yields sooner."""
+    return UNSORTED_ROWS // (1 if problem.format.name in _THIN_ROWS or _warpgroups_can(problem) else 2)
+
+
 def _qpn_can(problem: ExpertsProblem) -> str | None:
     return volta.fp4_experts(problem, problem.format, problem.sizes)
 
@@ -110,7 +133,8 @@ EXPERTS = Operator[ExpertsProblem](
             _thin_can,
             max_rows=lambda problem: _THIN_ROWS.get(problem.format.name, 8),
         ),
-        Route("experts.unsorted", f"{__name__}.unsorted:run_experts", _contract, max_rows=UNSORTED_ROWS),
+        Route("experts.unsorted", f"{__name__}.unsorted:run_experts", _contract, max_rows=_unsorted_rows),
+        Route("experts.warpgroup", f"{__name__}.warpgroup:run_experts", _warpgroups_can),
         Route("experts.grouped", f"{__name__}.grouped:run_experts", _contract),
         Route(
             "experts.qpn-m1",

@@ -10,6 +10,7 @@ from typing import Any
 import triton.language as tl
 from torch import Tensor
 
+from hostler_kernels.blocks.listing import list_pairs
 from hostler_kernels.experts import ExpertsProblem
 from hostler_kernels.experts.product import Tile, multiply_tile, run_passes, streaming_tile
 from hostler_kernels.formats import Packed, Plain
@@ -25,33 +26,6 @@ def choose_tile(problem: ExpertsProblem, rows: int) -> tuple[int, Tile]:
     if pairs_each <= 64 or problem.device.shared_memory < 200 * 1024 or problem.dtype.itemsize > 2:
         return 64, Tile(128, depth, 4, 3)
     return 128, Tile(256, depth, 8, 4) if isinstance(problem.format, Plain) else Tile(128, depth, 4, 4)
-
-
-@kernel("count")
-def _list_pairs(
-    chosen: tl.tensor,
-    lists: tl.tensor,
-    sizes: tl.tensor,
-    count: tl.tensor,
-    TOP_K: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    """One block lists one expert's pairs, in order. A token has at most one of them."""
-    expert = tl.program_id(0)
-    places = tl.arange(0, BLOCK_K)[None, :]
-    size = expert * 0
-    await_inputs(OVERLAP)
-    for first in range(0, count, BLOCK):
-        tokens = (first + tl.arange(0, BLOCK))[:, None]
-        every_pair = tokens * TOP_K + places
-        matches = tl.load(chosen + every_pair, (tokens < count) & (places < TOP_K), -1) == expert
-        pairs = tl.max(tl.where(matches, every_pair, -1), 1)
-        found = (pairs >= 0).to(tl.int32)
-        tl.store(lists + expert * count + size + tl.cumsum(found) - 1, pairs, pairs >= 0)
-        size += tl.sum(found)
-    tl.store(sizes + expert, size)
 
 
 @kernel("count")
@@ -98,17 +72,7 @@ def run_experts(
     problem: ExpertsProblem, rows: Tensor, chosen: Tensor, shares: Tensor, gate_up: Packed, down: Packed
 ) -> Tensor:
     count, experts = rows.shape[0], problem.experts
-    lists, sizes = chosen.new_empty(experts, count), chosen.new_empty(experts)
-    launch(
-        _list_pairs,
-        (experts,),
-        problem.device,
-        *(chosen, lists, sizes, count),
-        TOP_K=problem.top_k,
-        BLOCK_K=next_power_of_two(problem.top_k),
-        BLOCK=128 if count <= 128 else 1024,
-        num_warps=4 if count <= 128 else 8,
-    )
+    lists, sizes = list_pairs(problem.device, chosen, experts)
     tile_rows, tile = choose_tile(problem, count)
     pairs = count * problem.top_k
     row_tiles = min(pairs, pairs // tile_rows + experts)

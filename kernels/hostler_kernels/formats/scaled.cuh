@@ -13,18 +13,21 @@ struct Piece {
 template <class Format, int DEPTH> struct Matrix {
   static constexpr bool FOUR_BITS = is_same<Format, NvFp4> || is_same<Format, MxFp4>;
   static constexpr int RUNS = is_same<Format, Plain> ? 1 : FOUR_BITS ? 4 : 2, CHUNKS = DEPTH / (8 * RUNS);
+  static constexpr int SCALE_BYTES = RUNS == 1 ? 0 : RUNS == 2 ? 4 : is_same<Format, NvFp4> ? 2 : 1;  // that a chunk needs
   const Chunk* codes;
   const u8* scales;
   const float* factors;
 
+  INLINE const u8* scales_of(i64 row, int chunk) const {
+    if constexpr (is_same<Format, Fp8>) return scales + SCALE_BYTES * (row / 128 * ((CHUNKS + 7) / 8) + chunk / 8);
+    return scales + SCALE_BYTES * (FOUR_BITS ? row * CHUNKS + chunk : row);
+  }
+
   INLINE Piece read(i64 row, int chunk) const {
-    const i64 place = row * CHUNKS + chunk;
-    const u32* floats = reinterpret_cast<const u32*>(scales);
-    Piece piece = {load_once(codes + place)};
-    if constexpr (is_same<Format, Fp8>) piece.scales = floats[row / 128 * ((CHUNKS + 7) / 8) + chunk / 8];
-    if constexpr (is_same<Format, RowFp8>) piece.scales = floats[row];
-    if constexpr (is_same<Format, NvFp4>) piece.scales = reinterpret_cast<const u16*>(scales)[place];
-    if constexpr (is_same<Format, MxFp4>) piece.scales = scales[place];
+    Piece piece = {load_once(codes + row * CHUNKS + chunk)};
+    if constexpr (SCALE_BYTES == 4) piece.scales = *reinterpret_cast<const u32*>(scales_of(row, chunk));
+    if constexpr (SCALE_BYTES == 2) piece.scales = *reinterpret_cast<const u16*>(scales_of(row, chunk));
+    if constexpr (SCALE_BYTES == 1) piece.scales = *scales_of(row, chunk);
     return piece;
   }
 
@@ -36,8 +39,8 @@ template <class Format, int DEPTH> struct Matrix {
     return RUNS == 2 ? chunk / 2 * 4 + run * 2 + chunk % 2 : chunk * RUNS + run;
   }
 
-  // Weights 2 x word and 2 x word + 1 of a run.
-  static INLINE u32 pair(const Piece& piece, int run, int word) {
+  // Weights 2 x word and 2 x word + 1 of a run. The piece may have the four-bit scales of `earlier` chunks too.
+  static INLINE u32 pair(const Piece& piece, int run, int word, int earlier = 0) {
     const u32 bits = piece.codes.words[word];
     if constexpr (RUNS == 1) return bits;
     if constexpr (RUNS == 2) {
@@ -47,8 +50,10 @@ template <class Format, int DEPTH> struct Matrix {
     // One integer product puts a copy of the code at the sign, and another at the exponent.
     const u32 bytes = run < 2 ? bits >> 8 : bits;
     const u32 copies = run % 2 ? (bytes & 0x000F000F) * 0x1040 : (bytes & 0x00F000F0) * 0x0104;
-    const float scale = is_same<Format, MxFp4> ? __uint_as_float(piece.scales << 23) * 0x1p117f
-                                               : widen(Half{u16((run < 2 ? piece.scales << 7 : piece.scales >> 1) & 0x3F80)}) * 0x1p125f;
-    return multiply_bfloats(copies & 0x81C081C0, twin_bfloats(scale));
+    if constexpr (is_same<Format, MxFp4>)
+      return multiply_bfloats(copies & 0x81C081C0, twin_bfloats(__uint_as_float(piece.scales << (23 - 8 * earlier) & 0x7F800000) * 0x1p117f));
+    // Both scales are codes too. They take their 2^237 in two steps, of 2^127 and 2^110.
+    const u32 both = __byte_perm(piece.scales, 0, earlier ? 0x4342 : 0x4140) * 16;
+    return multiply_bfloats(copies & 0x81C081C0, twin_of(multiply_bfloats(multiply_bfloats(both, 0x7F007F00), 0x76807680), run / 2));
   }
 };

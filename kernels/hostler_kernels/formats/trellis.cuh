@@ -33,11 +33,20 @@ template <class Codebook, int RATE> struct TileReader {
     for (int back = 0; back < WORDS; ++back) places[back] = ((end - 1) / 32 - back + TILE_WORDS) % TILE_WORDS;
   }
 
-  // Gives the A fragment of mma.m16n8k16, with the tile's outputs as its rows.
-  INLINE void decode(const u32* tile, u32 (&fragment)[4]) const {
-    u32 window[WORDS + 1] = {}, states[8];
+  struct Window { u32 words[WORDS + 1]; };
+
+  INLINE Window read(const u32* tile) const {
+    Window window = {};
 #pragma unroll
-    for (int back = 0; back < WORDS; ++back) window[back] = tile[places[back]];
+    for (int back = 0; back < WORDS; ++back) window.words[back] = tile[places[back]];
+    return window;
+  }
+
+  INLINE void decode(const u32* tile, u32 (&fragment)[4]) const { decode(read(tile), fragment); }
+
+  // Gives the A fragment of mma.m16n8k16, with the tile's outputs as its rows.
+  INLINE void decode(Window own, u32 (&fragment)[4]) const {
+    u32 *window = own.words, states[8];
 #pragma unroll
     for (int back = 0; back < WORDS; ++back) window[back] = __funnelshift_r(window[back], window[back + 1], shift);
 #pragma unroll

@@ -18,8 +18,9 @@ from torch import Tensor
 from hostler_kernels.draw import Draw
 from hostler_kernels.formats.records import Record
 from hostler_kernels.recent.places import Places, random_places, recall
-from hostler_kernels.routes import Operator, Problem, Route, needs_gpu, needs_tensor_cores
+from hostler_kernels.routes import Operator, Problem, Route, needs_gpu, needs_tensor_cores, needs_warpgroups
 
+WARPGROUP_HEADS = 64
 NO_WEIGHT = -1e30  # the log of an empty total. It is finite, so that merging empty ones gives no NaN.
 _SCORES_AT_ONCE = 2**24  # bounds the reference's memory
 
@@ -124,6 +125,14 @@ def _contract(problem: LatentProblem) -> str | None:
     return "needs a latent size of at most 512" if problem.record.body > 512 else needs_tensor_cores(problem)
 
 
+def _warpgroups_can(problem: LatentProblem) -> str | None:
+    if (problem.record.body, problem.record.tail) != (512, 64) or problem.window:
+        return "needs a latent size of 512, 64 turned values and no window"
+    if problem.heads % WARPGROUP_HEADS:
+        return f"needs a multiple of {WARPGROUP_HEADS} heads"
+    return needs_warpgroups(problem)
+
+
 RECORD_WRITE = Operator[RecordProblem](
     "record_write",
     write,
@@ -135,7 +144,10 @@ RECORD_WRITE = Operator[RecordProblem](
 LATENT_ATTENTION = Operator[LatentProblem](
     "latent_attention",
     attend,
-    (Route("attention.latent", f"{__name__}.sparse:attend", _contract),),
+    (
+        Route("attention.latent-warpgroup", f"{__name__}.warpgroup:attend", _warpgroups_can),
+        Route("attention.latent", f"{__name__}.sparse:attend", _contract),
+    ),
     _for_attending,
     reference_captures=False,
 )

@@ -120,6 +120,14 @@ def choose_tile(problem: LatentProblem, tokens: int) -> tuple[int, int, int, int
     return 16, 32 if problem.dtype.itemsize == 2 else 16, 4, 3 if is_roomy else 1
 
 
+def plan_spans(problem: LatentProblem, queries: Tensor, groups: int) -> tuple[Spans, Tensor | None]:
+    """With room for a partial result's logs."""
+    out = queries.new_empty(len(queries), problem.heads, problem.value_size)
+    spans = Spans.plan(problem.device, out, groups, problem.window + problem.chosen)
+    logs = out.new_empty(out.shape[:2], dtype=torch.float32) if problem.partial else None
+    return spans._replace(log_totals=logs) if spans.total == 1 else spans, logs
+
+
 def attend(
     problem: LatentProblem,
     queries: Tensor,
@@ -128,14 +136,8 @@ def attend(
     window: Window | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     heads, keys, warps, stages = choose_tile(problem, len(queries))
-    out, groups = (
-        queries.new_empty(len(queries), problem.heads, problem.value_size),
-        ceil_div(problem.heads, heads),
-    )
-    spans = Spans.plan(problem.device, out, groups, problem.window + problem.chosen)
-    logs = out.new_empty(out.shape[:2], dtype=torch.float32) if problem.partial else None
-    if spans.total == 1:
-        spans = spans._replace(log_totals=logs)
+    groups = ceil_div(problem.heads, heads)
+    spans, logs = plan_spans(problem, queries, groups)
     recent = (window.new, window.ring, *window.places[:3], window.sinks) if window else (None,) * 6
     launch(
         _attend,

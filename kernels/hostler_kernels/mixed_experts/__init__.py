@@ -12,7 +12,7 @@ from hostler_kernels.arena import Arena
 from hostler_kernels.draw import Draw
 from hostler_kernels.experts import random_routing
 from hostler_kernels.formats import MixedEXL3, Packed
-from hostler_kernels.routes import Operator, Problem, Route, needs_trellis_kernels
+from hostler_kernels.routes import Operator, Problem, Route, needs_trellis_kernels, needs_warpgroups
 
 GRID_ROWS, SERIAL_ROWS = 8, 64  # in one block
 
@@ -71,6 +71,17 @@ def _contract(problem: MixedExpertsProblem) -> str | None:
     return "needs at most 4,096 experts" if problem.experts > 4096 else needs_trellis_kernels(problem)
 
 
+def _warpgroups_can(problem: MixedExpertsProblem) -> str | None:
+    if problem.experts > 1024:
+        return "needs at most 1,024 experts"
+    return _contract(problem) or needs_warpgroups(problem)
+
+
+def _serial_plan(problem: MixedExpertsProblem, block_rows: str = str(SERIAL_ROWS)) -> str:
+    rates = " then ".join(problem.rate_names)
+    return f"{rates}, in blocks of {block_rows} rows, through an arena of {problem.arena_rows} rows"
+
+
 MIXED_EXPERTS = Operator[MixedExpertsProblem](
     "mixed_experts",
     reference,
@@ -85,14 +96,18 @@ MIXED_EXPERTS = Operator[MixedExpertsProblem](
             ),
         ),
         Route(
+            "experts.exl3-warpgroup",
+            f"{__name__}.executor:run_on_warpgroups",
+            _warpgroups_can,
+            batch_invariant=True,
+            plan=lambda problem: _serial_plan(problem, f"{SERIAL_ROWS} or {2 * SERIAL_ROWS}"),
+        ),
+        Route(
             "experts.exl3-serial",
             f"{__name__}.executor:run_serial_plans",
             _contract,
             batch_invariant=True,
-            plan=lambda problem: (
-                f"{' then '.join(problem.rate_names)}, in blocks of {SERIAL_ROWS} rows, "
-                f"through an arena of {problem.arena_rows} rows"
-            ),
+            plan=_serial_plan,
         ),
     ),
     _example,

@@ -2,9 +2,11 @@
 """Two ways to run the same passes.
 
 A few rows take one grid over every rate, in small blocks, with the depth cut to fill the device. Many rows
-take a launch for each rate, in tall blocks, so that a weight is decoded once for 64 rows.
+take a launch for each rate, in tall blocks, so that a weight is decoded once for 64 rows or more.
 """
 
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,6 +14,8 @@ from torch import Tensor
 
 from hostler_kernels import blocks, trellis
 from hostler_kernels.arena import bytes_for
+from hostler_kernels.blocks.listing import list_pairs
+from hostler_kernels.blocks.tiles import Tile
 from hostler_kernels.formats import Packed
 from hostler_kernels.formats.layout import TensorType
 from hostler_kernels.formats.trellis import padded
@@ -36,36 +40,70 @@ def run_one_grid(
         trellis.choose_spans(device, 2 * matrices, GRID_ROWS, width, hidden),
         trellis.choose_spans(device, matrices, GRID_ROWS, hidden, width),
     )
-    types = _scratch_types(problem, count, GRID_ROWS, spans)
+    types = _scratch_types(problem, count, _blocks_shape(problem, GRID_ROWS, count), spans)
     scratch = Scratch(*(rows.new_empty(shape, dtype=dtype) for shape, dtype in types))
     if count == 1:  # a token's experts all differ
         cut = blocks.one_for_each_pair(chosen, GRID_ROWS)
     else:
         cut = blocks.by_expert(device, chosen, problem.experts, scratch.listing)
     out = torch.empty_like(rows)
-    _run(problem, (rows, chosen, shares, out), weights, cut, scratch, serial=False)
+    _run(problem, (rows, chosen, shares, out), weights, scratch, partial(trellis.multiply, blocks=cut))
     return out
 
 
 def run_serial_plans(
     problem: MixedExpertsProblem, rows: Tensor, chosen: Tensor, shares: Tensor, *weights: Packed
 ) -> Tensor:
-    problem.arena.reserve(bytes_for(_scratch_types(problem, problem.arena_rows, SERIAL_ROWS)), rows.device)
     out = torch.empty_like(rows)
-    for batch in zip(*(each.split(problem.arena_rows) for each in (rows, chosen, shares, out)), strict=True):
-        scratch = Scratch(*problem.arena.carve(_scratch_types(problem, len(batch[0]), SERIAL_ROWS)))
+    for batch, scratch in _through_arena(
+        problem, (rows, chosen, shares, out), partial(_blocks_shape, problem, SERIAL_ROWS)
+    ):
         cut = blocks.by_expert(problem.device, batch[1], problem.experts, scratch.listing)
-        _run(problem, batch, weights, cut, scratch, serial=True)
+        _run(problem, batch, weights, scratch, partial(trellis.multiply, blocks=cut), serial=True)
     return out
 
 
+def run_on_warpgroups(
+    problem: MixedExpertsProblem, rows: Tensor, chosen: Tensor, shares: Tensor, *weights: Packed
+) -> Tensor:
+    out = torch.empty_like(rows)
+    tile = choose_tile(problem, min(next_power_of_two(len(rows)), problem.arena_rows))
+    for batch, scratch in _through_arena(
+        problem, (rows, chosen, shares, out), lambda count: (problem.experts, count + 1)
+    ):
+        lists = list_pairs(problem.device, batch[1], problem.experts, scratch.listing)
+        multiply = partial(trellis.multiply_listed, tile=tile, lists=lists)
+        _run(problem, batch, weights, scratch, multiply, serial=True)
+    return out
+
+
+def choose_tile(problem: MixedExpertsProblem, rows: int) -> Tile:
+    is_crowded = rows * problem.top_k > SERIAL_ROWS // 2 * problem.experts
+    return Tile(SERIAL_ROWS * (1 + is_crowded), 2, 1)
+
+
+def _through_arena(
+    problem: MixedExpertsProblem, whole: tuple[Tensor, ...], listing_shape: Callable[[int], tuple[int, int]]
+) -> Iterator[tuple[tuple[Tensor, ...], Scratch]]:
+    def types(rows: int) -> list[TensorType]:
+        return _scratch_types(problem, rows, listing_shape(rows))
+
+    problem.arena.reserve(bytes_for(types(problem.arena_rows)), whole[0].device)
+    for batch in zip(*(each.split(problem.arena_rows) for each in whole), strict=True):
+        yield batch, Scratch(*problem.arena.carve(types(len(batch[0]))))
+
+
+def _blocks_shape(problem: MixedExpertsProblem, block_rows: int, rows: int) -> tuple[int, int]:
+    return blocks.listing_shape(rows * problem.top_k, problem.experts, block_rows)
+
+
 def _scratch_types(
-    problem: MixedExpertsProblem, rows: int, block_rows: int, spans: tuple[int, int] = (1, 1)
+    problem: MixedExpertsProblem, rows: int, listing_shape: tuple[int, int], spans: tuple[int, int] = (1, 1)
 ) -> list[TensorType]:
     pairs, slices = rows * problem.top_k, problem.slices
     hidden, width = padded(problem.hidden), padded(problem.width // slices)
     return [
-        (blocks.listing_shape(pairs, problem.experts, block_rows), torch.int32),
+        (listing_shape, torch.int32),
         ((2, slices, spans[0], pairs, width), torch.float32),
         ((1, slices, pairs, width), torch.float16),
         ((1, slices, spans[1], pairs, hidden), torch.float32),
@@ -76,10 +114,10 @@ def _run(
     problem: MixedExpertsProblem,
     batch: tuple[Tensor, ...],
     weights: tuple[Packed, ...],
-    cut: blocks.Blocks,
     scratch: Scratch,
+    launch_product: Callable[..., None],
     *,
-    serial: bool,
+    serial: bool = False,
 ) -> None:
     (rows, chosen, shares, out), (gate, up, down), device = batch, weights, problem.device
 
@@ -87,7 +125,7 @@ def _run(
         formats, matrices = problem.formats[parts], [(each[0], each[3]) for each in weights[parts]]
         rates = sorted({rate for format in formats for rate in format.rates})
         for plan in [[rate] for rate in rates] if serial else [rates]:
-            trellis.multiply(device, inputs, matrices, formats[0].codebook, plan, cut, sums)
+            launch_product(device, inputs, matrices, formats[0].codebook, plan, sums=sums)
 
     _, slices, _, pairs, hidden = scratch.down_sums.shape
     inputs = scratch.down_sums.view(torch.float16).view(-1, slices, pairs, hidden)[:2]

@@ -14,7 +14,7 @@ from hostler_kernels.routes import Problem, needs_gpu
 
 MOST_WARPS = 16
 # Each format's type in the sources, and its weights in a step.
-_FORMATS = {
+FORMATS = {
     "plain": ("Plain", 32),
     "fp8": ("Fp8", 64),
     "fp8-rows": ("RowFp8", 64),
@@ -24,7 +24,7 @@ _FORMATS = {
 
 
 def contract(problem: Problem, format: Format, *depths: int) -> str | None:
-    if format.name not in _FORMATS:
+    if format.name not in FORMATS:
         return "needs plain, FP8 or FP4 weights as they are published"
     if problem.dtype != torch.bfloat16 and not (isinstance(format, Plain) and problem.dtype == torch.float16):
         return "needs bfloat16, or plain weights in float16"
@@ -70,7 +70,7 @@ def plan(
     **constants: Constant,
 ) -> tuple[cuda.Program, int]:
     """The program for a matrix, and how many blocks cover its rows. `tokens` is a power of two."""
-    (rows, depth), (name, step) = shape, _FORMATS[format.name]
+    (rows, depth), (name, step) = shape, FORMATS[format.name]
     tiles, most_parts = blocks_each * -(-rows // 16), 8 // max(tokens, least_rows // 2)
     cut = choose_cut(problem, -(-depth // step), tiles, teams, most_parts)
     sizes = {"DEPTH": depth, "TOKENS": tokens, "PARTS": cut.parts, "TEAM": cut.team, "STEPS": cut.steps}

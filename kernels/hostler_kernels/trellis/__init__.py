@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hostler_kernels import cuda
-from hostler_kernels.blocks import Blocks
+from hostler_kernels.blocks import Blocks, tiles
 from hostler_kernels.device import Device
 from hostler_kernels.formats.trellis import Codebook
 
@@ -74,6 +74,35 @@ def multiply(
     cuda.launch(program, grid, device, inputs, *matrices[0], *matrices[-1], blocks.listing, sums, rows)
 
 
+def multiply_listed(
+    device: Device,
+    inputs: Tensor,
+    matrices: Sequence[tuple[Tensor, Tensor | None]],
+    codebook: Codebook,
+    rates: Collection[int],
+    tile: tiles.Tile,
+    lists: tuple[Tensor, Tensor],
+    sums: Tensor,
+) -> None:
+    """As `multiply`, on sm_90's warpgroups, and for one rate."""
+    (rate,) = rates
+    (parts, slices, _, pairs, columns), experts = sums.shape, len(lists[1])
+    program, grid = tiles.plan(
+        "trellis/trellis_pairs.cu",
+        device,
+        tile,
+        (experts, columns, inputs.shape[-1]),
+        (256, 8 * rate),
+        Codebook=CODEBOOK_TYPES[codebook],
+        RATE=rate,
+        COLUMNS=columns,
+        PARTS=parts,
+        SLICES=slices,
+    )
+    tokens = len(lists[0]) // experts
+    cuda.launch(program, grid, device, inputs, *matrices[0], *matrices[-1], *lists, sums, tokens, pairs)
+
+
 def rotate_inner(
     device: Device, sums: Tensor, chosen: Tensor, scales: Sequence[Tensor], out: Tensor, limit: float | None
 ) -> None:
@@ -106,6 +135,7 @@ def rotate_outputs(
         Input=torch.float32 if bias is None else bias.dtype,
         Output=out.dtype,
         SIZE=out.shape[1],
+        IS_ROUTED=chosen is not None,
         TOP_K=pairs // tokens,
         SLICES=slices,
         SPANS=spans,
@@ -117,17 +147,17 @@ def rotate_outputs(
 
 def expand(device: Device, trellis: Tensor, codebook: Codebook) -> Tensor:
     """The inner matrix, transposed."""
-    strips, tiles, units = trellis.shape
-    out = trellis.new_empty(16 * tiles, 16 * strips, dtype=torch.float16)
+    strips, across, units = trellis.shape
+    out = trellis.new_empty(16 * across, 16 * strips, dtype=torch.float16)
     program = cuda.Program.of(
         "trellis/expand_trellis.cu",
         256,
         Codebook=CODEBOOK_TYPES[codebook],
         RATE=units // 8,
         DEPTH=16 * strips,
-        COLUMNS=16 * tiles,
+        COLUMNS=16 * across,
     )
-    cuda.launch(program, (tiles, strips // 8), device, trellis, out)
+    cuda.launch(program, (across, strips // 8), device, trellis, out)
     return out
 
 

@@ -4,19 +4,19 @@
 #include <activation/swiglu.cuh>
 #include <trellis/stretch.cuh>
 
-KERNEL rotate_inner(const float* sums, const int* chosen, const Half* gate_scales, const Half* up_scales,
+KERNEL rotate_inner(const float* sums, const volatile int* chosen, const Half* gate_scales, const Half* up_scales,
                     const Half* down_scales, Half* out, int pairs) {
   const Place<SIZE> at;
   const int slice = blockIdx.y;
+  const int matrix = chosen[min(int(at.row), pairs - 1)] * SLICES + slice;
+  const auto own = [&](const Half* scales) { return Stretch::load<SIZE>(scales, matrix, at.column); };
+  const Stretch factors[] = {own(gate_scales), own(up_scales)};
+  Stretch inner = own(down_scales);
   await_inputs();
   if (at.row >= pairs) return;
-  const int matrix = chosen[at.row] * SLICES + slice;
-  const auto finished = [&](int part, const Half* scales) {
-    return Stretch::gather<SIZE, SPANS>(sums, part * SLICES + slice, pairs, at.row, at.column).rotated() *
-           Stretch::load<SIZE>(scales, matrix, at.column);
-  };
-  const Stretch gates = finished(0, gate_scales), values = finished(1, up_scales);
-  Stretch inner = Stretch::load<SIZE>(down_scales, matrix, at.column);
+  const auto summed = [&](int part) { return Stretch::gather<SIZE, SPANS>(sums, part * SLICES + slice, pairs, at.row, at.column); };
+  const Stretch parts[] = {summed(0), summed(1)};
+  const Stretch gates = parts[0].rotated() * factors[0], values = parts[1].rotated() * factors[1];
 #pragma unroll
   for (int each = 0; each < 4; ++each) inner.values[each] *= swiglu(gates.values[each], values.values[each]);
   inner.rotated().store<padded(SIZE)>(out, i64(slice) * pairs + at.row, at.column);

@@ -95,12 +95,12 @@ KERNEL trellis_product(const Chunk* inputs, const Chunk* first_words, const int*
   constexpr i64 TILES = i64(DEPTH / 16) * (COLUMNS / 16);
   const int span = blockIdx.z % SPANS, slice = blockIdx.z / SPANS % SLICES;
   const bool second = blockIdx.z >= SLICES * SPANS;
-  await_inputs();
-  const Block block(listing, blockIdx.y, rows);
-  if (!block.live) return;
+  const Block block(listing, blockIdx.y, rows);  // a rotation runs between its writer and this
   const int* table = second ? second_table : first_table;
   const int earlier = LISTING == IN_ORDER ? 0 : table[2 * block.expert];
   const int rate = LISTING == IN_ORDER ? WIDEST_RATE : table[2 * block.expert + 1];
+  await_inputs();
+  if (!block.live) return;
   const Chunk* matrix = (second ? second_words : first_words) + TILES * (earlier * SLICES + slice * rate);
   multiply_at<2>(rate, block, inputs + i64(blockIdx.z / SPANS) * rows * (DEPTH / 8) + span * (DEPTH / 8 / SPANS),
                  matrix + TILES / SPANS * span * rate, sums + i64(blockIdx.z) * rows * COLUMNS + 128 * blockIdx.x,

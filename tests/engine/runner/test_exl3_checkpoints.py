@@ -52,7 +52,7 @@ def test_packed_through_the_kernels(layout, device, tmp_path):
     check_logits(runner, tmp_path / "twin", tolerance=1e-2)
     report = runner.report
     experts = [(route.route, route.min_rows) for route in report.routes if route.operator == "mixed_experts"]
-    assert (experts, report.fallbacks) == ([("experts.exl3-grid", 1), ("experts.exl3-serial", 5)], {})
+    assert (experts, report.fallbacks) == ([("experts.exl3-grid", 1), ("experts.exl3-warpgroup", 5)], {})
     assert ("linear.exl3" in {route.route for route in report.routes}) == (layout is exl3.standard)
     assert report.budget.weights < (folder / "model.safetensors").stat().st_size
     assert 0 < report.arena_bytes < report.budget.workspace

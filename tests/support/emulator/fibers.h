@@ -16,16 +16,18 @@ inline Index threadIdx, blockIdx, gridDim;
 
 namespace emulator {
 
-struct Copy { void* to; const void* from; };
+struct Copy { void* to; const void* from; int bytes; };
 
 struct Fiber {
   static constexpr int STACK = 64 * 1024;
   ucontext_t context;
   std::unique_ptr<char[]> stack{new char[STACK]};
   enum { RUNNING, AT_BARRIER, DONE } state;
+  std::function<bool()> may_go_on;
   long exchanges;
   unsigned offered[2][8];  // a lane may be one exchange ahead of another
   std::deque<std::vector<Copy>> copies;
+  std::deque<std::vector<std::function<void()>>> products;
 };
 
 inline std::vector<Fiber> fibers;
@@ -35,6 +37,12 @@ inline int faults;
 
 inline Fiber& self() { return fibers[threadIdx.x]; }
 inline void pause() { swapcontext(&self().context, &scheduler); }
+
+inline void wait_until(std::function<bool()> holds) {
+  self().may_go_on = holds;
+  pause();
+  self().may_go_on = nullptr;
+}
 
 inline void offer(const void* data, int bytes) {
   std::memcpy(self().offered[++self().exchanges % 2], data, bytes);
@@ -50,7 +58,8 @@ inline const unsigned* offered_by(int lane) {
 inline bool run_warp(int warp) {
   bool ran = false;
   for (threadIdx.x = 32 * warp; threadIdx.x < 32u * (warp + 1); ++threadIdx.x)
-    if (self().state == Fiber::RUNNING) ran = true, swapcontext(&scheduler, &self().context);
+    if (self().state == Fiber::RUNNING && (!self().may_go_on || self().may_go_on()))
+      ran = true, swapcontext(&scheduler, &self().context);
   return ran;
 }
 
@@ -59,15 +68,19 @@ inline void run_block(bool backwards) {
     getcontext(&fiber.context);
     fiber.context.uc_stack = {fiber.stack.get(), 0, Fiber::STACK};
     fiber.context.uc_link = &scheduler;
-    fiber.state = Fiber::RUNNING, fiber.exchanges = 0, fiber.copies = {{}};
+    fiber.state = Fiber::RUNNING, fiber.exchanges = 0, fiber.copies = {{}}, fiber.products = {{}};
+    fiber.may_go_on = nullptr;
     makecontext(&fiber.context, [] { body(), self().state = Fiber::DONE; }, 0);
   }
   for (size_t waiting = 1, warps = fibers.size() / 32; waiting;) {
-    for (size_t warp = 0; warp < warps; ++warp)
-      while (run_warp(backwards ? warps - 1 - warp : warp)) {}
+    for (bool ran = true; std::exchange(ran, false);)
+      for (size_t warp = 0; warp < warps; ++warp)
+        while (run_warp(backwards ? warps - 1 - warp : warp)) ran = true;
     waiting = 0;
-    for (Fiber& fiber : fibers)
+    for (Fiber& fiber : fibers) {
+      faults += fiber.state == Fiber::RUNNING;  // it waits for what will never come
       if (fiber.state == Fiber::AT_BARRIER) ++waiting, fiber.state = Fiber::RUNNING;
+    }
     faults += waiting && waiting < fibers.size();
   }
 }

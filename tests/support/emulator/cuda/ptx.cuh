@@ -25,7 +25,7 @@ template <class T> T atomicAdd(T* place, T value) { return std::exchange(*place,
 template <class T> T atomicMin(T* place, T value) { return std::exchange(*place, min(*place, value)); }
 
 inline Chunk* dynamic_shared() {
-  static Chunk chunks[96 * 1024 / 16];
+  static Chunk chunks[227 * 1024 / 16];
   return chunks;
 }
 
@@ -70,6 +70,8 @@ template <class T> T __shfl_xor_sync(u32, T value, int bits) {
   return std::bit_cast<T>(*emulator::offered_by(threadIdx.x % 32 ^ bits));
 }
 
+inline void __syncwarp() { __shfl_xor_sync(0, 0, 0); }
+
 inline u32 __ballot_sync(u32, u32 vote) {
   emulator::offer(&vote, sizeof vote);
   u32 votes = 0;
@@ -106,6 +108,7 @@ inline u32 bfloat_bits(float value) {
   round_to(rounded, value);
   return rounded.bits;
 }
+inline u32 twin_of(u32 pair, bool high) { return u16(pair >> 16 * high) * 0x10001u; }
 inline u32 twin_bfloats(float value) { return bfloat_bits(value) * 0x10001; }
 inline u32 multiply_bfloats(u32 a, u32 b) {
   return bfloat_bits(bfloat_of(a, 0) * bfloat_of(b, 0)) | bfloat_bits(bfloat_of(a, 1) * bfloat_of(b, 1)) << 16;
@@ -114,18 +117,21 @@ constexpr auto mma_m16n8k16_bfloat = mma_m16n8k16<bfloat_of>;
 
 inline Chunk load_once(const Chunk* global) { return *global; }
 
+inline u32 shared_address(const void* pointer) { return i64(pointer); }
+
 inline void load_matrices(u32 (&out)[4], const Chunk* row) {
   emulator::offer(row, sizeof *row);
   for (int each = 0; each < 4; ++each) out[each] = emulator::offered_by(8 * each + threadIdx.x % 32 / 4)[threadIdx.x % 4];
 }
 
 // A copy spoils its target at once, and lands only when it is waited for.
-inline void copy_async(Chunk* shared, const Chunk* global) {
-  std::memset(shared, 0xFF, sizeof *shared);
-  emulator::self().copies.back().push_back({shared, global});
+template <int BYTES = 16> void copy_async(void* shared, const void* global) {
+  emulator::faults += (i64(shared) | i64(global)) % BYTES != 0;
+  std::memset(shared, 0xFF, BYTES);
+  emulator::self().copies.back().push_back({shared, global, BYTES});
 }
 inline void commit_copies() { emulator::self().copies.emplace_back(); }
 template <int PENDING> void await_copies() {
   for (auto& groups = emulator::self().copies; groups.size() > PENDING + 1; groups.pop_front())
-    for (const auto& copy : groups.front()) *static_cast<Chunk*>(copy.to) = *static_cast<const Chunk*>(copy.from);
+    for (const auto& copy : groups.front()) std::memcpy(copy.to, copy.from, copy.bytes);
 }

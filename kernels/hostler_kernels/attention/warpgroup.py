@@ -1,0 +1,43 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Paged prefill on sm_90. `attend_pages.cu` says how."""
+
+import functools
+import math
+
+from torch import Tensor
+
+from hostler_kernels import cuda, rows
+from hostler_kernels.attention.problem import AttentionProblem
+
+_TILE_ROWS, _STAGES, _STAGE_BYTES = 128, 6, 32 * 1024
+
+
+@functools.cache
+def _program(problem: AttentionProblem) -> cuda.Program:
+    return cuda.Program.with_ring(
+        "attention/attend_pages.cu",
+        _STAGES,
+        _STAGE_BYTES,
+        _STAGE_BYTES,  # the queries take as much
+        Value=problem.dtype,
+        KV_HEADS=problem.kv_heads,
+        GROUP=problem.group,
+        PAGE=problem.block_size,
+        SCALE_BITS=cuda.float_bits(problem.scale / math.log(2)),
+        PLAN_WIDTH=rows.PLAN_WIDTH,
+        ROW=rows.ROW,
+        FIRST=rows.FIRST,
+        COUNT=rows.COUNT,
+    )
+
+
+def attend(problem: AttentionProblem, queries: Tensor, out: Tensor, cache: Tensor, batch: rows.Batch) -> None:
+    chunks = batch.plan.shape[0]
+    tiles = (queries.shape[0] - batch.singles) // (_TILE_ROWS // problem.group) + chunks - batch.singles
+    cuda.launch(
+        _program(problem),
+        (tiles * problem.kv_heads,),
+        problem.device,
+        *(queries, out, cache, batch.plan, batch.lengths, batch.page_table),
+        *(cache.stride(0) // 8, batch.page_table.stride(0), batch.singles, chunks),
+    )
