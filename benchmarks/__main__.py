@@ -67,8 +67,7 @@ def run_engines(name: str, rows: list[str], results: Results) -> None:
         with serve(case, results.folder / f"bench-{title}.log") as (client, seconds):
             results.gpu = client.get_json("/hostler/report")["device"]
             run_rows(client, name, list(own), results)
-            figures = map(client.metric, (Metric.COMPILATIONS, Metric.PEAK_MEMORY, Metric.MEMORY_BUDGET))
-            results.add_engine(title, seconds, *figures)
+            results.add_engine(title, seconds, *client.engine_figures())
 
 
 def main() -> int:

@@ -141,12 +141,11 @@ def main() -> int:
         if arguments.url:
             run(Client(arguments.url), name, results, Trace())
         else:
-            with serve(case, results.folder / f"bench-{name}-agent.log", write=write_chat_model) as (
-                client,
-                _,
-            ):
+            log = results.folder / f"bench-{name}-agent.log"
+            with serve(case, log, write=write_chat_model) as (client, seconds):
                 results.gpu = client.get_json("/hostler/report")["device"]
                 run(client, name, results, Trace())
+                results.add_engine(name, seconds, *client.engine_figures())
     return 1 if results.failures else 0
 
 

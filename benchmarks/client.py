@@ -66,6 +66,14 @@ class Client:
                 return sample.value
         raise BenchmarkError(f"the server does not export {metric.exported}")
 
+    def engine_figures(self) -> tuple[float, float, float]:
+        """The compilations after warm-up, the peak of device memory, and its budget."""
+        return (
+            self.metric(Metric.COMPILATIONS),
+            self.metric(Metric.PEAK_MEMORY),
+            self.metric(Metric.MEMORY_BUDGET),
+        )
+
     def complete(self, prompt: list[int], tokens: int) -> Completion:
         return self._stream("/v1/completions", {"prompt": prompt}, tokens)
 

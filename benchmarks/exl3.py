@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from benchmarks.client import BenchmarkError
+from benchmarks.limits import TRELLIS_WEIGHTS_PER_SECOND
 from benchmarks.results import Results
 from hostler_kernels.arena import Arena
 from hostler_kernels.device import Device, find_gpu
@@ -19,7 +20,6 @@ from hostler_kernels.screen import example, screen
 from hostler_kernels.timing import seconds_per_call
 
 CASE = "exl3-mixed"
-DECODED_PER_SECOND = 3.07e12  # weights, when an H100 does nothing else
 # Microseconds of exllamav3 1.6.5 on an H100, with every expert at K4, which is its best.
 PEER = {1: 59, 4: 166, 32: 1167, 1024: 4436, 2048: 7917}
 PEER_ENCODED_PER_SECOND = 19e6
@@ -69,7 +69,7 @@ def run(results: Results, layer: Layer | None = None, device: Device | None = No
             calls.append(functools.partial(grid if one_grid else serial, own, rows, *routing, *weights))
         runs = [1e6 * seconds for seconds in seconds_per_call(calls, device, 1 if device.interpreted else 7)]
         touched = experts * (1 - (1 - layer.top_k / experts) ** count)
-        limit = 1e6 * touched * 3 * layer.hidden * layer.width / DECODED_PER_SECOND
+        limit = 1e6 * touched * 3 * layer.hidden * layer.width / TRELLIS_WEIGHTS_PER_SECOND
         results.add_time(CASE, row, runs, limit, peer, arena_mib=own.arena.bytes / 2**20)
 
     for count in layer.rows:

@@ -4,6 +4,7 @@
 Local copies stand in for the other ranks, so the figures leave out communication.
 """
 
+import gc
 import json
 import random
 import statistics
@@ -15,6 +16,8 @@ from typing import Any
 
 import torch
 
+from benchmarks import limits
+from benchmarks.cases import Case, Workload
 from benchmarks.client import BenchmarkError
 from benchmarks.glm_profile import GLM52, GLM_RANK, Profile
 from benchmarks.results import Results
@@ -32,7 +35,6 @@ from hostler_engine.runner.runner import Runner
 from hostler_engine.runner.startup import start_runner
 from hostler_engine.scheduler.scheduler import Scheduler
 
-_CONCURRENCY = {f"mtp3-c{sequences}": sequences for sequences in (1, 2, 4, 8)}
 _REPEATED_TOKENS = 16384  # a shorter prefill runs several times
 _GIB = 2**30
 
@@ -86,10 +88,27 @@ class _Rank:
 
 def run(results: Results, rows: Collection[str] = (), profile: Profile = GLM52) -> None:
     """`rows` are the starts of names. With none, it runs all."""
-    document = {"version": 1, "model": {"source": "file:///", "names": [GLM_RANK]}} | profile.settings
-    config = EngineConfig.model_validate(
-        document | {"engine": profile.settings["engine"] | {"loadFormat": "Dummy"}}
+    depth = profile.settings["engine"]["speculation"]["depth"]
+    drafted = {
+        f"mtp{depth}-c{each}": Workload(profile.context, each, profile.steps, draft_depth=depth)
+        for each in (1, 2, 4, 8)
+    }
+    prefills = {row: Workload(tokens) for row, tokens in profile.prefills.items()}
+    plain = {"decode-c1": Workload(profile.context, 1, profile.steps)}
+    for workloads, speculates in ((drafted | prefills, True), (plain, False)):
+        if chosen := {row: each for row, each in workloads.items() if row.startswith(tuple(rows) or "")}:
+            _run_engine(results, profile, chosen, speculates=speculates)
+            gc.collect()  # the next one needs the room
+
+
+def _run_engine(
+    results: Results, profile: Profile, workloads: dict[str, Workload], *, speculates: bool
+) -> None:
+    engine = (
+        profile.settings["engine"] | {"loadFormat": "Dummy"} | ({} if speculates else {"speculation": None})
     )
+    document = {"version": 1, "model": {"source": "file:///", "names": [GLM_RANK]}} | profile.settings
+    config = EngineConfig.model_validate(document | {"engine": engine})
     device, layout, began = choose_device(config), config.parallelism, time.monotonic()
     if device.capability and torch.accelerator.get_memory_info()[1] < profile.device_memory:
         raise BenchmarkError(
@@ -100,21 +119,19 @@ def run(results: Results, rows: Collection[str] = (), profile: Profile = GLM52) 
         Path(folder, "config.json").write_text(json.dumps(profile.model))
         runner = start_runner(config, Path(folder), device, seat, profile.device_memory)
     results.gpu, start_seconds = device.name, time.monotonic() - began
-    with results.attempt(GLM_RANK, "kv-tokens"):
-        _check_memory(runner, config, profile, results)
+    if speculates:
+        with results.attempt(GLM_RANK, "kv-tokens"):
+            _check_memory(runner, config, profile, results)
 
-    rank = _Rank(runner, profile.model["vocab_size"] // layout.tensor)
-    for row in (name for name in [*_CONCURRENCY, *profile.prefills] if name.startswith(tuple(rows) or "")):
+    rank, case = _Rank(runner, profile.model["vocab_size"] // layout.tensor), Case(profile.model, {}, {}, 0)
+    for row, workload in workloads.items():
         with results.attempt(GLM_RANK, row):
-            if sequences := _CONCURRENCY.get(row):
-                _, steps = rank.run(sequences, profile.context, profile.steps + 2 * sequences)
-                verified = [sequences * (1 + runner.report.capacity.draft_depth) / each for each in steps]
-                results.add(GLM_RANK, row, verified, None, step_ms=1000 * statistics.median(steps))
-                continue
-            tokens = profile.prefills[row]
-            runs = [tokens / rank.run(1, tokens, 1)[0] for _ in range(min(5, -(-_REPEATED_TOKENS // tokens)))]
-            results.add(
-                GLM_RANK, row, runs, None, scheduler_us_per_token=1e6 * rank.scheduler.seconds / tokens
+            _measure(
+                rank,
+                row,
+                workload,
+                limits.tokens_per_second(case, workload, device.name, layout.tensor),
+                results,
             )
     stats = rank.scheduler.stats()
     results.add_engine(
@@ -123,6 +140,17 @@ def run(results: Results, rows: Collection[str] = (), profile: Profile = GLM52) 
     print(f"{GLM_RANK:18}{stats.ooms} steps out of memory; {stats.preemptions} preemptions", flush=True)
     if stats.ooms or stats.preemptions:
         raise BenchmarkError("a step ran out of memory, or a sequence was preempted")
+
+
+def _measure(rank: _Rank, row: str, workload: Workload, limit: float, results: Results) -> None:
+    sequences, tokens, verified = workload.sequences, workload.prompt, 1 + workload.draft_depth
+    if workload.steps:
+        _, steps = rank.run(sequences, tokens, workload.steps + 2 * sequences)
+        runs = [sequences * verified / each for each in steps]
+        results.add(GLM_RANK, row, runs, limit * verified, step_ms=1000 * statistics.median(steps))
+    else:
+        runs = [tokens / rank.run(1, tokens, 1)[0] for _ in range(min(5, -(-_REPEATED_TOKENS // tokens)))]
+        results.add(GLM_RANK, row, runs, limit, scheduler_us_per_token=1e6 * rank.scheduler.seconds / tokens)
 
 
 def _check_memory(runner: Runner, config: EngineConfig, profile: Profile, results: Results) -> None:

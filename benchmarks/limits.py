@@ -13,6 +13,7 @@ from hostler_api.models.weight import Weight
 H100_BYTES_PER_SECOND, H200_BYTES_PER_SECOND = 3.2e12, 4.3e12
 SUSTAINED_FLOPS = 675e12
 HOST_LINK_BYTES_PER_SECOND = 52e9
+TRELLIS_WEIGHTS_PER_SECOND = 3.07e12  # decoded from EXL3, when the card does nothing else
 _BLOCK = 128  # tokens, which every family's entries divide
 
 
@@ -26,40 +27,51 @@ def experts_touched(model: Decoder, tokens: int) -> float:
     return mixture.experts * (1 - (1 - mixture.top_k / mixture.experts) ** tokens) if mixture else 0
 
 
-def tokens_per_second(case: Case, workload: Workload, gpu: str | None = None) -> float:
-    """With drafts it counts steps, each of which also runs the draft layer and the head for every draft."""
+def tokens_per_second(case: Case, workload: Workload, gpu: str | None = None, ranks: int = 1) -> float:
+    """With drafts it counts steps, each of which also runs the draft layer and the head for every draft.
+
+    Of several ranks it is one's own limit, where they divide the cache too.
+    """
     model, sequences, depth = describe(case.config), workload.sequences, workload.draft_depth
     if not workload.steps:
-        layers = sum(weight.size * share for weight, share in _touched(model, 1) if weight.name != "head")
+        touched = _touched(model, 1, ranks)
+        layers = sum(weight.size * share for weight, share in touched if weight.name != "head")
         contexts = range(_BLOCK // 16, workload.prompt, _BLOCK // 8)
         attention = sum(flops for context in contexts for _, flops in _attended(model, context, 1))
-        return SUSTAINED_FLOPS / (2 * layers + attention / len(contexts))
+        return SUSTAINED_FLOPS / (2 * layers + attention / len(contexts) / ranks)
 
-    def step_bytes(own: Decoder, tokens: int) -> dict[str, float]:
-        context, itemsize = workload.prompt + workload.steps // 2, case.value_bytes
+    rate, itemsize = (
+        H200_BYTES_PER_SECOND if "H200" in (gpu or "") else H100_BYTES_PER_SECOND,
+        case.value_bytes,
+    )
+
+    def weight_seconds(own: Decoder, weight: Weight) -> float:
+        quantization = own.usual_quantization(weight)
+        if quantization and quantization.format == "exl3":
+            return weight.size / TRELLIS_WEIGHTS_PER_SECOND
+        return (quantization.bytes(weight.shape) if quantization else weight.device_bytes(itemsize)) / rate
+
+    def step_seconds(own: Decoder, tokens: int) -> dict[str, float]:
+        context = workload.prompt + workload.steps // 2
         cached = sequences * sum(size for size, _ in _attended(own, context, itemsize))
-        return {"cache": cached} | {
-            weight.name: share * _bytes(own, weight, itemsize) for weight, share in _touched(own, tokens)
+        return {"cache": cached / ranks / rate} | {
+            weight.name: share * weight_seconds(own, weight) for weight, share in _touched(own, tokens, ranks)
         }
 
-    total, alone = sum(step_bytes(model, sequences * (1 + depth)).values()), step_bytes(model, sequences)
+    total, alone = sum(step_seconds(model, sequences * (1 + depth)).values()), step_seconds(model, sequences)
     if depth:
-        drafting = sum(step_bytes(replace(model, drafts=True), sequences).values()) - sum(alone.values())
+        drafting = sum(step_seconds(replace(model, drafts=True), sequences).values()) - sum(alone.values())
         total += depth * (drafting + alone["head"])
-    return sequences * (H200_BYTES_PER_SECOND if "H200" in (gpu or "") else H100_BYTES_PER_SECOND) / total
+    return sequences / total
 
 
-def _bytes(model: Decoder, weight: Weight, itemsize: int) -> int:
-    quantization = model.usual_quantization(weight)
-    return quantization.bytes(weight.shape) if quantization else weight.device_bytes(itemsize)
-
-
-def _touched(model: Decoder, tokens: int) -> Iterator[tuple[Weight, float]]:
-    """Each weight but the tables, and the share of it that is read."""
+def _touched(model: Decoder, tokens: int, ranks: int) -> Iterator[tuple[Weight, float]]:
+    """Each weight but the tables, and the share of it that a rank reads."""
     for weight in model.weights():
         if weight.role not in ("embedding", "integers"):
             is_routed = len(weight.shape) == 3 and weight.role != "vector"
-            yield weight, experts_touched(model, tokens) / weight.shape[0] if is_routed else 1
+            read = experts_touched(model, tokens) / weight.shape[0] if is_routed else 1
+            yield weight, read / weight.among(ranks, 1).shares(ranks)
 
 
 def _attended(model: Decoder, context: int, itemsize: int) -> Iterator[tuple[float, float]]:

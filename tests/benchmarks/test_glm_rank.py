@@ -41,5 +41,6 @@ def test_every_row_is_measured(tmp_path):
         "kv-tokens",
         *(f"mtp3-c{each}" for each in "1248"),
         "prefill",
+        "decode-c1",
     ]
     assert (results["rows"][0]["ours"], results["failures"]) == (4096 // 4, [])

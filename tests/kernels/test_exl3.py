@@ -9,6 +9,7 @@ from torch.nn.functional import silu
 
 from hostler_kernels import trellis as passes
 from hostler_kernels.arena import Arena
+from hostler_kernels.blocks import listing
 from hostler_kernels.formats import EXL3, MixedEXL3
 from hostler_kernels.formats.trellis import code_values, inner_matrix, pack_states, ring_states, to_tiles
 from hostler_kernels.kernel import Kernel
@@ -116,6 +117,22 @@ def test_a_batch_sliced_through_the_arena_has_the_same_bits(name, device):
     arguments, serial = example(MIXED_EXPERTS, whole, 70), entry(name)
     assert torch.equal(serial(whole, *arguments), serial(sliced, *arguments))
     assert 0 < sliced.arena.bytes < whole.arena.bytes / 4
+
+
+@pytest.mark.parametrize("name", SERIAL_ROUTES)
+def test_a_short_last_slice_needs_no_kernel_of_its_own(name, monkeypatch):
+    launched = []
+    monkeypatch.setattr("hostler_kernels.cuda.hooks.instead_of_launch", launched.append)
+    monkeypatch.setattr(listing, "launch", lambda *_, **constants: launched.append(tuple(constants.items())))
+    sizes = mixed(4, 2, 128, 128, "mcg", [6, 6, 6, 8], 8, 256)
+    problem = problem_of(MixedExpertsProblem, sizes, kernel_device(), torch.float16)
+
+    def needed(rows):
+        launched.clear()
+        entry(name)(problem, *example(MIXED_EXPERTS, problem, rows))
+        return set(launched)
+
+    assert needed(257) == needed(512) != set()
 
 
 def test_the_decode_window_divides_the_plans():

@@ -68,6 +68,12 @@ def test_fp4(vector, expected):
     assert format.decode(packed)[0].tolist() == expected
 
 
+def test_an_nvfp4_scale_of_minus_zero_loses_its_sign():
+    scales = row_of("807e").view(torch.float8_e4m3fn)
+    _, packed = load(weight=row_of(CODES), weight_scale=scales, weight_scale_2=torch.tensor(1.0))
+    assert torch.equal(packed[1], row_of("007e"))
+
+
 def each_route(in_cuda, in_triton):
     """The CUDA routes decode to bfloat16 alone, which Triton's interpreter lacks."""
     on_gpu = [pytest.param(name, torch.bfloat16, marks=pytest.mark.gpu) for name in (*in_cuda, *in_triton)]

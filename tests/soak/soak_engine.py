@@ -2,6 +2,8 @@
 """One engine under mixed traffic, for `make soak-engine`. It uses a GPU if there is one."""
 
 import os
+import shutil
+import subprocess
 import time
 from pathlib import Path
 
@@ -41,9 +43,17 @@ def load(served, workload):
     return Traffic(client, "model", workload, SEED, clients=8, pause=0.01)
 
 
+def device_bytes(served):
+    """The core's own, so that the card may be shared. Where the driver hides those, the whole card's peak."""
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    lines = subprocess.check_output(query, text=True).splitlines() if shutil.which(query[0]) else []
+    own = dict(line.split(", ") for line in lines).get(str(served.children()[0].pid), "")
+    return int(own) * 2**20 if own.isdigit() else sample(served.http, "hostler_device_memory_peak_bytes")
+
+
 @pytest.mark.timeout(SECONDS + 900)
 def test_mixed_traffic_ends_with_no_error_no_compilation_and_flat_memory(tmp_path):
-    footprints, peaks = Footprints(), []
+    footprints, held = Footprints(), []
     with serve(tmp_path, "auto") as served:
         report = served.wait_ready().http.get("/hostler/report").json()
         workload = Workload(
@@ -53,18 +63,20 @@ def test_mixed_traffic_ends_with_no_error_no_compilation_and_flat_memory(tmp_pat
             deadline = time.monotonic() + SECONDS
             while time.monotonic() < deadline:
                 time.sleep(2)
-                peaks.append(sample(served.http, "hostler_device_memory_peak_bytes"))
+                held.append(device_bytes(served))
                 footprints.sample("main", psutil.Process(served.process.pid))
                 footprints.sample("core", served.children()[0])
         happened = {f"{name} {labels}": sample(served.http, name, **labels) for name, labels in MUST_HAPPEN}
         faults = {name: sample(served.http, name) for name in MUST_NOT}
     trends = footprints.trends(SECONDS / 2)
+    early, late = max(held[: len(held) // 3]), max(held)
     print(report["device"], report["dtype"], traffic.count(), happened, *trends, sep="\n")
+    print(f"device memory: {early / 2**20:.0f} MiB in the first third, and {late / 2**20:.0f} in all")
     assert traffic.having("error", "wrong", "hung") == []
     assert all(happened.values()) and not any(faults.values()), faults
     assert [trend.is_flat for trend in trends] == [True, True]
     if report["device"] != "cpu":
-        assert 0 < peaks[len(peaks) // 3] == peaks[-1] <= report["budget"]["total"]
+        assert 0 < early == late <= report["budget"]["total"]
 
 
 @pytest.mark.gpu

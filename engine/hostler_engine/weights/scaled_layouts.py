@@ -49,7 +49,7 @@ def _nvfp4(codes: Tensor, scales: Tensor, factor: Tensor) -> Packed:
     factors = _bounded(factor.float().reshape(()), 2, torch.finfo(torch.float32).max).expand(
         *codes.shape[:-1], 1
     )
-    return regroup(codes, 4), scales.view(torch.uint8), factors
+    return regroup(codes, 4), scales.view(torch.uint8) & 0x7F, factors  # kernels expect no sign, even on 0
 
 
 def _mxfp4(codes: Tensor, scales: Tensor) -> Packed:

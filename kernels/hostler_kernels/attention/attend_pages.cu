@@ -99,7 +99,7 @@ DENSE_KERNEL(THREADS) attend_pages(const Chunk* queries, u32* out, const Chunk* 
   const int index = count_warp(chunks - singles, [=](int other) { return first_tile(other) <= tile; }) - 1;
   const int* chunk = listed + index * PLAN_WIDTH;
   const int skipped = (tile - first_tile(index)) * TOKENS, length = lengths[singles + index];
-  if (skipped >= chunk[COUNT]) return;
+  if (skipped >= chunk[COUNT] || !length) return;  // padding has no length
   const int earliest = length - chunk[COUNT] + skipped, end = min(earliest + TOKENS, length);
   const i64 first_head = (i64(chunk[FIRST] + skipped) * KV_HEADS + kv_head) * GROUP;
 

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Every instruction that the kernels name. The tests replace this one header to run them on a CPU.
+// The instructions that the kernels name, but for those of hopper.cuh. The tests replace it to run them on a CPU.
 #pragma once
 #include <cuda/types.cuh>
 

@@ -35,6 +35,7 @@ struct Ring {
   }
 
   INLINE Chunk* claim(u32 turn) { return freed[turn % STAGES].await(~(turn / STAGES) % 2), stage(turn); }
+  // The barrier waits until the copies have landed, so they need no fence.
   INLINE void publish(u32 turn) { filled[turn % STAGES].arrive_after_copies(); }
   INLINE void finish() { commit_copies(), await_copies<0>(); }
   INLINE void publish_stored(u32 turn) { finish(), show_stores_to_products(), filled[turn % STAGES].arrive_if(true); }

@@ -15,7 +15,7 @@ from torch.nn.functional import linear
 from hostler_kernels import activation, thin
 from hostler_kernels.activation import ActivationProblem
 from hostler_kernels.draw import Draw
-from hostler_kernels.formats import SCALED, Format, Packed, Plain
+from hostler_kernels.formats import MXFP4, NVFP4, SCALED, Format, Packed, Plain
 from hostler_kernels.formats.qpn import QPN4
 from hostler_kernels.routes import (
     ALONE,
@@ -111,8 +111,9 @@ def _warpgroups_can(problem: ExpertsProblem) -> str | None:
 
 
 def _unsorted_rows(problem: ExpertsProblem) -> int:
-    """It decodes four bits too slowly to keep up with memory, so it then yields sooner."""
-    return UNSORTED_ROWS // (1 if problem.format.name in _THIN_ROWS or _warpgroups_can(problem) else 2)
+    """It decodes four bits too slowly to keep up with memory, so it yields sooner where warpgroups can."""
+    yields = isinstance(problem.format, NVFP4 | MXFP4) and _warpgroups_can(problem) is None
+    return UNSORTED_ROWS // 2 if yields else UNSORTED_ROWS
 
 
 def _qpn_can(problem: ExpertsProblem) -> str | None:

@@ -51,7 +51,8 @@ def run_experts(
     problem: ExpertsProblem, rows: Tensor, chosen: Tensor, shares: Tensor, gate_up: Packed, down: Packed
 ) -> Tensor:
     count, values, device = rows.shape[0], thin.in_chunks(rows), problem.device
-    tile, lists = choose_tile(problem, next_power_of_two(count)), list_pairs(device, chosen, problem.experts)
+    tile = choose_tile(problem, next_power_of_two(count))
+    lists = list_pairs(device, chosen, problem.experts, count)
     for up, weight in ((True, gate_up), (False, down)):
         out = rows.new_empty(count * problem.top_k, problem.width if up else problem.hidden)
         cuda.launch(*_plan(problem, tile, up), device, values, *decoder_arguments(weight), out, *lists, count)

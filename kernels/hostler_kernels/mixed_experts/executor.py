@@ -67,11 +67,12 @@ def run_on_warpgroups(
     problem: MixedExpertsProblem, rows: Tensor, chosen: Tensor, shares: Tensor, *weights: Packed
 ) -> Tensor:
     out = torch.empty_like(rows)
-    tile = choose_tile(problem, min(next_power_of_two(len(rows)), problem.arena_rows))
+    most = min(next_power_of_two(len(rows)), problem.arena_rows)  # a short last slice must compile nothing
+    tile = choose_tile(problem, most)
     for batch, scratch in _through_arena(
         problem, (rows, chosen, shares, out), lambda count: (problem.experts, count + 1)
     ):
-        lists = list_pairs(problem.device, batch[1], problem.experts, scratch.listing)
+        lists = list_pairs(problem.device, batch[1], problem.experts, most, scratch.listing)
         multiply = partial(trellis.multiply_listed, tile=tile, lists=lists)
         _run(problem, batch, weights, scratch, multiply, serial=True)
     return out
