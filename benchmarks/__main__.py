@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks import limits, throughput, tiers
 from benchmarks.cases import CASES, DEFAULT_CASES, DEFAULT_TIER_CASE
-from benchmarks.client import Client
+from benchmarks.client import BenchmarkError, Client
 from benchmarks.engine import serve
 from benchmarks.glm_profile import GLM_RANK
 from benchmarks.results import Results
@@ -65,7 +65,11 @@ def run_engines(name: str, rows: list[str], results: Results) -> None:
         if depth:
             case = replace(case, engine=case.engine | {"speculation": {"method": "MTP", "depth": depth}})
         with serve(case, results.folder / f"bench-{title}.log") as (client, seconds):
-            results.gpu = client.get_json("/hostler/report")["device"]
+            report = client.get_json("/hostler/report")
+            results.gpu = report["device"]
+            with results.attempt(title, "routes"):
+                if report["fallbacks"]:
+                    raise BenchmarkError(f"some routes fell back: {report['fallbacks']}")
             run_rows(client, name, list(own), results)
             results.add_engine(title, seconds, *client.engine_figures())
 

@@ -27,7 +27,7 @@ def mean_kl(exact, logits):
 def check(runner, tokens, oracle, monkeypatch):
     assert len(tokens) == TOKENS
     assert "reference" not in {route.route for route in runner.report.routes}
-    assert runner.report.graph_sizes
+    assert runner.report.graph_sizes and not runner.report.fallbacks
     prefilled = prefilled_logits(runner, tokens, monkeypatch)
     decoded = torch.stack(list(logits_at_chunk_ends(runner, [tokens], [[1] * TOKENS])[0].values()))
     assert runner.watch.kernels == []

@@ -85,7 +85,7 @@ SMALL = [
     (PREFILL_ATTENTION, AttentionProblem, (6, 2, 32, 16, 0.2, None, 4), (2, 151)),
     (PREFILL_ATTENTION, AttentionProblem, (7, 1, 48, 128, 0.1, 70, 4), (97,)),
     (PREFILL_ATTENTION, AttentionProblem, (1, 1, 16, 64, 0.3, None, 3), (300,)),
-    (PREFILL_ATTENTION, AttentionProblem, (3, 1, 128, 16, 0.1, None, 4), (2, 151)),
+    (PREFILL_ATTENTION, AttentionProblem, (3, 1, 128, 16, 0.1, None, 4), (1, 2, 151)),
     (PREFILL_ATTENTION, AttentionProblem, (4, 2, 128, 256, 0.1, None, 4), (97,)),
     (DECODE_ATTENTION, AttentionProblem, (6, 2, 32, 16, 0.2, None, 8), (1, 5)),
     (DECODE_ATTENTION, AttentionProblem, (7, 1, 48, 128, 0.1, 70, 8), (3,)),

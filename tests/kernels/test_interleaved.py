@@ -14,7 +14,7 @@ each_form = pytest.mark.parametrize("form", ["reference", "route"])
 
 
 def function(operator, form):
-    return operator.reference if form == "reference" else operator.routes[0].load()
+    return operator.reference if form == "reference" else operator.routes[-1].load()
 
 
 @on_either_device

@@ -34,6 +34,8 @@ def _program(problem: AttentionProblem) -> cuda.Program:
 def attend(problem: AttentionProblem, queries: Tensor, out: Tensor, cache: Tensor, batch: rows.Batch) -> None:
     chunks = batch.plan.shape[0]
     tiles = (queries.shape[0] - batch.singles) // (_TILE_ROWS // problem.group) + chunks - batch.singles
+    if not tiles:  # the driver refuses an empty grid
+        return
     cuda.launch(
         _program(problem),
         (tiles * problem.kv_heads,),
