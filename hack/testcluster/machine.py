@@ -108,7 +108,7 @@ class Machine:
         found = []
         for pid in run("ip", "netns", "pids", self.namespace).split():
             with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-                if Path("/proc", pid, "comm").read_text().strip() == program:
+                if Path("/proc", pid, "comm").read_text().strip() == program[:15]:  # all that Linux keeps
                     found.append(int(pid))
         return found
 

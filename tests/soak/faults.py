@@ -76,6 +76,8 @@ def stop_a_kubelet(stage):
 def restart_the_api_server(stage):
     CONTROL.restart("kube-apiserver", after_seconds=stage.dice.uniform(0, 20))
     eventually(lambda: succeeds("kubectl", "get", "--raw=/readyz"))
+    # A real one loses its lease and restarts. Ours would watch again so late that it took the nodes for lost.
+    CONTROL.restart("kube-controller-manager")
 
 
 def fill_the_nvme_volume(stage):
