@@ -125,7 +125,9 @@ def test_the_guard_closes_every_route_of_vllms_app(parse, tmp_path, monkeypatch)
 
 
 def test_vllm_exports_the_metrics_that_are_read():
-    source = (SOURCE / "v1/metrics/loggers.py").read_text()
+    source = "".join(
+        (SOURCE / "v1" / file).read_text() for file in ("metrics/loggers.py", "spec_decode/metrics.py")
+    )
     names = [
         *PROGRESS_METRICS,
         *(metric.exported for metric in Metric if metric.exported.startswith("vllm:")),
