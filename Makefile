@@ -83,7 +83,7 @@ test-gpu: ## Run the GPU tests in the Python at hand; FILTER is a pytest -k expr
 sanitize: sanitize-memcheck sanitize-racecheck ## Run the CUDA kernels' GPU tests under compute-sanitizer
 
 # Racecheck itself faults in the tests that also run cuBLAS, so it has tests of its own.
-SANITIZED_memcheck := (exl3 or qpn or volta or each_ring or thin or radix or delta or read-few) \
+SANITIZED_memcheck := (test_races or warpgroup or exl3 or qpn or volta or each_ring or thin or radix or delta or read-few) \
   and not (real_sizes or bit_for_bit)
 SANITIZED_racecheck := test_races
 
