@@ -26,7 +26,8 @@ def each_trial(cases, *dtypes):
 def test_the_cases_cover_every_route():
     assert {trial[1].name for trial in real_trials()} == set(ROUTE_NAMES)
     # Its contract admits only real sizes, so test_volta.py runs it at small ones.
-    assert {trial[1].name for trial in trials(SMALL)} == set(ROUTE_NAMES) - {"experts.qpn-m1"}
+    small = (*trials(SMALL), *trials(SMALL, torch.bfloat16))
+    assert {trial[1].name for trial in small} == set(ROUTE_NAMES) - {"experts.qpn-m1"}
 
 
 @pytest.mark.slow
