@@ -8,6 +8,7 @@ class HostlerError(Exception):
     """Shown without a traceback, so its message must name the cause and the remedy."""
 
     def __init__(self, reason: Reason, message: str) -> None:
-        super().__init__(message)
+        # It may quote half of a surrogate pair from a user's file, which nothing could write out.
+        self.message = message.encode(errors="backslashreplace").decode()
         self.reason = reason
-        self.message = message
+        super().__init__(self.message)

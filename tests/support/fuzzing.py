@@ -3,14 +3,33 @@
 
 import copy
 import os
+from types import SimpleNamespace
 
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
 TIMES = int(os.environ.get("HOSTLER_FUZZ", 1))
 
-ODD_NUMBERS = [0, -1, 2**31, 2**32, 2**63, 2**64, -(2**63) - 1, 10**400, 0.5, -0.0, 1e-320, 1e308]
-ODD_TEXTS = ["", " ", "\0", "\ud800", "\udc00a", "\ufdd0", "\U0010ffff", "%s{0}{{ 1 }}", "../x", "a" * 300]
+ODD_NUMBERS = [0, 1, -1, 2, 3, 7, 64, 4097, 2**24, 2**31, 2**32, 2**53, 2**63, 2**64, -(2**63) - 1, 10**400]
+ODD_NUMBERS += [0.5, -0.0, 5e-324, 1e308]
+ODD_TEXTS = [
+    "",
+    " ",
+    "a",
+    "1",
+    "1Gi",
+    "30s",
+    "a\n",
+    "\0",
+    "é",
+    "../a",
+    "/a",
+    "[/b]",
+    "%s{0}{{ 1 }}",
+    "a" * 300,
+]
+ODD_TEXTS += ["\ud800", "\udc00a", "\ufdd0", "\U0010ffff"]
+_SYNTAX = [*(bytes([byte]) for byte in b"\"'\\{}[]:,#&*!|>%-? \t\r\n09e"), b"<<: ", b"\n---\n", b"&a ", b"*a"]
 _LEAVES = st.sampled_from([None, True, False, float("nan"), float("inf"), *ODD_NUMBERS, *ODD_TEXTS])
 odd_json = st.recursive(
     _LEAVES | st.integers(0, 9),
@@ -59,6 +78,15 @@ def spoiled(data, document):
 def damaged(data, content, within=None):
     """The bytes with a piece overwritten, inserted or cut out, or with their end lost."""
     start = data.draw(st.integers(0, within or len(content)))
-    new = data.draw(st.binary(max_size=4))
+    new = data.draw(st.binary(max_size=4) | st.sampled_from(_SYNTAX))
     skipped = data.draw(st.sampled_from([len(new), len(new), 0, 1, len(content)]))
     return content[:start] + new + content[start + skipped :]
+
+
+@st.composite
+def changed(draw, change, *sound):
+    """One of these after up to three changes, which gets further into a parser than noise does."""
+    value, data = draw(st.sampled_from(sound)), SimpleNamespace(draw=draw)
+    for _ in range(draw(st.integers(1, 3))):
+        value = change(data, value)
+    return value

@@ -16,9 +16,9 @@ from hostler_api.errors import HostlerError
 from hostler_operator.local.launch import plan_launch
 from hostler_operator.manifests import parse
 from hostler_operator.resources.rendering import render_objects
-from tests.operator.input.damage import NUMBERS, WORDS, fuzzing
 from tests.scale.control_plane import api_server
 from tests.support.deployments import GOOD_MANIFESTS, merged
+from tests.support.fuzzing import ODD_NUMBERS, ODD_TEXTS, examples
 
 _DRY_RUN = (
     "/apis/hostler.dev/v1alpha1/namespaces/default/inferencedeployments?dryRun=All&fieldValidation=Strict"
@@ -43,7 +43,7 @@ _QUANTITIES = [
     2**62,
 ]
 _WORDS = [
-    *(word for word in WORDS if word != "\ud800"),
+    *(word for word in ODD_TEXTS if not re.search("[\ud800-\udfff]", word)),
     "a\xa0",
     "http://a",
     "hf://a/b",
@@ -82,7 +82,7 @@ def instances(schema):
     bounds = [
         schema[bound] + step for bound in ("minimum", "maximum") if bound in schema for step in (0, 0, 1, -1)
     ]
-    return st.sampled_from(bounds or [1]) | st.sampled_from(NUMBERS)
+    return st.sampled_from(bounds or [1]) | st.sampled_from(ODD_NUMBERS)
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +91,7 @@ def api(tmp_path_factory):
         yield client
 
 
-@fuzzing
+@examples(40)
 @given(st.sampled_from(GOOD_MANIFESTS), instances(structural_schema(DeploymentSpec) | {"required": []}))
 def test_both_accept_or_both_refuse(api, sound, changes):
     document = merged(sound, {"spec": changes})

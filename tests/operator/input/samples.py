@@ -28,7 +28,7 @@ INDEX = "model.safetensors.index.json"
 
 
 def as_lines(documents):
-    return "\n".join(map(json.dumps, documents)).encode()
+    return "\n".join(map(json.dumps, documents if isinstance(documents, list) else [documents])).encode()
 
 
 def manifests(count):

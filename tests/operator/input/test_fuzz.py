@@ -25,9 +25,9 @@ from hostler_operator.fit.advice import remedies, shortfall
 from hostler_operator.qualify import server as server_module
 from hostler_operator.qualify.server import InterruptionError
 from tests.operator.input import samples
-from tests.operator.input.damage import damaged, fuzzing, garbled, values
 from tests.support.deployments import CHECKOUT, GOOD_MANIFESTS, deployment
 from tests.support.fake_openai import FakeOpenAI
+from tests.support.fuzzing import changed, damaged, examples, odd_json, spoiled
 from tests.support.spellings import SAME
 
 EXAMPLES = [yaml.safe_load(path.read_text()) for path in sorted(CHECKOUT.glob("examples/*.yaml"))]
@@ -64,20 +64,23 @@ def feed(use, folder, name, content):
         return use(folder / name)
 
 
-@fuzzing
-@given(as_json(damaged(*EXAMPLES, *GOOD_MANIFESTS)) | garbled(*SAME.values()))
+@examples(40)
+@given(as_json(changed(spoiled, *EXAMPLES, *GOOD_MANIFESTS)) | changed(damaged, *SAME.values()))
 def test_manifests(tmp_path, content):
     feed(samples.use_manifests, tmp_path, "a.yaml", content)
 
 
-@fuzzing
+@examples(40)
 @given(st.recursive(st.text() | st.text("0189eExXob_+-.:~ynYN"), lambda inner: st.lists(inner, min_size=1)))
 def test_what_is_printed_reads_back_the_same(document):
     assert load_documents(dump_document({"a": document})) == [{"a": document}]
 
 
-@fuzzing
-@given(damaged(samples.cases(2)).map(samples.as_lines) | garbled(samples.as_lines(samples.cases(2))))
+@examples(40)
+@given(
+    changed(spoiled, samples.cases(2)).map(samples.as_lines)
+    | changed(damaged, samples.as_lines(samples.cases(2)))
+)
 def test_cases(tmp_path, content):
     feed(samples.use_cases, tmp_path, "cases.jsonl", content)
 
@@ -85,23 +88,26 @@ def test_cases(tmp_path, content):
 _RECORD = json.dumps(samples.evidence(2)).encode()
 
 
-@fuzzing
-@given(as_json(damaged(samples.evidence(2))) | garbled(_RECORD, gzip.compress(_RECORD, mtime=0)))
+@examples(40)
+@given(
+    as_json(changed(spoiled, samples.evidence(2)))
+    | changed(damaged, _RECORD, gzip.compress(_RECORD, mtime=0))
+)
 @example(_RECORD.replace(b'"value": 1,', b'"value": 1e308,'))
 @example(_RECORD.replace(b"today", rb"\ud800"))
 def test_evidence(tmp_path, content):
     feed(samples.use_evidence, tmp_path, "evidence.json", content)
 
 
-@fuzzing
-@given(damaged(samples.lm_eval_samples(2)).map(samples.as_lines))
+@examples(40)
+@given(changed(spoiled, samples.lm_eval_samples(2)).map(samples.as_lines))
 @example(samples.as_lines(samples.lm_eval_samples(2)).replace(b"1.0", b"9" * 400))
 def test_lm_eval_samples(tmp_path, content):
     feed(samples.use_evidence, tmp_path, samples.SAMPLES_FILE, content)
 
 
-@fuzzing
-@given(damaged(*CONFIGS), st.sampled_from([1, 4]), st.booleans())
+@examples(40)
+@given(changed(spoiled, *CONFIGS), st.sampled_from([1, 4]), st.booleans())
 @example(CONFIGS[0] | {"rope_scaling": _YARN | {"factor": 1e308}}, 1, True)
 @example(CONFIGS[0] | {"vocab_size": 10**400}, 1, True)
 def test_configs(tmp_path, config, ranks, is_gpu):
@@ -116,15 +122,21 @@ def test_configs(tmp_path, config, ranks, is_gpu):
                 assert fit.needed <= fit.budget.total
 
 
-@fuzzing
-@given(damaged(samples.header(2)).map(samples.as_shard) | garbled(samples.as_shard(samples.header(2))))
+@examples(40)
+@given(
+    changed(spoiled, samples.header(2)).map(samples.as_shard)
+    | changed(damaged, samples.as_shard(samples.header(2)))
+)
 def test_tensor_headers(tmp_path, content):
     if facts := feed(samples.use_checkpoint, tmp_path, "model.safetensors", content):
         assert all(0 <= size < 2**53 for size in facts.packed.values())
 
 
-@fuzzing
-@given(garbled(samples.metrics()) | values.map(lambda value: f"vllm:num_requests_running {value!r}".encode()))
+@examples(40)
+@given(
+    changed(damaged, samples.metrics())
+    | odd_json.map(lambda value: f"vllm:num_requests_running {value!r}".encode())
+)
 def test_metrics(content):
     try:
         vitals = samples.use_metrics(content)
@@ -135,7 +147,7 @@ def test_metrics(content):
 
 
 @pytest.mark.slow
-@fuzzing
+@examples(40)
 @given(
     st.sampled_from(["/hostler/report", "/v1/models", "/v1/completions", "/v1/chat/completions"]), st.data()
 )
@@ -144,7 +156,7 @@ def test_a_servers_reports_and_replies(monkeypatch, path, data):
     chat = {"messages": [{"content": "?"}]} if "chat" in path else {"prompt": "a b c", "echo": True}
     with FakeOpenAI("open") as server:
         _, sound = server.respond(path, {"model": "main", "max_tokens": 2, **chat}, None)
-        reply = data.draw(damaged(sound))
+        reply = data.draw(changed(spoiled, sound))
         server.intercept = lambda asked, body: (200, reply) if asked == path else None
         gates = {"/v1/completions": ["bitsPerByte", "consistency"]}.get(path, ["degeneration", "strictJson"])
         with suppress(InterruptionError):
@@ -152,7 +164,7 @@ def test_a_servers_reports_and_replies(monkeypatch, path, data):
             assert record.parse(record.to_bytes()).flaw() is None
 
 
-@fuzzing
+@examples(40)
 @given(st.from_regex(r"\A[0-9.]{0,6}([KkMGTPEmei]{1,2}[0-9]{0,2})?\Z") | st.text(max_size=5))
 def test_a_quantity_has_the_value_that_the_kubernetes_client_gives_it(text):
     try:
@@ -163,7 +175,7 @@ def test_a_quantity_has_the_value_that_the_kubernetes_client_gives_it(text):
         assert value == pytest.approx(Fraction(parse_quantity(text)), rel=1e-15)
 
 
-@fuzzing
+@examples(40)
 @given(st.lists(st.integers(0, 9999), min_size=4, max_size=4))
 def test_a_duration_adds_its_parts(parts):
     hours, minutes, whole, thousandths = parts
