@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks import limits, throughput, tiers
 from benchmarks.cases import CASES, DEFAULT_CASES, DEFAULT_TIER_CASE
-from benchmarks.client import BenchmarkError, Client
+from benchmarks.client import Client
 from benchmarks.engine import serve
 from benchmarks.glm_profile import GLM_RANK
 from benchmarks.results import Results
@@ -67,9 +67,7 @@ def run_engines(name: str, rows: list[str], results: Results) -> None:
         with serve(case, results.folder / f"bench-{title}.log") as (client, seconds):
             report = client.get_json("/hostler/report")
             results.gpu = report["device"]
-            with results.attempt(title, "routes"):
-                if report["fallbacks"]:
-                    raise BenchmarkError(f"some routes fell back: {report['fallbacks']}")
+            results.check_routes(title, report["fallbacks"])
             run_rows(client, name, list(own), results)
             results.add_engine(title, seconds, *client.engine_figures())
 

@@ -143,7 +143,9 @@ def main() -> int:
         else:
             log = results.folder / f"bench-{name}-agent.log"
             with serve(case, log, write=write_chat_model) as (client, seconds):
-                results.gpu = client.get_json("/hostler/report")["device"]
+                report = client.get_json("/hostler/report")
+                results.gpu = report["device"]
+                results.check_routes(name, report["fallbacks"])
                 run(client, name, results, Trace())
                 results.add_engine(name, seconds, *client.engine_figures())
     return 1 if results.failures else 0

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from benchmarks import published
+from benchmarks.cases import Workload
 
 GLM_RANK = "glm-rank"
 
@@ -17,6 +18,16 @@ class Profile:
     prefills: dict[str, int]  # each row's tokens
     context: int  # of each decoding sequence
     steps: int
+
+    def engines(self) -> dict[int, dict[str, Workload]]:
+        """The rows that run at each depth of drafts."""
+        depth = self.settings["engine"]["speculation"]["depth"]
+        drafted = {
+            f"mtp{depth}-c{each}": Workload(self.context, each, self.steps, draft_depth=depth)
+            for each in (1, 2, 4, 8)
+        }
+        prefills = {row: Workload(tokens) for row, tokens in self.prefills.items()}
+        return {depth: drafted | prefills, 0: {"decode-c1": Workload(self.context, 1, self.steps)}}
 
 
 GLM = published.GLM | {

@@ -64,6 +64,11 @@ class Results:
         yield
         print(f"{case:18}  {name}: {time.monotonic() - began:.1f} s", flush=True)
 
+    def check_routes(self, case: str, fallbacks: object) -> None:
+        with self.attempt(case, "routes"):
+            if fallbacks:
+                raise BenchmarkError(f"some routes fell back: {fallbacks}")
+
     def add_engine(self, case: str, seconds: float, compilations: float, peak: float, budget: float) -> None:
         figures = {"compilations": int(compilations), "peak_memory": int(peak), "memory_budget": int(budget)}
         self._engines.append({"case": case, "start_seconds": seconds} | figures)

@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks import exl3, limits
 from benchmarks.__main__ import select
+from benchmarks.breakdown import Span, own_times
 from benchmarks.cases import CASES
 from benchmarks.client import BenchmarkError, parse_stream
 from benchmarks.results import Results
@@ -106,3 +107,8 @@ def test_the_expert_layer_at_a_toy_size(tmp_path):
     assert list(rows) == ["experts-m4", "grid-m4", "serial-m4", "arena-4", "arena-8", "encode-k3"]
     assert rows["grid-m4"]["arena_mib"] == 0 < rows["arena-4"]["arena_mib"] < rows["arena-8"]["arena_mib"]
     assert 1.5 < rows["encode-k3"]["mse_percent"] < 3.3
+
+
+def test_overlapping_kernels_share_the_time_that_they_took_together():
+    spans = [Span(10, 0, "a"), Span(12, 4, "b"), Span(11, 9, "c"), Span(25, 20, "a")]
+    assert own_times(spans) == {"a": 15_000, "c": 1000, "b": 1000}
