@@ -55,10 +55,9 @@ def device_bytes(served):
 def test_mixed_traffic_ends_with_no_error_no_compilation_and_flat_memory(tmp_path):
     footprints, held = Footprints(), []
     with serve(tmp_path, "auto") as served:
+        workload = Workload(smollm2(), SEED, prefixes=16, answer_tokens=16)
         report = served.wait_ready().http.get("/hostler/report").json()
-        workload = Workload(
-            smollm2(), SEED, prefixes=16, answer_tokens=16, exact=report["dtype"] == "float32"
-        )
+        workload.exact = report["dtype"] == "float32"
         with load(served, workload) as traffic:
             deadline = time.monotonic() + SECONDS
             while time.monotonic() < deadline:

@@ -34,14 +34,15 @@ class Question:
 class Workload:
     """Prompts share a few long prefixes, and some requests come from a tenant never seen before."""
 
-    def __init__(self, folder, seed, *, prefixes=4, prefix_tokens=70, answer_tokens=8, exact=True):
-        """An engine in 16 bits is not `exact`: it is held only to whole answers and to the schema."""
+    exact = True  # an engine in 16 bits is held only to whole answers and to the schema
+
+    def __init__(self, folder, seed, *, prefixes=4, prefix_tokens=70, answer_tokens=8):
         import torch
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
         self._oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         self._tokenizer = AutoTokenizer.from_pretrained(folder)
-        self._answer_tokens, self._exact = answer_tokens, exact
+        self._answer_tokens = answer_tokens
         dice = random.Random(seed)
         words = range(20, min(len(self._tokenizer), 2000))
         # Each says its words twice, which gives n-gram drafts something to find.
@@ -96,7 +97,7 @@ class Workload:
     def _compare(self, question, logprobs, text):
         same_text = text.rstrip(_HALF_A_CHARACTER) == question.text.rstrip(_HALF_A_CHARACTER)
         agrees = same_text and logprobs == pytest.approx(question.logprobs, abs=_TOLERANCE)
-        if len(logprobs) != len(question.logprobs) or (self._exact and not agrees):
+        if len(logprobs) != len(question.logprobs) or (self.exact and not agrees):
             raise WrongAnswerError(f"{text!r} {logprobs}, not {question.text!r} {question.logprobs}")
 
     def _solve(self, prompt):
