@@ -16,6 +16,9 @@ from hostler_api.reports import Capacity
 GPU_SHARE = 0.96  # of a GPU's memory, which the engine stays within
 # The driver's own memory grows a little after warm-up, as libraries load kernels for new shapes.
 DRIVER_GROWTH = 256 * 2**20
+# Up to this many tokens, a step with prompts takes longer to launch than to run, so it is a graph too.
+GRAPHED_TOKENS = 1024
+GRAPH_BYTES = 12 * 2**20  # that each graph takes beside the pool, which the largest one sizes
 # On a CPU: the server, its tokenizer and a step's activations.
 HOST_WORKSPACE = 768 * 2**20
 

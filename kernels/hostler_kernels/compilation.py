@@ -70,7 +70,8 @@ def compile_in_parallel(calls: Iterable[Callable[[], object]], device: Device, t
     """
     import triton
 
-    with find_launches() as launches:
+    with ThreadPoolExecutor(1) as pool, find_launches() as launches:
+        pool.submit(triton.runtime.cache.triton_key)  # it hashes its whole library, which takes a second
         for call in calls:
             with contextlib.suppress(Exception):
                 call()

@@ -86,14 +86,14 @@ def needs_tensor_cores(problem: Problem) -> str | None:
     return needs_gpu(problem) or ("Triton's products need sm_80" if problem.device.capability < 80 else None)
 
 
+def _needs_halves(problem: Problem) -> str | None:
+    return "needs 16-bit activations" if problem.dtype.itemsize > 2 else needs_gpu(problem)
+
+
 def needs_warpgroups(problem: Problem) -> str | None:
-    if problem.dtype.itemsize > 2:
-        return "needs 16-bit activations"
-    return needs_gpu(problem) or ("needs sm_90" if problem.device.capability != 90 else None)
+    return _needs_halves(problem) or ("needs sm_90" if problem.device.capability != 90 else None)
 
 
 def needs_trellis_kernels(problem: Problem) -> str | None:
     """EXL3's own recipe rounds the rotated activations to float16, but a float32 engine asks for more."""
-    if problem.dtype.itemsize > 2:
-        return "needs 16-bit activations"
-    return needs_gpu(problem) or ("needs sm_80" if problem.device.capability < 80 else None)
+    return _needs_halves(problem) or ("needs sm_80" if problem.device.capability < 80 else None)

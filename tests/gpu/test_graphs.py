@@ -115,7 +115,7 @@ def test_dummy_weights_spread_tokens_over_the_experts(tmp_path, monkeypatch):
 
     def record(kernel, *arguments):
         if kernel.operator.name == "experts":
-            routed.append(arguments[1][63::64])
+            routed.append(arguments[1].unflatten(0, (64, -1))[:, -1])
         return call(kernel, *arguments)
 
     monkeypatch.setattr(Kernel, "__call__", record)

@@ -36,18 +36,19 @@ int cuGetProcAddress_v2(const char* name, void** found, int version, long flags,
 }
 """
 _CALLER = """
-import types, torch
+import torch
 from hostler_kernels import cuda
 from hostler_kernels.device import Device
 torch.cuda.synchronize = lambda place: None
-torch.cuda.current_stream = lambda place: types.SimpleNamespace(cuda_stream=77)
+torch._C._cuda_getCurrentRawStream = lambda card: 77
 program = cuda.Program.of("blocks/list_blocks.cu", 256, 4096, EXPERTS=4, ROWS=8)
-cuda.launch(program, (3, 2), Device(torch.device("cpu"), "card", 90), torch.tensor([42]).int(), None, -5)
+for grid in ((3, 2), (3, 0)):
+    cuda.launch(program, grid, Device(torch.device("cpu"), "card", 90), torch.tensor([42]).int(), None, -5)
 """
 
 
 @pytest.mark.slow
-def test_a_launch_reaches_the_driver_whole(tmp_path):
+def test_a_launch_reaches_the_driver_whole_unless_its_grid_is_empty(tmp_path):
     command = ["gcc", "-shared", "-fPIC", "-x", "c", "-", "-o", tmp_path / "libcuda.so.1"]
     subprocess.run(command, input=_DRIVER, text=True, check=True)
     environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "TRITON_CACHE_DIR": str(tmp_path)}

@@ -9,7 +9,7 @@ from torch.nn.functional import silu
 
 from hostler_kernels import trellis as passes
 from hostler_kernels.arena import Arena
-from hostler_kernels.blocks import listing
+from hostler_kernels.blocks import listing, window
 from hostler_kernels.formats import EXL3, MixedEXL3
 from hostler_kernels.formats.trellis import code_values, inner_matrix, pack_states, ring_states, to_tiles
 from hostler_kernels.kernel import Kernel
@@ -111,7 +111,8 @@ def test_the_expert_routes_on_the_known_matrices(name, device):
 @on_either_device
 @pytest.mark.parametrize("name", SERIAL_ROUTES)
 def test_a_batch_sliced_through_the_arena_has_the_same_bits(name, device):
-    sizes = mixed(5, 2, 200, 96, "mcg", [6, 8, 6, 6, 8], 32, 70)
+    """With three experts for a token, the order of their sum shows."""
+    sizes = mixed(5, 3, 200, 96, "mcg", [6, 8, 6, 6, 8], 32, 70)
     whole = problem_of(MixedExpertsProblem, sizes, device, torch.float16)
     sliced = replace(whole, arena_rows=16, arena=Arena())
     arguments, serial = example(MIXED_EXPERTS, whole, 70), entry(name)
@@ -123,7 +124,10 @@ def test_a_batch_sliced_through_the_arena_has_the_same_bits(name, device):
 def test_a_short_last_slice_needs_no_kernel_of_its_own(name, monkeypatch):
     launched = []
     monkeypatch.setattr("hostler_kernels.cuda.hooks.instead_of_launch", launched.append)
-    monkeypatch.setattr(listing, "launch", lambda *_, **constants: launched.append(tuple(constants.items())))
+    for module in (listing, window):
+        monkeypatch.setattr(
+            module, "launch", lambda *_, **constants: launched.append(tuple(constants.items()))
+        )
     sizes = mixed(4, 2, 128, 128, "mcg", [6, 6, 6, 8], 8, 256)
     problem = problem_of(MixedExpertsProblem, sizes, kernel_device(), torch.float16)
 

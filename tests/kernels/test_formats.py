@@ -104,12 +104,17 @@ def test_a_route_reads_every_weight_exactly(name, vector, dtype):
 @each_route(["experts.thin", "experts.warpgroup"], ["experts.unsorted", "experts.grouped"])
 def test_an_expert_made_of_the_known_weights(name, vector, dtype):
     device, (format, packed) = kernel_device(), vector()
-    hidden = width = 128
+    # Warpgroups take only whole tiles; the others get the vector's own, ragged sizes.
+    own = format.decode(packed).shape[1], format.cuts[1]
+    hidden, width = (128, 128) if name == "experts.warpgroup" else own
     repeated = tuple(
         values.repeat(256 // field.rows, 4 if field.columns else 1)
         for values, field in zip(packed, format.fields, strict=True)
     )
-    matrices = [format.narrow(format.narrow(repeated, -2, 0, rows), -1, 0, 128) for rows in (256, 128)]
+    matrices = [
+        format.narrow(format.narrow(repeated, -2, 0, rows), -1, 0, depth)
+        for rows, depth in ((2 * width, hidden), (hidden, width))
+    ]
     rows, (up, down) = (activations(5, 2, hidden) / 8).to(dtype), map(format.decode, matrices)
     gates, values = (rows.double() @ up.double().T).chunk(2, 1)
     expected = 0.5 * (silu(gates) * values) @ down.double().T

@@ -4,10 +4,13 @@
 import pytest
 import torch
 
+from hostler_kernels.attention import PREFILL_ATTENTION
+from hostler_kernels.attention.problem import AttentionProblem
 from hostler_kernels.library import ROUTE_NAMES
-from hostler_kernels.screen import screen
+from hostler_kernels.rows import FIRST, ROW
+from hostler_kernels.screen import example, screen
 from tests.kernels.cases import SMALL, problem_of, real_trials, trial_name, trials
-from tests.support.driving import kernel_device
+from tests.support.driving import kernel_device, on_either_device
 
 
 def check(trial, dtype):
@@ -45,6 +48,19 @@ def test_route_in_the_interpreter(trial, dtype):
 def test_packed_weights_in_the_emulator(trial):
     """These routes decode to bfloat16 alone, which the emulator has and Triton's interpreter lacks."""
     check(trial, torch.bfloat16)
+
+
+@pytest.mark.slow
+@on_either_device
+@pytest.mark.parametrize("route", PREFILL_ATTENTION.routes, ids=lambda route: route.name)
+def test_prefill_attention_leaves_padding_alone(route, device):
+    problem = AttentionProblem(device, torch.float16, 2, 1, 128, 16, 0.1, None, 4)
+    queries, whole, cache, batch = example(PREFILL_ATTENTION, problem, 150)
+    padded, first = whole.clone(), int(batch.plan[-1, FIRST])
+    route.load()(problem, queries, whole, cache, batch)
+    batch.plan[-1, ROW], batch.lengths[-1] = -1, 0
+    route.load()(problem, queries, padded, cache, batch)
+    assert torch.equal(padded[:first], whole[:first]) and (padded[first:] == 1).all()
 
 
 @pytest.mark.gpu

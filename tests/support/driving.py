@@ -58,11 +58,12 @@ def logits_at_chunk_ends(runner, sequences, counts):
         chunks = [
             Chunk(row, done[row], own[step], False) for row, own in enumerate(counts) if step < len(own)
         ]
-        run(runner, StepPlan(chunks, starts, grants))
-        starts = grants = ()
-        for place, chunk in enumerate(sorted(chunks, key=lambda chunk: chunk.count > 1)):
+        runner.submit(StepPlan(chunks, starts, grants))
+        places, starts, grants = [chunk.row for chunk in runner._queue[-1].chunks], (), ()
+        runner.collect()
+        for chunk in chunks:
             done[chunk.row] += chunk.count
-            results[chunk.row][done[chunk.row] - 1] = runner.phases.logits[place].clone()
+            results[chunk.row][done[chunk.row] - 1] = runner.phases.logits[places.index(chunk.row)].clone()
     return results
 
 
@@ -76,10 +77,10 @@ def generate(runner, prompt, count, sampling=None, row=0):
 
 def prefilled_logits(runner, tokens, monkeypatch):
     """In two chunks, so that the second attends to a prefix."""
-    features, forward = [], runner.phases.forward
-    start, grant = admit(runner, 1, tokens)
+    features = []
+    start, grant = admit(runner, 1, tokens, Sampling(prompt_logprobs=0))
     with monkeypatch.context() as patch:
-        patch.setattr(runner.phases, "forward", lambda *arguments: features.append(forward(*arguments)))
+        patch.setattr(runner, "_score_prompts", lambda step, own: features.append(own))
         run(runner, StepPlan([Chunk(1, 0, 601, False)], [start], [grant]))
         run(runner, StepPlan([Chunk(1, 601, len(tokens) - 601, False)]))
     return torch.cat([runner.phases.model.logits(part) for part in torch.cat(features).split(256)])

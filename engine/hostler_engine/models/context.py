@@ -23,6 +23,7 @@ class Context:
     caches: Mapping[str, Tensor]  # by their regions' names
     history: Tensor  # every row's tokens
     drafts: int = 0  # in all of the chunks
+    wanted: Tensor | None = None  # a model may give the features of these tokens alone
     chosen: Tensor | None = None  # the slots that the last indexer chose for each token
     keeps_choice: bool = False  # indexers leave `chosen` as it is
     _shared: dict[Hashable, Any] = field(default_factory=dict)

@@ -22,7 +22,7 @@ from hostler_kernels.norm_rotate import Norm
 class Block:
     def __init__(self, shop: Workshop, model: Decoder, layer: int, angles: Tensor) -> None:
         incoming_scale = model.residual_scale if layer else model.embedding_scale
-        mixture = model.mixture_at(layer)
+        mixture, self._is_last = model.mixture_at(layer), layer == model.layers - 1
         self._attention_norm = AddNorm(shop, f"{layer}.attention_norm", model.norm_epsilon, incoming_scale)
         self._attention = (
             LatentAttention(shop, model, layer, angles)
@@ -37,6 +37,8 @@ class Block:
     def __call__(self, stream: Stream, context: Context) -> Stream:
         residual, update = stream
         update = self._attention(self._attention_norm(residual, update), context)
+        if self._is_last and context.wanted is not None:  # the others have left their keys, and are done
+            residual, update = (each.index_select(0, context.wanted) for each in (residual, update))
         return residual, self._feed_forward(self._feed_forward_norm(residual, update), context)
 
 

@@ -11,6 +11,7 @@ from hostler_engine.models.layers import FeedForward, Linear
 from hostler_engine.models.workshop import Workshop
 from hostler_engine.weights.parameters import Parameter
 from hostler_engine.weights.shares import unsupported
+from hostler_kernels.branches import side_by_side
 from hostler_kernels.experts import EXPERTS, ExpertsProblem
 from hostler_kernels.formats import MixedEXL3
 from hostler_kernels.kernel import Kernel
@@ -52,19 +53,26 @@ class Experts:
                 shop.device, shop.dtype, 1, self._weights[-1].shape[1], scale=1 if scorers[1:] else None
             )
             self._add = shop.library.bind(FEED_STREAMS, adding, shop.max_tokens)
-        self._sum_shares = shop.parallel.sum
+        self._sum_shares, self._device = shop.parallel.sum, shop.device
 
     def __call__(self, rows: Tensor, context: Context) -> Tensor:
+        if not (shared := self._shared):
+            return self._sum_shares(self._routed(rows, context)[0])
+        own, update = side_by_side(
+            self._device, lambda: self._routed(rows, context), lambda: shared(rows, context)
+        )
+        routed, logits = own
+        return self._sum_shares(self._add(routed[:, None], update, logits, None)[:, 0])
+
+    def _routed(self, rows: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
+        """Their sum, and the logits of the shared expert's share."""
         guide = (
             self._table.value[context.batch.tokens].int() if self._table else self._bias and self._bias.value
         )
         scores = self._router(rows)
         chosen, shares = self._route(scores[:, : self._count], guide)
         routed = self._run(rows, chosen, shares, *(each.packed for each in self._weights))
-        if self._shared:
-            logits = scores[:, self._count :] if self._add.problem.scale else None
-            routed = self._add(routed[:, None], self._shared(rows, context), logits, None)[:, 0]
-        return self._sum_shares(routed)
+        return routed, scores[:, self._count :] if scores.shape[1] > self._count else None
 
 
 def _bind(shop: Workshop, mixture: Mixture, weights: list[Parameter]) -> Kernel[Any]:

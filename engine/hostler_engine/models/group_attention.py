@@ -9,6 +9,7 @@ from hostler_engine.models.indexer import Chooser
 from hostler_engine.models.layers import Heads, Linear
 from hostler_engine.models.recent import Compressor
 from hostler_engine.models.workshop import Workshop
+from hostler_kernels.branches import side_by_side
 from hostler_kernels.cache_write import CACHE_WRITE, CacheWriteProblem
 from hostler_kernels.formats.kv import KV_FORMATS
 from hostler_kernels.grouped_attention import CHOSEN_GROUPS_ATTENTION, ChosenGroupsProblem
@@ -23,7 +24,7 @@ class GroupAttention:
 
         heads, kv_heads = model.heads, model.kv_heads
         size, indexer, format = model.head_dim, model.indexer, KV_FORMATS.get(shop.kv_dtype)
-        self._size, self._region = size, f"{layer}.kv"
+        self._size, self._region, self._device = size, f"{layer}.kv", shop.device
         self._sizes = [
             2 * heads * size,
             kv_heads * size,
@@ -58,14 +59,19 @@ class GroupAttention:
         batch, cache = context.batch, context.caches[self._region]
         gated, keys, values, index_queries, index_keys = self._inputs(rows).split(self._sizes, 1)
         queries, gates = gated.unflatten(1, (-1, 2, self._size)).unbind(2)
-        keys = self._keys(keys, batch.positions)
-        for side, entries in enumerate((keys, values.view_as(keys))):
-            self._write(entries, cache[:, side], batch.slots)
-        self._choose.keep(*self._compress(index_keys, context), context)
-        index_queries = self._index_queries(index_queries, batch.positions)
-        alike = context.once("index weights", lambda: index_queries.new_ones(index_queries.shape[:2]))
-        groups = self._choose(index_queries, alike, context)
-        mixed = self._attend(
-            self._queries(queries, batch.positions), cache, groups, batch.slots, context.lengths
-        )
+
+        def choose() -> Tensor:
+            self._choose.keep(*self._compress(index_keys, context), context)
+            turned = self._index_queries(index_queries, batch.positions)
+            alike = context.once("index weights", lambda: turned.new_ones(turned.shape[:2]))
+            return self._choose(turned, alike, context)
+
+        def keep_and_turn() -> Tensor:
+            turned = self._keys(keys, batch.positions)
+            for side, entries in enumerate((turned, values.view_as(turned))):
+                self._write(entries, cache[:, side], batch.slots)
+            return self._queries(queries, batch.positions)
+
+        groups, turned = side_by_side(self._device, choose, keep_and_turn)
+        mixed = self._attend(turned, cache, groups, batch.slots, context.lengths)
         return self._output(self._gate(mixed, gates=gates).flatten(1))

@@ -13,6 +13,7 @@ from hostler_engine.models.indexer import Chooser
 from hostler_engine.models.latent_cache import LatentCache
 from hostler_engine.models.layers import Heads, Linear
 from hostler_engine.models.workshop import Workshop
+from hostler_kernels.branches import side_by_side
 from hostler_kernels.norm_rotate import Norm, Turn
 
 _EPSILON = 1e-6  # of the norms inside attention, whatever the config says of the others
@@ -55,21 +56,27 @@ class LatentAttention:
         self._up = shop.parameters.claim(f"{layer}.kv_up")
         self._output = Linear(shop, f"{layer}.o")
         self._indexer = LatentIndexer(shop, model, layer, angles) if layer in model.indexed_layers else None
-        self._cache = LatentCache(shop, model, layer)
+        self._cache, self._device = LatentCache(shop, model, layer), shop.device
 
     def __call__(self, rows: Tensor, context: Context) -> Tensor:
-        batch, down = context.batch, self._down(rows)
+        positions, down = context.batch.positions, self._down(rows)
         query_latent = self._query_norm(down[:, : self._query_rank])[:, 0]
-        self._cache.keep(self._turn_keys(down[:, self._query_rank :], batch.positions)[:, 0], context)
-        if self._indexer and not context.keeps_choice:
-            self._indexer(rows, query_latent, context)
-
         up = self._up.value.unflatten(0, (self._heads, -1))
-        queries = self._turn_queries(self._queries(query_latent), batch.positions)
-        plain, turned, rank = queries[..., : self._plain], queries[..., self._plain :], up.shape[-1]
-        absorbed = rows.new_empty(len(rows), self._heads, rank + turned.shape[-1])
-        _multiply_by_head(plain, up[:, : self._plain], absorbed[..., :rank])
-        absorbed[..., rank:] = turned
+
+        def keep_and_choose() -> None:
+            self._cache.keep(self._turn_keys(down[:, self._query_rank :], positions)[:, 0], context)
+            if self._indexer and not context.keeps_choice:
+                self._indexer(rows, query_latent, context)
+
+        def absorb_queries() -> Tensor:
+            queries = self._turn_queries(self._queries(query_latent), positions)
+            plain, turned, rank = queries[..., : self._plain], queries[..., self._plain :], up.shape[-1]
+            absorbed = rows.new_empty(len(rows), self._heads, rank + turned.shape[-1])
+            _multiply_by_head(plain, up[:, : self._plain], absorbed[..., :rank])
+            absorbed[..., rank:] = turned
+            return absorbed
+
+        _, absorbed = side_by_side(self._device, keep_and_choose, absorb_queries)
         values = rows.new_empty(len(rows), self._heads, up.shape[1] - self._plain)
         _multiply_by_head(self._cache.attend(absorbed, context), up[:, self._plain :].mT, values)
         return self._output(values.flatten(1))

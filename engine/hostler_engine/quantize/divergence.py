@@ -34,7 +34,7 @@ def predictions(folder: Path, tokens: Sequence[int], device: Device) -> Tensor:
     runner.prepare_rows(StepPlan([], [start], [PageGrant(0, 0, 0, list(range(blocks)))]))
     step = QueuedStep([Chunk(0, 0, len(tokens), False)], {0: start})
     upload(phases.plan[:1], step.table())
-    features = phases.forward(1, step.shape)
+    features = phases.forward(1, step.shape, every_token=True)
     return torch.cat([phases.model.logits(part).log_softmax(-1).cpu() for part in features.split(LOGIT_ROWS)])
 
 

@@ -1,67 +1,55 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Decode steps as CUDA graphs, one for each batch size."""
+"""Steps as CUDA graphs: for each shape, one up to the logits and one from there on."""
 
-import bisect
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from hostler_engine.runner.graph_shapes import GraphShape
 from hostler_engine.runner.phases import Phases
+from hostler_engine.runner.queued_step import QueuedStep
 from hostler_engine.runner.transfer import upload
-from hostler_kernels.step.problem import StepShape
 
 
-def graph_sizes(max_chunks: int) -> list[int]:
-    sizes = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 32), *range(256, max_chunks, 128))
-    return [*(size for size in sizes if size < max_chunks), max_chunks]
+class _Captured(NamedTuple):
+    forward: torch.cuda.CUDAGraph
+    pending: object
+    finish: torch.cuda.CUDAGraph
+    sampled: Tensor
 
 
-def padding(first: int, last: int, depth: int = 0) -> list[list[int]]:
-    """Plan entries that fill a batch up to a graph's size."""
-    return [[-1, place * (1 + depth), 1 + depth, False, False] for place in range(first, last)]
+class StepGraphs:
+    """The host can act between the two, and may finish a step by itself."""
 
-
-def _decoding(chunks: int, depth: int) -> StepShape:
-    return StepShape(chunks * (1 + depth), chunks, 1 + depth, chunks * depth)
-
-
-class DecodeGraphs:
-    """Each size also has its forward pass alone, for steps that need the host before they commit."""
-
-    def __init__(self, phases: Phases, sizes: Sequence[int]) -> None:
-        self.sizes = list(sizes)
-        self._whole: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        self._forward: dict[int, tuple[torch.cuda.CUDAGraph, object]] = {}
+    def __init__(self, phases: Phases, shapes: Sequence[GraphShape]) -> None:
         self._phases = phases
-        pool = torch.cuda.graph_pool_handle() if sizes else None
+        pool = torch.cuda.graph_pool_handle() if shapes else None
         # The largest goes first, so that the others fit in the memory that it leaves in the pool.
-        for size in reversed(sizes):
-            shape = _decoding(size, phases.depth)
-            upload(phases.plan[:size], padding(0, size, phases.depth))
-            phases.forward(size, shape)  # cuBLAS loads its kernels at first use, which a capture forbids
-            phases.finish(size, phases.sample)
-            whole, forward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
-            with torch.cuda.graph(whole, pool, capture_error_mode="thread_local"):
-                phases.forward(size, shape)
-                sampled = phases.finish(size, phases.sample)
-            with torch.cuda.graph(forward, pool, capture_error_mode="thread_local"):
-                phases.forward(size, shape)
-            self._whole[size], self._forward[size] = (whole, sampled), (forward, phases.pending)
-            whole.replay()  # a graph's first launch uploads it
-            forward.replay()
+        self._captured = {shape: self._capture(shape, pool) for shape in sorted(shapes, reverse=True)}
 
-    def serves(self, chunks: int, shape: StepShape) -> bool:
-        return bool(self.sizes) and shape == _decoding(chunks, self._phases.depth)
+    def forward(self, shape: GraphShape) -> None:
+        self._phases.pending = self._captured[shape].pending
+        self._captured[shape].forward.replay()
 
-    def size_for(self, chunks: int) -> int:
-        return self.sizes[bisect.bisect_left(self.sizes, chunks)]
+    def finish(self, shape: GraphShape) -> Tensor:
+        self._captured[shape].finish.replay()
+        return self._captured[shape].sampled
 
-    def step(self, size: int) -> Tensor:
-        graph, sampled = self._whole[size]
-        graph.replay()
-        return sampled
-
-    def forward(self, size: int) -> None:
-        graph, self._phases.pending = self._forward[size]
-        graph.replay()
+    def _capture(self, shape: GraphShape, pool: "torch.cuda._POOL_HANDLE | None") -> _Captured:
+        phases, step = self._phases, QueuedStep([], {}, shape)
+        chunks = len(step.chunks)
+        upload(phases.plan[:chunks], step.table())
+        phases.forward(
+            chunks, step.shape
+        )  # libraries set themselves up at first use, which a capture forbids
+        phases.finish(chunks, phases.sample)
+        forward, finish = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(forward, pool, capture_error_mode="thread_local"):
+            phases.forward(chunks, step.shape)
+        with torch.cuda.graph(finish, pool, capture_error_mode="thread_local"):
+            sampled = phases.finish(chunks, phases.sample)
+        forward.replay()  # a graph's first launch uploads it
+        finish.replay()
+        return _Captured(forward, phases.pending, finish, sampled)

@@ -49,12 +49,13 @@ class Phases:
     def grant(self, grant: PageGrant) -> None:
         grant_pages(self.rows, grant)
 
-    def forward(self, chunks: int, shape: StepShape) -> Tensor:
-        """Leaves each chunk's last logits in `logits`, and returns every token's features."""
+    def forward(self, chunks: int, shape: StepShape, *, every_token: bool = False) -> Tensor:
+        """Leaves each chunk's last logits in `logits`. If asked, it returns every token's features."""
         batch = self.gather(self.plan[:chunks], self.rows, shape)
-        stream = self.run_layers(Context(batch, self.caches, self.rows.tokens))
+        wanted = None if every_token or shape.longest == 1 else batch.last
+        stream = self.run_layers(Context(batch, self.caches, self.rows.tokens, wanted=wanted))
         features = self.model.features(stream).for_head
-        last = features if shape.longest == 1 else features.index_select(0, batch.last)
+        last = features if len(features) == chunks else features.index_select(0, batch.last)
         self.model.logits(last, out=self.logits[:chunks])
         return features
 

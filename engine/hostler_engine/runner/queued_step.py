@@ -9,30 +9,44 @@ from msgspec import structs
 from torch import Tensor
 
 from hostler_engine.protocol.step import Chunk, RowOutput, RowStart
+from hostler_engine.runner.graph_shapes import GraphShape, is_single
 from hostler_engine.runner.logprobs import Scored
 from hostler_kernels.rows import NO_TOKEN, NOT_YIELDED
 from hostler_kernels.step.problem import StepShape
 
 
+def wanted_in_prompts(chunks: Sequence[Chunk], starts: Mapping[int, RowStart]) -> dict[int, int]:
+    return {
+        chunk.row: wanted
+        for chunk in chunks
+        if (wanted := starts[chunk.row].sampling.prompt_logprobs) is not None
+        and chunk.position + 1 < starts[chunk.row].prompt_length
+    }
+
+
 class QueuedStep:
     sampled: Tensor  # on the host
 
-    def __init__(self, chunks: Sequence[Chunk], starts: Mapping[int, RowStart]) -> None:
-        self._planned = chunks
-        self.chunks = sorted(chunks, key=lambda chunk: chunk.count - chunk.drafts > 1)
+    def __init__(
+        self, chunks: Sequence[Chunk], starts: Mapping[int, RowStart], graph: GraphShape | None = None
+    ) -> None:
+        """With a `graph`, it is padded to that shape."""
+        self._planned, self.graph = chunks, graph
+        self.chunks = graph.pad(chunks) if graph else sorted(chunks, key=is_single, reverse=True)
         counts = [chunk.count for chunk in self.chunks]
-        singles = sum(chunk.count - chunk.drafts == 1 for chunk in chunks)
-        self.shape = StepShape(sum(counts), singles, max(counts), sum(chunk.drafts for chunk in chunks))
+        self.tokens = sum(chunk.count for chunk in chunks)  # but for the padding
+        own = StepShape(
+            self.tokens, sum(map(is_single, chunks)), max(counts), sum(chunk.drafts for chunk in chunks)
+        )
+        self.shape = graph.step_shape if graph else own
         self.firsts = list(itertools.accumulate(counts[:-1], initial=0))
         # Alternatives that each row asked for, beside its new token and beside this chunk's prompt tokens.
         self.logprobs: dict[int, int] = {}
-        self.prompt_logprobs: dict[int, int] = {}
+        self.prompt_logprobs = wanted_in_prompts(chunks, starts)
         for chunk in chunks:
             start = starts[chunk.row]
             if chunk.samples and start.sampling.logprobs is not None:
                 self.logprobs[chunk.row] = start.sampling.logprobs
-            if chunk.position + 1 < start.prompt_length and start.sampling.prompt_logprobs is not None:
-                self.prompt_logprobs[chunk.row] = start.sampling.prompt_logprobs
         self.scored: list[Scored] = []  # for each round
         self.scored_prompts: dict[int, list[Scored]] = {}
         self.ended: torch.Event | None = None

@@ -22,7 +22,7 @@ class RelayPhases(Phases):
     outlet: Outlet
     pending: list[Tensor]  # for the next stage
 
-    def forward(self, chunks: int, shape: StepShape) -> Tensor:
+    def forward(self, chunks: int, shape: StepShape, *, every_token: bool = False) -> Tensor:
         """Runs the layers, and advances each row as if it had accepted every draft."""
         plan = self.plan[:chunks]
         context = Context(self.gather(plan, self.rows, shape), self.caches, self.rows.tokens, shape.drafts)
@@ -62,15 +62,13 @@ class RelayRunner(Runner):
     def sample(self, masks: Mapping[int, bytes]) -> None:
         """The step has ended here already."""
 
-    def _run(self, step: QueuedStep, size: int, *, graphed: bool, masked: bool) -> None:
-        with self._allocating():
-            if graphed:
-                self._graphs.forward(size)
-            else:
-                self.phases.forward(size, step.shape)
-            self.phases.outlet.send(self.phases.pending, step.shape.tokens)
-            self.phases.pending = []
-            self._send_back(step, self.phases.finish(len(step.chunks), self.phases.sample))
+    def _score_prompts(self, step: QueuedStep, features: Tensor) -> None:
+        """The last stage does."""
+
+    def _after_forward(self, step: QueuedStep, *, masked: bool) -> None:
+        self.phases.outlet.send(self.phases.pending, step.tokens)
+        self.phases.pending = []
+        self._send_back(step, self.phases.finish(len(step.chunks), self.phases.sample))
 
     def _columns(self, entries: Sequence[tuple[int, ...]]) -> tuple[Tensor, ...]:
         table = torch.empty(len(entries[0]), len(entries), dtype=torch.int64, device=self.device)

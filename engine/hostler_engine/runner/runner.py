@@ -11,10 +11,11 @@ from torch import Tensor
 from hostler_api.reports import EngineReport
 from hostler_engine.models.model import LOGIT_ROWS
 from hostler_engine.protocol.step import RowAdvance, RowStart, StepOutOfMemoryError, StepPlan, StepResult
-from hostler_engine.runner.graphs import DecodeGraphs, padding
+from hostler_engine.runner.graph_shapes import GraphShape, smallest_shape
+from hostler_engine.runner.graphs import StepGraphs
 from hostler_engine.runner.logprobs import Scored
 from hostler_engine.runner.phases import Phases
-from hostler_engine.runner.queued_step import QueuedStep
+from hostler_engine.runner.queued_step import QueuedStep, wanted_in_prompts
 from hostler_engine.runner.row_table import set_mask, start_row
 from hostler_engine.runner.states import States
 from hostler_engine.runner.transfer import download, upload
@@ -30,14 +31,19 @@ class Runner:
     watch: CompilationWatch | None = None
 
     def __init__(
-        self, phases: Phases, cache: Tensor, states: States, sizes: Sequence[int], peak: Callable[[], int]
+        self,
+        phases: Phases,
+        cache: Tensor,
+        states: States,
+        shapes: Sequence[GraphShape],
+        peak: Callable[[], int],
     ) -> None:
         self.device = cache.device
         self.overlaps = self.device.type != "cpu"
         self.pages = [cache]  # the bytes of each block
         self.phases = phases
         self._states = states
-        self._graphs = DecodeGraphs(phases, sizes)
+        self._shapes, self._graphs = sorted(shapes), StepGraphs(phases, shapes)
         self._starts: dict[int, RowStart] = {}
         self._queue: deque[QueuedStep] = deque()
         self._measure_peak = peak
@@ -53,18 +59,21 @@ class Runner:
 
     def submit(self, plan: StepPlan) -> None:
         self.prepare_rows(plan)
-        step = QueuedStep(plan.chunks, self._starts)
-        chunks = len(step.chunks)
-        graphed = self._graphs.serves(chunks, step.shape) and not step.prompt_logprobs
-        size = self._graphs.size_for(chunks) if graphed else chunks
-        upload(self.phases.plan[:size], step.table() + padding(chunks, size, self.phases.depth))
+        scores_prompts = wanted_in_prompts(plan.chunks, self._starts)
+        graph = None if scores_prompts else smallest_shape(self._shapes, plan.chunks)
+        step = QueuedStep(plan.chunks, self._starts, graph)
+        upload(self.phases.plan[: len(step.chunks)], step.table())
         self._queue.append(step)
-        if self.phases.inlet:
-            with self._allocating():
-                padded = step.shape.tokens + (size - chunks) * (1 + self.phases.depth)
-                self.phases.inlet.receive(step.shape.tokens, padded)
-        self._run(step, size, graphed=graphed, masked=plan.masked)
-        if not graphed:  # reading it takes long enough to show in a decode step
+        with self._allocating():
+            if self.phases.inlet:
+                self.phases.inlet.receive(step.tokens, step.shape.tokens)
+            if graph:
+                self._graphs.forward(graph)
+            else:
+                features = self.phases.forward(len(step.chunks), step.shape, every_token=bool(scores_prompts))
+                self._score_prompts(step, features)
+            self._after_forward(step, masked=plan.masked)
+        if not graph:  # reading it takes long enough to show in a decode step
             self._peak = max(self._peak, self._measure_peak())
 
     def advance(self, advances: Sequence[RowAdvance]) -> None:
@@ -80,17 +89,9 @@ class Runner:
         outputs = self._queue.popleft().outputs()
         return StepResult(outputs, len(self.watch.kernels) if self.watch else 0, self._peak)
 
-    def _run(self, step: QueuedStep, size: int, *, graphed: bool, masked: bool) -> None:
-        if graphed and not masked and not step.logprobs:
-            self._send_back(step, self._graphs.step(size))
-            return
-        with self._allocating():
-            if graphed:
-                self._graphs.forward(size)
-            else:
-                self._score_prompts(step, self.phases.forward(size, step.shape))
-            if not masked:
-                self._finish(step, {})
+    def _after_forward(self, step: QueuedStep, *, masked: bool) -> None:
+        if not masked:
+            self._finish(step, {})
 
     def _score_prompts(self, step: QueuedStep, features: Tensor) -> None:
         for chunk, first in zip(step.chunks, step.firsts, strict=True):
@@ -105,15 +106,23 @@ class Runner:
             ]
 
     def _finish(self, step: QueuedStep, masks: Mapping[int, bytes]) -> None:
-        def sample(round: int, logits: Tensor, plan: Tensor) -> Tensor:
+        def set_masks(round: int) -> None:
             for row, mask in masks.items():
                 set_mask(self.phases.rows, row, mask, round)
+
+        def sample(round: int, logits: Tensor, plan: Tensor) -> Tensor:
+            set_masks(round)
             sampled = self.phases.sample(round, logits, plan)
             if step.logprobs:
                 step.scored.append(Scored.measure(logits, sampled, max(step.logprobs.values())))
             return sampled
 
-        self._send_back(step, self.phases.finish(len(step.chunks), sample))
+        # A graph cannot score its tokens, nor change masks between the rounds of drafts.
+        if step.graph and not step.logprobs and not (masks and self.phases.depth):
+            set_masks(0)
+            self._send_back(step, self._graphs.finish(step.graph))
+        else:
+            self._send_back(step, self.phases.finish(len(step.chunks), sample))
 
     def _send_back(self, step: QueuedStep, sampled: Tensor) -> None:
         for chunk in step.chunks:

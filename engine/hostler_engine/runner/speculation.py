@@ -49,7 +49,7 @@ class SpeculativePhases(Phases):
         super().grant(grant)
         self._drafter.grant(grant)
 
-    def forward(self, chunks: int, shape: StepShape) -> Tensor:
+    def forward(self, chunks: int, shape: StepShape, *, every_token: bool = False) -> Tensor:
         plan = self.plan[:chunks]
         batch = self.gather(plan, self.rows, shape)
         context = Context(batch, self.caches, self.rows.tokens, shape.drafts)
@@ -79,7 +79,7 @@ class SpeculativePhases(Phases):
         accepted = (tokens[:, 1:] != NOT_YIELDED).sum(1)
         if (lags := self.caches.get("lag")) is not None:
             set_by_row(lags.view(torch.int32)[:, 0], rows, accepted)
-        last = places[:chunks] + accepted  # a graph's forward pass also has padding
+        last = places + accepted
         self._drafter(
             Verified(plan, rows.masked_fill(plan[:, YIELDS] == 0, -1), batch, verified, hidden, last)
         )

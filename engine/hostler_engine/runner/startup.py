@@ -15,7 +15,7 @@ from hostler_api.layouts import check_layout
 from hostler_api.models import describe
 from hostler_api.reasons import Reason
 from hostler_api.reports import EngineReport, MemoryBudget
-from hostler_api.sizing import Sizing, gib, host_room, host_table_bytes
+from hostler_api.sizing import GRAPH_BYTES, GRAPHED_TOKENS, Sizing, gib, host_room, host_table_bytes
 from hostler_engine.model_files import read_json
 from hostler_engine.models.context import carve
 from hostler_engine.models.workshop import Workshop
@@ -25,7 +25,7 @@ from hostler_engine.protocol.step import StepOutOfMemoryError
 from hostler_engine.runner.cache_abi import cache_abi, model_digest
 from hostler_engine.runner.compile_cache import open_compile_cache
 from hostler_engine.runner.equipment import equip_workshop
-from hostler_engine.runner.graphs import graph_sizes
+from hostler_engine.runner.graph_shapes import GraphShape, decode_shapes, prompt_shapes
 from hostler_engine.runner.group_report import report_for_all
 from hostler_engine.runner.hardware import choose_device, usable_cores, usable_host_memory
 from hostler_engine.runner.memory import GPUMemory, HostMemory, Memory
@@ -112,6 +112,21 @@ def _check_room(shop: Workshop, sizing: Sizing, memory: Memory) -> None:
         )
 
 
+def _choose_shapes(shop: Workshop, sizing: Sizing, seat: Seat) -> tuple[list[GraphShape], list[GraphShape]]:
+    """Those that only decode, and those with prompts, which a pipeline's buffers have no room for."""
+
+    def captures(rows: int) -> bool:
+        # Ranks must make the same collectives, and none may wait inside one while another still loads.
+        return all(seat.poll(sizing.on_gpu and shop.library.captures(rows)))
+
+    if not captures(shop.max_decoding):
+        return [], []
+    decoding = decode_shapes(shop.max_decoding // (1 + shop.draft_depth), shop.draft_depth)
+    if len(sizing.stages) > 1 or not captures(GRAPHED_TOKENS):
+        return decoding, []
+    return decoding, prompt_shapes(shop.max_chunks, shop.max_tokens, shop.draft_depth)
+
+
 def _load_and_warm_up(shop: Workshop, sizing: Sizing, seat: Seat, gpu_memory: int | None) -> Runner:
     layout = sizing.config.parallelism
     tier = sizing.config.kv_cache.dram_bytes // layout.nodes
@@ -132,26 +147,26 @@ def _load_and_warm_up(shop: Workshop, sizing: Sizing, seat: Seat, gpu_memory: in
     memory.used()
     shop.parameters.load()
 
-    # Ranks must make the same collectives, and none may wait inside one while another still loads.
-    graphed = all(seat.poll(sizing.on_gpu and shop.library.captures(shop.max_decoding)))
-    sizes = graph_sizes(shop.max_decoding // (1 + shop.draft_depth)) if graphed else []
+    decoding, prompting = _choose_shapes(shop, sizing, seat)
+    sizes = [shape.singles for shape in decoding]
 
-    def warm_runner(blocks: int) -> Runner:
+    def warm_runner(blocks: int, shapes: list[GraphShape]) -> Runner:
         cache = torch.empty(blocks, block_bytes, dtype=torch.uint8, device=shop.device.place)
         cache[0] = 0
         phases.caches = carve(cache, sizing.page_regions, shop.dtype)
         phases.caches |= carve(states.live.flatten(1), sizing.state_regions, shop.dtype)
-        runner = (Runner if sizing.stage.is_last else RelayRunner)(phases, cache, states, sizes, memory.peak)
+        runner = (Runner if sizing.stage.is_last else RelayRunner)(phases, cache, states, shapes, memory.peak)
         # Only the reference's attention needs more memory for a longer context.
-        warm_up(runner, sizing, at_full_length=not graphed)
+        warm_up(runner, sizing, at_full_length=not decoding)
         return runner
 
     loaded = memory.used() - shop.arena.bytes  # the screen has reserved it
-    warm_runner(blocks=1)
+    warm_runner(1, [max(shapes) for shapes in (decoding, prompting) if shapes])
     workspace = shop.arena.bytes + memory.workspace(memory.peak() - loaded - shop.arena.bytes)
+    workspace += GRAPH_BYTES * len(decoding + prompting)
     capacity = sizing.capacity(min(seat.poll(memory.total - loaded - workspace)), itemsize)
     memory.used()
-    runner = warm_runner(capacity.blocks)
+    runner = warm_runner(capacity.blocks, decoding + prompting)
     memory.enforce()
 
     budget = MemoryBudget(
@@ -185,5 +200,5 @@ def _load_and_warm_up(shop: Workshop, sizing: Sizing, seat: Seat, gpu_memory: in
     )
     if shop.arena.bytes:
         log.info("The experts' arena takes %s for %d rows", gib(shop.arena.bytes), shop.arena_rows)
-    log.info("Decode graphs: %s", sizes or "none")
+    log.info("Decode graphs: %s; %d more for steps with prompts", sizes or "none", len(prompting))
     return runner

@@ -69,10 +69,10 @@ def _prefill(
     index = tl.sum((listed & (first_tiles <= tile)).to(tl.int32)) - 1
     row, first, count = read_chunk(plan, singles + index)
     skipped = (tile - (first - singles) // TOKENS - index) * TOKENS
-    if skipped >= count:
+    length = tl.load(lengths + singles + index)
+    if (skipped >= count) | (length == 0):  # padding has no length
         return
 
-    length = tl.load(lengths + singles + index)
     earliest = length - count + skipped
     end = tl.minimum(earliest + TOKENS, length)
     lanes = tl.arange(0, BLOCK_ROWS)
@@ -101,12 +101,17 @@ def _prefill(
     tl.store(out + heads[:, None] * DIM + dims, mixed / tl.where(total == 0, 1, total)[:, None], live)
 
 
+def prefill_grid(problem: AttentionProblem, queries: Tensor, batch: Batch, tile_rows: int) -> tuple[int]:
+    """It has a spare tile for each chunk's ragged end."""
+    tokens, chunks = queries.shape[0] - batch.singles, batch.plan.shape[0] - batch.singles
+    return ((tokens // (tile_rows // problem.group) + chunks) * problem.kv_heads,)
+
+
 def attend(problem: AttentionProblem, queries: Tensor, out: Tensor, cache: Tensor, batch: Batch) -> None:
     tile, chunks = choose_tile(problem, queries.shape[0]), batch.plan.shape[0]
-    tiles = (queries.shape[0] - batch.singles) // (tile.rows // problem.group) + chunks - batch.singles
     launch(
         _prefill,
-        (tiles * problem.kv_heads,),
+        prefill_grid(problem, queries, batch, tile.rows),
         problem.device,
         *(queries, out, cache, batch.plan, batch.lengths, batch.page_table),
         *(cache.stride(0), batch.page_table.stride(0), batch.singles, chunks),

@@ -25,7 +25,7 @@ def _attend(
     lengths = batch.lengths[chunks].tolist()
     for (row, first, count, _, _), length in zip(batch.plan[chunks].tolist(), lengths, strict=True):
         if row < 0:
-            out[first] = 0
+            out[first : first + count] = 0
             continue
         pages = batch.page_table[row, : -(-length // problem.block_size)]
         entries = cache.movedim(0, 2)[:, :, pages]

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from hostler_kernels.attention.online_softmax import NO_SCORE, absorb_keys, shape_constants
 from hostler_kernels.attention.problem import AttentionProblem
-from hostler_kernels.jit import await_inputs, kernel, launch, next_power_of_two
+from hostler_kernels.jit import await_inputs, ceil_div, kernel, launch, next_power_of_two
 from hostler_kernels.rows import Batch
 from hostler_kernels.step.device_side import read_row_early
 
 _TILE_KEYS = 32
+_MERGED_VALUES = 512  # of the spans' results, by one warp
 
 
 def choose_spans(problem: AttentionProblem, rows: int) -> tuple[int, int]:
@@ -23,6 +24,12 @@ def choose_spans(problem: AttentionProblem, rows: int) -> tuple[int, int]:
     filling = max(1, 2 * problem.device.processors // (next_power_of_two(rows) * problem.kv_heads))
     # A batch that fills the device unsplit still cuts its long sequences, which would otherwise end last.
     return min(64, max(4, filling)), 64 if filling >= 4 else 1280 // filling
+
+
+def choose_stages(problem: AttentionProblem, rows: int) -> int:
+    """Five keep two tiles in flight. A third pays only in a batch that fills the device."""
+    fills = next_power_of_two(rows) * problem.kv_heads >= 2 * problem.device.processors
+    return 7 if fills and problem.head_dim * problem.dtype.itemsize <= 256 else 5
 
 
 @kernel()
@@ -112,7 +119,7 @@ def _merge_spans(
     chunk = tl.program_id(1)
     head = chunk * tl.num_programs(0) + tl.program_id(0)
     spans = tl.arange(0, BLOCK_SPANS)
-    dims = tl.arange(0, BLOCK_DIM)
+    dims = tl.program_id(2) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)
     length = tl.load(lengths + chunk, volatile=True)
     origin, size = _cut(length, WINDOW, SPANS, SHORTEST, BLOCK_KEYS)
     used = origin + spans * size < length
@@ -142,17 +149,18 @@ def attend(problem: AttentionProblem, queries: Tensor, out: Tensor, cache: Tenso
         **cut,
         BLOCK_ROWS=max(16, next_power_of_two(problem.group)),
         num_warps=2 if problem.group <= 16 else 4,
-        num_stages=5,
+        num_stages=choose_stages(problem, rows),
     )
+    merged = min(next_power_of_two(problem.head_dim), _MERGED_VALUES // next_power_of_two(spans))
     launch(
         _merge_spans,
-        (problem.heads, rows),
+        (problem.heads, rows, ceil_div(problem.head_dim, merged)),
         problem.device,
         *(partials, log_totals, batch.lengths, out),
         **cut,
         WINDOW=problem.window,
         DIM=problem.head_dim,
-        BLOCK_DIM=next_power_of_two(problem.head_dim),
+        BLOCK_DIM=merged,
         BLOCK_SPANS=next_power_of_two(spans),
-        num_warps=4 if spans > 8 else 1,
+        num_warps=1,
     )

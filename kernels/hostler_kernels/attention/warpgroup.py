@@ -7,6 +7,7 @@ import math
 from torch import Tensor
 
 from hostler_kernels import cuda, rows
+from hostler_kernels.attention.prefill import prefill_grid
 from hostler_kernels.attention.problem import AttentionProblem
 
 _TILE_ROWS, _STAGES, _STAGE_BYTES = 128, 6, 32 * 1024
@@ -32,14 +33,10 @@ def _program(problem: AttentionProblem) -> cuda.Program:
 
 
 def attend(problem: AttentionProblem, queries: Tensor, out: Tensor, cache: Tensor, batch: rows.Batch) -> None:
-    chunks = batch.plan.shape[0]
-    tiles = (queries.shape[0] - batch.singles) // (_TILE_ROWS // problem.group) + chunks - batch.singles
-    if not tiles:  # the driver refuses an empty grid
-        return
     cuda.launch(
         _program(problem),
-        (tiles * problem.kv_heads,),
+        prefill_grid(problem, queries, batch, _TILE_ROWS),
         problem.device,
         *(queries, out, cache, batch.plan, batch.lengths, batch.page_table),
-        *(cache.stride(0) // 8, batch.page_table.stride(0), batch.singles, chunks),
+        *(cache.stride(0) // 8, batch.page_table.stride(0), batch.singles, len(batch.plan)),
     )

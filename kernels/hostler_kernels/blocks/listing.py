@@ -42,13 +42,9 @@ class Lists(NamedTuple):
     sizes: Tensor
 
 
-def list_pairs(
-    device: Device, chosen: Tensor, experts: int, most_tokens: int, room: Tensor | None = None
-) -> Lists:
-    """The kernel is sized for `most_tokens`. `room` has an integer for each expert, times tokens + 1."""
+def list_pairs(device: Device, chosen: Tensor, experts: int) -> Lists:
     count, top_k = chosen.shape
-    room = chosen.new_empty(experts * (count + 1)) if room is None else room.view(-1)
-    lists = Lists(room[experts : experts * (count + 1)], room[:experts])
+    lists = Lists(chosen.new_empty(experts * count), chosen.new_empty(experts))
     launch(
         _list_pairs,
         (experts,),
@@ -56,7 +52,7 @@ def list_pairs(
         *(chosen, *lists, count),
         TOP_K=top_k,
         BLOCK_K=next_power_of_two(top_k),
-        BLOCK=128 if most_tokens <= 128 else 1024,
-        num_warps=4 if most_tokens <= 128 else 8,
+        BLOCK=128 if count <= 128 else 1024,
+        num_warps=4 if count <= 128 else 8,
     )
     return lists

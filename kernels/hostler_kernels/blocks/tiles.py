@@ -1,11 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
 """Sizes the kernels that are built on `tiles.cuh`."""
 
+import functools
 from typing import NamedTuple
 
 from hostler_kernels import cuda
 from hostler_kernels.cuda.program import Constant
 from hostler_kernels.device import Device
+from hostler_kernels.routes import Problem, needs_warpgroups
 
 _RESERVED_BYTES = 3 * 1024  # of a block's shared memory, beside the stages and the matrices' sizes
 
@@ -16,6 +18,12 @@ class Tile(NamedTuple):
     resident: int  # blocks on a processor
 
 
+def contract(problem: Problem, experts: int) -> str | None:
+    """A block counts every expert's tiles in its shared memory."""
+    return "needs at most 1,024 experts" if experts > 1024 else needs_warpgroups(problem)
+
+
+@functools.cache
 def plan(
     source: str,
     device: Device,

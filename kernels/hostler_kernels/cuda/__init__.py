@@ -34,7 +34,7 @@ def float_bits(value: float) -> int:
 def launch(program: Program, grid: tuple[int, ...], device: Device, *arguments: Argument) -> None:
     if hooks.instead_of_launch:
         hooks.instead_of_launch(program)
-    else:
+    elif all(grid):  # the driver refuses an empty one
         launcher_for(program, device)((*grid, 1, 1)[:3], arguments)
 
 

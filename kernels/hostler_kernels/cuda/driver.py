@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from cuda.bindings import driver
-from torch import Tensor
 
 from hostler_kernels.cuda import Argument
 from hostler_kernels.cuda.nvrtc import cubin
 from hostler_kernels.cuda.program import Program
 from hostler_kernels.device import Device
+
+_MOST_ARGUMENTS = 16
 
 
 class Function:
@@ -21,7 +22,12 @@ class Function:
         (self._function,) = _checked(driver.cuModuleGetFunction(self._module, program.name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(driver.cuFuncSetAttribute(self._function, limit, program.shared_bytes))
-        self._place = device.place
+        self._card = device.place.index
+        # The driver copies as much of each slot as its argument has, and an integer's low half comes first.
+        self._slots = (ctypes.c_int64 * _MOST_ARGUMENTS)()
+        self._addresses = (ctypes.c_int64 * _MOST_ARGUMENTS)(
+            *(ctypes.addressof(self._slots) + 8 * place for place in range(_MOST_ARGUMENTS))
+        )
         self._config = config = driver.CUlaunchConfig()
         config.blockDimX, config.blockDimY, config.blockDimZ = program.threads, 1, 1
         config.sharedMemBytes = program.shared_bytes
@@ -34,10 +40,11 @@ class Function:
     def launch(self, grid: tuple[int, ...], arguments: tuple[Argument, ...]) -> None:
         config = self._config
         config.gridDimX, config.gridDimY, config.gridDimZ = grid
-        config.hStream = driver.CUstream(torch.cuda.current_stream(self._place).cuda_stream)
-        values = tuple(each.data_ptr() if isinstance(each, Tensor) else each or 0 for each in arguments)
-        types = tuple(ctypes.c_int if isinstance(each, int) else ctypes.c_void_p for each in arguments)
-        _checked(driver.cuLaunchKernelEx(config, self._function, (values, types), 0))
+        config.hStream = driver.CUstream(torch._C._cuda_getCurrentRawStream(self._card))
+        self._slots[: len(arguments)] = [
+            each or 0 if each is None or isinstance(each, int) else each.data_ptr() for each in arguments
+        ]
+        _checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(self._addresses), 0))
 
 
 def _checked(answer: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -14,18 +14,11 @@ from torch.nn.functional import linear
 
 from hostler_kernels import activation, thin
 from hostler_kernels.activation import ActivationProblem
+from hostler_kernels.blocks import tiles
 from hostler_kernels.draw import Draw
 from hostler_kernels.formats import MXFP4, NVFP4, SCALED, Format, Packed, Plain
 from hostler_kernels.formats.qpn import QPN4
-from hostler_kernels.routes import (
-    ALONE,
-    Operator,
-    Problem,
-    Route,
-    Topology,
-    needs_tensor_cores,
-    needs_warpgroups,
-)
+from hostler_kernels.routes import ALONE, Operator, Problem, Route, Topology, needs_tensor_cores
 from hostler_kernels.volta import contracts as volta
 
 UNSORTED_ROWS = 16  # one tile holds every token
@@ -105,9 +98,7 @@ def _warpgroups_can(problem: ExpertsProblem) -> str | None:
         return "needs FP8 or FP4 weights as they are published"
     if problem.hidden % 128 or problem.width % 128:
         return "needs sizes that are multiples of 128"
-    if problem.experts > 1024:
-        return "needs at most 1,024 experts"
-    return needs_warpgroups(problem) or thin.contract(problem, problem.format)
+    return tiles.contract(problem, problem.experts) or thin.contract(problem, problem.format)
 
 
 def _unsorted_rows(problem: ExpertsProblem) -> int:

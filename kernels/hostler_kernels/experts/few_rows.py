@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Experts for very few rows, in two launches. Each pair reads its expert, whether or not another does too."""
+"""Experts for very few rows, in two launches. Each pair decodes its expert, even if another does too."""
 
 from torch import Tensor
 
@@ -20,7 +20,7 @@ def run_experts(
     )
     cuda.launch(
         program,
-        (blocks, len(inner)),
+        (len(inner), blocks),
         device,
         thin.in_chunks(rows),
         *decoder_arguments(gate_up),
@@ -28,5 +28,5 @@ def run_experts(
         inner,
     )
     program, blocks = thin.plan("thin_down", *kind, (hidden, width), teams=top_k, OUTPUTS=hidden, TOP_K=top_k)
-    cuda.launch(program, (blocks, len(rows)), device, inner, *decoder_arguments(down), chosen, shares, out)
+    cuda.launch(program, (len(rows), blocks), device, inner, *decoder_arguments(down), chosen, shares, out)
     return out

@@ -72,7 +72,7 @@ def run_experts(
     problem: ExpertsProblem, rows: Tensor, chosen: Tensor, shares: Tensor, gate_up: Packed, down: Packed
 ) -> Tensor:
     count, experts = rows.shape[0], problem.experts
-    lists, sizes = list_pairs(problem.device, chosen, experts, count)
+    lists, sizes = list_pairs(problem.device, chosen, experts)
     tile_rows, tile = choose_tile(problem, count)
     pairs = count * problem.top_k
     row_tiles = min(pairs, pairs // tile_rows + experts)

@@ -1,8 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """FP8 and FP4 experts on sm_90, for any row count. `multiply_pairs.cu` says how."""
 
-import functools
-
 from torch import Tensor
 
 from hostler_kernels import cuda, thin
@@ -26,7 +24,6 @@ def choose_tile(problem: ExpertsProblem, rows: int) -> Tile:
     return Tile(64, 1, 2) if pairs_each <= 40 else Tile(128, 2, 1)
 
 
-@functools.cache
 def _plan(problem: ExpertsProblem, tile: Tile, up: bool) -> tuple[cuda.Program, tuple[int]]:
     outputs, depth = (problem.width, problem.hidden) if up else (problem.hidden, problem.width)
     most, scale_bytes = _PANELS[problem.format.name]
@@ -52,7 +49,7 @@ def run_experts(
 ) -> Tensor:
     count, values, device = rows.shape[0], thin.in_chunks(rows), problem.device
     tile = choose_tile(problem, next_power_of_two(count))
-    lists = list_pairs(device, chosen, problem.experts, count)
+    lists = list_pairs(device, chosen, problem.experts)
     for up, weight in ((True, gate_up), (False, down)):
         out = rows.new_empty(count * problem.top_k, problem.width if up else problem.hidden)
         cuda.launch(*_plan(problem, tile, up), device, values, *decoder_arguments(weight), out, *lists, count)

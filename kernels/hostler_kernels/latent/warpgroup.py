@@ -11,8 +11,6 @@ from hostler_kernels import cuda, thin
 from hostler_kernels.latent import WARPGROUP_HEADS, LatentProblem
 from hostler_kernels.latent.sparse import plan_spans
 
-_FORMATS = {None: "Plain", "fp8": "Fp8", "nvfp4": "NvFp4"}
-
 
 @functools.cache
 def _program(problem: LatentProblem, span: int, output: torch.dtype) -> cuda.Program:
@@ -24,7 +22,7 @@ def _program(problem: LatentProblem, span: int, output: torch.dtype) -> cuda.Pro
         stage_bytes,  # the queries take as much
         Value=problem.dtype,
         Output=output,
-        Format=_FORMATS[record.format],
+        Format=thin.FORMATS[record.format or "plain"][0],
         SCALES_AT=record.scales_at,
         TAIL_AT=record.tail_at,
         RECORD_CHUNKS=record.width // (16 if record.format else 8),

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from hostler_kernels.activation import swiglu
 from hostler_kernels.arena import Arena
+from hostler_kernels.blocks import tiles
 from hostler_kernels.draw import Draw
 from hostler_kernels.experts import random_routing
 from hostler_kernels.formats import MixedEXL3, Packed
-from hostler_kernels.routes import Operator, Problem, Route, needs_trellis_kernels, needs_warpgroups
+from hostler_kernels.routes import Operator, Problem, Route, needs_trellis_kernels
 
 GRID_ROWS, SERIAL_ROWS = 8, 64  # in one block
 
@@ -72,9 +73,7 @@ def _contract(problem: MixedExpertsProblem) -> str | None:
 
 
 def _warpgroups_can(problem: MixedExpertsProblem) -> str | None:
-    if problem.experts > 1024:
-        return "needs at most 1,024 experts"
-    return _contract(problem) or needs_warpgroups(problem)
+    return _contract(problem) or tiles.contract(problem, problem.experts)
 
 
 def _serial_plan(problem: MixedExpertsProblem, block_rows: str = str(SERIAL_ROWS)) -> str:

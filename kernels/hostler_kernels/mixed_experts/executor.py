@@ -16,6 +16,7 @@ from hostler_kernels import blocks, trellis
 from hostler_kernels.arena import bytes_for
 from hostler_kernels.blocks.listing import list_pairs
 from hostler_kernels.blocks.tiles import Tile
+from hostler_kernels.blocks.window import open_window
 from hostler_kernels.formats import Packed
 from hostler_kernels.formats.layout import TensorType
 from hostler_kernels.formats.trellis import padded
@@ -47,34 +48,48 @@ def run_one_grid(
     else:
         cut = blocks.by_expert(device, chosen, problem.experts, scratch.listing)
     out = torch.empty_like(rows)
-    _run(problem, (rows, chosen, shares, out), weights, scratch, partial(trellis.multiply, blocks=cut))
+    _multiply(problem, rows, chosen, weights, scratch, partial(trellis.multiply, blocks=cut), serial=False)
+    trellis.rotate_outputs(device, scratch.down_sums, weights[2][2], out, chosen=chosen, shares=shares)
     return out
 
 
 def run_serial_plans(
     problem: MixedExpertsProblem, rows: Tensor, chosen: Tensor, shares: Tensor, *weights: Packed
 ) -> Tensor:
+    """A larger batch goes through the arena a slice of rows at a time."""
     out = torch.empty_like(rows)
-    for batch, scratch in _through_arena(
-        problem, (rows, chosen, shares, out), partial(_blocks_shape, problem, SERIAL_ROWS)
-    ):
-        cut = blocks.by_expert(problem.device, batch[1], problem.experts, scratch.listing)
-        _run(problem, batch, weights, scratch, partial(trellis.multiply, blocks=cut), serial=True)
+    for own, scratch in _through_arena(problem, rows, partial(_blocks_shape, problem, SERIAL_ROWS)):
+        cut = blocks.by_expert(problem.device, chosen[own], problem.experts, scratch.listing)
+        _multiply(problem, rows[own], chosen[own], weights, scratch, partial(trellis.multiply, blocks=cut))
+        trellis.rotate_outputs(
+            problem.device, scratch.down_sums, weights[2][2], out[own], chosen=chosen[own], shares=shares[own]
+        )
     return out
 
 
 def run_on_warpgroups(
     problem: MixedExpertsProblem, rows: Tensor, chosen: Tensor, shares: Tensor, *weights: Packed
 ) -> Tensor:
-    out = torch.empty_like(rows)
-    most = min(next_power_of_two(len(rows)), problem.arena_rows)  # a short last slice must compile nothing
-    tile = choose_tile(problem, most)
-    for batch, scratch in _through_arena(
-        problem, (rows, chosen, shares, out), lambda count: (problem.experts, count + 1)
-    ):
-        lists = list_pairs(problem.device, batch[1], problem.experts, most, scratch.listing)
-        multiply = partial(trellis.multiply_listed, tile=tile, lists=lists)
-        _run(problem, batch, weights, scratch, multiply, serial=True)
+    """A larger batch goes through the arena a few experts at a time, so a weight is still decoded once."""
+    out, carried, device = torch.empty_like(rows), None, problem.device
+    tile, lists = (
+        choose_tile(problem, next_power_of_two(len(rows))),
+        list_pairs(device, chosen, problem.experts),
+    )
+    for own, scratch in _through_arena(problem, rows, lambda count: (2, count * problem.top_k)):
+        window = open_window(device, chosen, lists, own.start * problem.top_k, scratch.listing)
+        multiply = partial(trellis.multiply_listed, tile=tile, lists=window.lists)
+        _multiply(problem, rows, window.experts, weights, scratch, multiply, sources=window.tokens)
+        carried = trellis.rotate_share(
+            device,
+            scratch.down_sums,
+            weights[2][2],
+            window,
+            shares,
+            carried,
+            out,
+            is_last=own.stop == len(rows),
+        )
     return out
 
 
@@ -84,14 +99,17 @@ def choose_tile(problem: MixedExpertsProblem, rows: int) -> Tile:
 
 
 def _through_arena(
-    problem: MixedExpertsProblem, whole: tuple[Tensor, ...], listing_shape: Callable[[int], tuple[int, int]]
-) -> Iterator[tuple[tuple[Tensor, ...], Scratch]]:
+    problem: MixedExpertsProblem, whole: Tensor, listing_shape: Callable[[int], tuple[int, int]]
+) -> Iterator[tuple[slice, Scratch]]:
+    """Each turn has room for the pairs of that many rows."""
+
     def types(rows: int) -> list[TensorType]:
         return _scratch_types(problem, rows, listing_shape(rows))
 
-    problem.arena.reserve(bytes_for(types(problem.arena_rows)), whole[0].device)
-    for batch in zip(*(each.split(problem.arena_rows) for each in whole), strict=True):
-        yield batch, Scratch(*problem.arena.carve(types(len(batch[0]))))
+    problem.arena.reserve(bytes_for(types(problem.arena_rows)), whole.device)
+    for first in range(0, len(whole), problem.arena_rows):
+        count = min(problem.arena_rows, len(whole) - first)
+        yield slice(first, first + count), Scratch(*problem.arena.carve(types(count)))
 
 
 def _blocks_shape(problem: MixedExpertsProblem, block_rows: int, rows: int) -> tuple[int, int]:
@@ -111,16 +129,19 @@ def _scratch_types(
     ]
 
 
-def _run(
+def _multiply(
     problem: MixedExpertsProblem,
-    batch: tuple[Tensor, ...],
+    rows: Tensor,
+    chosen: Tensor,
     weights: tuple[Packed, ...],
     scratch: Scratch,
     launch_product: Callable[..., None],
     *,
-    serial: bool = False,
+    serial: bool = True,
+    sources: Tensor | None = None,
 ) -> None:
-    (rows, chosen, shares, out), (gate, up, down), device = batch, weights, problem.device
+    """Leaves each pair's result in `scratch.down_sums`, still rotated."""
+    (gate, up, down), device = weights, problem.device
 
     def multiply(inputs: Tensor, parts: slice, sums: Tensor) -> None:
         formats, matrices = problem.formats[parts], [(each[0], each[3]) for each in weights[parts]]
@@ -130,10 +151,9 @@ def _run(
 
     _, slices, _, pairs, hidden = scratch.down_sums.shape
     inputs = scratch.down_sums.view(torch.float16).view(-1, slices, pairs, hidden)[:2]
-    trellis.rotate_inputs(device, rows, chosen, [gate[1], up[1]], inputs)
+    trellis.rotate_inputs(device, rows, chosen, [gate[1], up[1]], inputs, sources)
     multiply(inputs, slice(2), scratch.up_sums)
     trellis.rotate_inner(
         device, scratch.up_sums, chosen, [gate[2], up[2], down[1]], scratch.inner, problem.limit
     )
     multiply(scratch.inner, slice(2, 3), scratch.down_sums)
-    trellis.rotate_outputs(device, scratch.down_sums, down[2], out, chosen=chosen, shares=shares)

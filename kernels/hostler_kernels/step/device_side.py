@@ -79,7 +79,7 @@ def _gather(
     at = before + within
     pages = tl.load(page_table + row * table_stride + at // PAGE, live & real, 0)
     tl.store(tokens + first + within, tl.load(row_tokens + row * token_stride + at, live & real, 0), live)
-    tl.store(positions + first + within, at, live)
+    tl.store(positions + first + within, tl.where(real, at, 0), live)
     tl.store(slots + first + within, tl.where(real, pages * PAGE + at % PAGE, -1), live)
     if tl.program_id(1) == 0:
         tl.store(lengths + chunk, tl.where(real, before + count, 0))

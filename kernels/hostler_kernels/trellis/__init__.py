@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hostler_kernels import cuda
 from hostler_kernels.blocks import Blocks, tiles
+from hostler_kernels.blocks.window import Window
 from hostler_kernels.device import Device
 from hostler_kernels.formats.trellis import Codebook
 
@@ -30,7 +31,12 @@ def choose_spans(device: Device, blocks: int, block_rows: int, columns: int, dep
 
 
 def rotate_inputs(
-    device: Device, tokens: Tensor, chosen: Tensor | None, scales: Sequence[Tensor], out: Tensor
+    device: Device,
+    tokens: Tensor,
+    chosen: Tensor | None,
+    scales: Sequence[Tensor],
+    out: Tensor,
+    sources: Tensor | None = None,
 ) -> None:
     parts, slices, pairs, size = out.shape
     program = cuda.Program.of(
@@ -38,12 +44,21 @@ def rotate_inputs(
         _THREADS,
         Input=tokens.dtype,
         SIZE=tokens.shape[1],
-        TOP_K=pairs // tokens.shape[0],
+        TOP_K=pairs // tokens.shape[0] if sources is None else 1,
         PARTS=parts,
         SLICES=slices,
     )
     cuda.launch(
-        program, (_warp_blocks(pairs, size),), device, tokens, chosen, scales[0], scales[-1], out, pairs
+        program,
+        (_warp_blocks(pairs, size),),
+        device,
+        tokens,
+        chosen,
+        sources,
+        scales[0],
+        scales[-1],
+        out,
+        pairs,
     )
 
 
@@ -143,6 +158,33 @@ def rotate_outputs(
     cuda.launch(
         program, (_warp_blocks(tokens, size),), device, sums, chosen, shares, scales, bias, out, tokens
     )
+
+
+def rotate_share(
+    device: Device,
+    sums: Tensor,
+    scales: Tensor,
+    window: Window,
+    shares: Tensor,
+    carried: Tensor | None,
+    out: Tensor,
+    *,
+    is_last: bool,
+) -> Tensor | None:
+    """Adds one window's pairs to what the earlier ones carried, and returns that, or fills `out`."""
+    (_, slices, _, pairs, size), (tokens, top_k) = sums.shape, shares.shape
+    program = cuda.Program.of(
+        "trellis/rotate_share.cu", _THREADS, Output=out.dtype, SIZE=out.shape[1], TOP_K=top_k, SLICES=slices
+    )
+    carry = sums.new_empty(out.shape) if carried is None and not is_last else carried
+    cuda.launch(
+        program,
+        (_warp_blocks(tokens, size),),
+        device,
+        *(sums, window.experts, window.places, shares, scales),
+        *(carried, carry, out if is_last else None, tokens, pairs),
+    )
+    return carry
 
 
 def expand(device: Device, trellis: Tensor, codebook: Codebook) -> Tensor:

@@ -81,7 +81,7 @@ def test_a_mask_binds_its_row_alone_and_outputs_keep_the_plans_order(runner):
 
 @pytest.mark.parametrize("phase", ["forward", "sample"])
 def test_a_step_that_runs_out_of_memory_advances_nothing(runner, monkeypatch, phase):
-    def fail(*_):
+    def fail(*_, **__):
         torch.empty(2**60, dtype=torch.uint8)
 
     expected = tokens_of(generate(runner, PROMPT, 1, row=1))
