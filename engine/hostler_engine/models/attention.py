@@ -6,6 +6,7 @@ from torch import Tensor
 
 from hostler_api.models import Decoder
 from hostler_api.models.rotary import Rotary
+from hostler_api.sizing import GRAPHED_TOKENS
 from hostler_engine.models.context import Context
 from hostler_engine.models.layers import Linear
 from hostler_engine.models.workshop import Workshop
@@ -55,7 +56,9 @@ class Attention:
     def __call__(self, rows: Tensor, context: Context) -> Tensor:
         batch, cache = context.drafts_as_chunks, context.caches[self._region]
         queries = self._rotate_and_cache(self._qkv(rows), batch, cache)
-        mixed = torch.empty_like(queries)
+        # Nothing is written for a graph's spare tokens, and leftovers would send them to every expert.
+        may_be_padded = batch.singles < len(rows) <= GRAPHED_TOKENS
+        mixed = torch.zeros_like(queries) if may_be_padded else torch.empty_like(queries)
         if batch.singles:
             self._decode(queries[: batch.singles], mixed[: batch.singles], cache, batch)
         if batch.singles < rows.shape[0]:

@@ -73,7 +73,7 @@ class Runner:
                 features = self.phases.forward(len(step.chunks), step.shape, every_token=bool(scores_prompts))
                 self._score_prompts(step, features)
             self._after_forward(step, masked=plan.masked)
-        if not graph:  # reading it takes long enough to show in a decode step
+        if not graph or graph.prompts:  # reading it takes long enough to show in a decode step
             self._peak = max(self._peak, self._measure_peak())
 
     def advance(self, advances: Sequence[RowAdvance]) -> None:
