@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
@@ -18,10 +19,17 @@ _KEEP_ALIVE_SECONDS = 620  # above the idle timeouts of load balancers, so that 
 _BACKLOG = 2048
 
 
+class _Connection(AutoHTTPProtocol):  # type: ignore[valid-type, misc]
+    def connection_lost(self, exc: Exception | None) -> None:
+        # After a reset uvicorn leaves the keep-alive timer set, which would hold the connection for minutes.
+        super().connection_lost(None)
+
+
 class Listener(uvicorn.Server):
     def __init__(self, app: ASGIApp) -> None:
         config = uvicorn.Config(
             app,
+            http=_Connection,
             lifespan="off",
             ws="none",
             log_config=None,
