@@ -70,7 +70,8 @@ def test_mixed_traffic_ends_with_no_error_no_compilation_and_flat_memory(tmp_pat
     trends = footprints.trends(SECONDS / 2)
     early, late = max(held[: len(held) // 3]), max(held)
     print(report["device"], report["dtype"], traffic.count(), happened, *trends, sep="\n")
-    print(f"device memory: {early / 2**20:.0f} MiB in the first third, and {late / 2**20:.0f} in all")
+    for size in dict.fromkeys(held):
+        print(f"device memory: {size / 2**20:.0f} MiB after {held.index(size) / len(held):.0%} of the run")
     assert traffic.having("error", "wrong", "hung") == []
     assert all(happened.values()) and not any(faults.values()), faults
     assert [trend.is_flat for trend in trends] == [True, True]
