@@ -33,7 +33,7 @@ _CPU_RUNTIME = 512 * 2**20
 _NCCL_RUNTIME = 512 * 2**20  # an allowance for its kernels and buffers, not a measurement
 _FORKED_RUNTIME = 128 * 2**20  # a further rank on a CPU shares the first one's libraries
 _LEAST_RUNTIME = 128 * 2**20  # less than any CUDA context, and than torch's import
-_STEP_SLACK = 1.4  # the allocator's peak over the live tensors, fitted to the benchmark's shapes on an H100
+_LAYER_GRAPHS = 24 * 2**20  # what the graphs take for each layer, fitted to the benchmark's shapes on an H100
 _FLOATS = ("BF16", "F16", "F32")  # these are cast to the engine's type as they load
 
 
@@ -132,8 +132,9 @@ def predict(config: EngineConfig, facts: ModelFacts, hardware: Hardware, *, at_b
     if hardware.is_gpu:
         total, runtime = int(hardware.memory * GPU_SHARE), _GPU_RUNTIME + _NCCL_RUNTIME * (layout.ranks > 1)
         online = OnlineQuantization.of(config.engine.kernels)
+        graphs = _LAYER_GRAPHS * facts.model.layers // layout.pipeline
         workspace = gpu_workspace(0 if at_best else _step_bytes(sizing, itemsize))
-        workspace += 0 if at_best else _arena_bytes(sizing, facts, online)
+        workspace += 0 if at_best else graphs + _arena_bytes(sizing, facts, online)
         facts = facts.quantized_online(online)
     else:
         sharing = layout.ranks_per_node
@@ -178,9 +179,7 @@ def _step_bytes(sizing: Sizing, itemsize: int) -> int:
         activations += 4 * (
             min(sizing.tokens, scored_at_once(entries)) * entries + 2 * sizing.tokens * model.indexer.top_k
         )
-    return int(
-        _STEP_SLACK * max(activations, (3 + sizing.draft_depth) * 4 * sizing.chunks * model.vocab_size)
-    )
+    return max(activations, (3 + sizing.draft_depth) * 4 * sizing.chunks * model.vocab_size)
 
 
 def _arena_bytes(sizing: Sizing, facts: ModelFacts, online: OnlineQuantization) -> int:

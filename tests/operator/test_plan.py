@@ -76,7 +76,7 @@ def test_a_plan_from_the_config_alone(tmp_path):
 @pytest.mark.parametrize(
     ("spec", "gpu", "offered"),
     [
-        (GPU | {"engine": {"maxModelLen": 40000}}, "24Gi", ["engine.maxModelLen", "engine.maxBatchTokens"]),
+        (GPU | {"engine": {"maxModelLen": 35000}}, "24Gi", ["engine.maxModelLen", "engine.maxBatchTokens"]),
         (GPU | {"engine": {"maxModelLen": 40000}, "kvCache": {"blocks": 900}}, "22Gi", ["kvCache.blocks"]),
         (GPU | {"engine": {"dtype": "float32"}}, "24Gi", ["engine.dtype"]),
         (GPU, "16Gi", []),
@@ -161,7 +161,7 @@ def test_the_operator_refuses_with_numbers_and_reads_a_commit_once(hub):
     error = refusal(hub, GPU | {"engine": {"maxModelLen": 40000}}, 20 * GIB)
     assert error.reason == Reason.INSUFFICIENT_MEMORY
     assert re.search(
-        r"weights 15.26 GiB.*GPU of 20.00 GiB.*maxModelLen: \d+; .*on 2 GPUs; a GPU of 25Gi", error.message
+        r"weights 15.26 GiB.*GPU of 20.00 GiB.*maxModelLen: \d+; .*on 2 GPUs; a GPU of 26Gi", error.message
     )
     assert "resources.limits.memory: " in refusal(hub, {"resources": {"limits": {"memory": "8Gi"}}}).message
     assert refusal(hub, GPU | {"engine": {"maxModelLen": 2**20}}).reason == Reason.INVALID_CONFIG
