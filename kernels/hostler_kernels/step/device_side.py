@@ -43,11 +43,6 @@ def read_firsts(plan: tl.tensor, chunks: tl.tensor, live: tl.tensor) -> tl.tenso
 
 
 @kernel()
-def read_drafts(plan: tl.tensor, chunk: tl.tensor) -> tl.tensor:
-    return tl.maximum(tl.load(plan + chunk * _PLAN_WIDTH + _YIELDS) - 1, 0)
-
-
-@kernel()
 def is_masked(plan: tl.tensor, chunk: tl.tensor) -> tl.tensor:
     return tl.load(plan + chunk * _PLAN_WIDTH + _MASKED) != 0
 
