@@ -1,5 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 import gzip
+import json
 
 import pytest
 
@@ -153,12 +154,18 @@ def test_a_record_reads_back_compressed_or_not():
 
 @pytest.mark.parametrize(
     "content",
-    [b"", b"[]", b"{}", b'{"version": 2}', b"\xff", b"\x1f\x8bno", gzip.compress(b"{}")[:-9], b"[" * 10**5],
+    [b"", b"[]", b"{}", b"\xff", b"\x1f\x8bno", gzip.compress(b"{}")[:-9], b"[" * 10**5],
     ids=lambda value: repr(value)[:20],
 )
 def test_what_is_no_record_is_refused_by_name(content):
     with pytest.raises(HostlerError, match=r"old\.json is not a record"):
         Evidence.parse(content, "old.json")
+
+
+def test_a_record_of_a_later_format_is_refused():
+    later = json.loads(record(ONE).to_json()) | {"version": 2}
+    with pytest.raises(HostlerError, match="its version is 2, and this Hostler reads 1"):
+        Evidence.parse(json.dumps(later))
 
 
 def test_a_models_words_stay_text_in_a_terminal_and_in_markdown():
