@@ -40,7 +40,8 @@ def speed_plot(page: str) -> str:
     rows = list(dict.fromkeys(speed.row for speed in speeds))
     unit = _LONGEST_BAR / max(speed.ratio for speed in speeds)
     width, bottom = _LABELS + _PANEL * len(cases), _TOP + _LINE * len(rows)
-    title = f"Hostler's speed as a multiple of {peer}'s, on random weights. Orange rows are slower."
+    title = f"Hostler's speed as a multiple of {peer}'s, on random weights."
+    title += " Orange rows are slower." if any(speed.ratio < 1 for speed in speeds) else ""
     shapes = [_text(12, 22, title, 'font-size="14"')]
     shapes += [_text(12, _TOP + _LINE * line + 16, row) for line, row in enumerate(rows)]
     for speed in speeds:

@@ -18,11 +18,16 @@ def test_the_plot_is_current():
 
 
 def test_a_bar_is_as_long_as_its_ratio_and_the_slower_ones_stand_out():
-    _, *bars = ElementTree.fromstring(speed_plot(PAGE)).findall("{*}rect")
-    units = [float(bar.get("width")) / speed.ratio for bar, speed in zip(bars, SPEEDS, strict=True)]
+    page = PAGE.replace(
+        f"| {SPEEDS[0].theirs:,} | {SPEEDS[0].ratio:.2f} |", f"| {SPEEDS[0].theirs:,} | 0.90 |"
+    )
+    plot, (_, speeds) = speed_plot(page), read_speeds(page)
+    _, *bars = ElementTree.fromstring(plot).findall("{*}rect")
+    units = [float(bar.get("width")) / speed.ratio for bar, speed in zip(bars, speeds, strict=True)]
     assert units == pytest.approx([units[0]] * 24, abs=0.2)
-    colours = {(speed.ratio < 1, bar.get("fill")) for bar, speed in zip(bars, SPEEDS, strict=True)}
+    colours = {(speed.ratio < 1, bar.get("fill")) for bar, speed in zip(bars, speeds, strict=True)}
     assert len(colours) == len({colour for _, colour in colours}) == 2
+    assert "Orange rows are slower" in plot
 
 
 def test_each_ratio_follows_from_its_speeds_to_within_their_rounding():
