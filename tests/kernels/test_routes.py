@@ -6,7 +6,7 @@ import torch
 
 from hostler_kernels.attention import PREFILL_ATTENTION
 from hostler_kernels.attention.problem import AttentionProblem
-from hostler_kernels.library import ROUTE_NAMES
+from hostler_kernels.library import OPERATORS, ROUTE_NAMES
 from hostler_kernels.rows import FIRST, ROW
 from hostler_kernels.screen import example, screen
 from tests.kernels.cases import SMALL, problem_of, real_trials, trial_name, trials
@@ -31,6 +31,13 @@ def test_the_cases_cover_every_route():
     # Its contract admits only real sizes, so test_volta.py runs it at small ones.
     small = (*trials(SMALL), *trials(SMALL, torch.bfloat16))
     assert {trial[1].name for trial in small} == set(ROUTE_NAMES) - {"experts.qpn-m1"}
+
+
+def test_no_route_that_cuts_its_sums_by_the_batch_claims_to_be_batch_invariant():
+    claims = {route.name: route.batch_invariant for operator in OPERATORS for route in operator.routes}
+    split = ("linear.split-k", "linear.exl3", "linear.cublas", "experts.exl3-grid", "attention.split-kv")
+    assert [name for name in split if claims[name]] == []
+    assert claims["experts.exl3-serial"]
 
 
 @pytest.mark.slow

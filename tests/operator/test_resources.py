@@ -59,6 +59,14 @@ def test_a_gpu_pod_gets_what_it_needs_unasked():
     assert config(resources=resources)["device"] == "GPU"
 
 
+def test_a_restart_in_place_loses_its_traffic_at_once_but_not_its_container():
+    (engine,) = pod()["containers"]
+    ready, alive = engine["readinessProbe"], engine["livenessProbe"]
+    assert (ready["httpGet"]["path"], alive["httpGet"]["path"]) == ("/ready", "/health")
+    assert ready["periodSeconds"] * ready["failureThreshold"] <= 5
+    assert alive["periodSeconds"] * (alive["failureThreshold"] - 1) > 90  # the longest `Restarting`
+
+
 @pytest.mark.parametrize(
     ("limits", "device"),
     [({}, "CPU"), ({"nvidia.com/gpu": 0}, "CPU"), ({"nvidia.com/mig-3g.40gb": 1}, "GPU")],

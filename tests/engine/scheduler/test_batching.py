@@ -17,6 +17,16 @@ def test_a_long_prompt_goes_in_chunks_behind_the_decodes():
     assert counts(world) == [[2], [1, 7], [1, 7], [1, 3], [1]]
 
 
+def test_each_chunk_of_a_long_prompt_is_progress_to_the_watch_for_hangs():
+    world = Simulation(capacity(max_batch_tokens=8), overlaps=False)
+    world.scheduler.add(request(0, [3] * 33, 1))
+    steps = []
+    for _ in range(4):
+        world.turn()
+        steps.append(world.scheduler.stats().steps)
+    assert (steps, world.tokens(0)) == ([1, 2, 3, 4], [])
+
+
 @pytest.mark.parametrize(("overlaps", "depth"), [(True, 2), (False, 1)])
 def test_steps_are_planned_ahead_only_where_they_overlap(overlaps, depth):
     world = Simulation(capacity(), overlaps=overlaps)

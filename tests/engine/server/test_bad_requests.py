@@ -9,6 +9,8 @@ CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 GOOD = {"prompt": "the", "messages": [{"role": "user", "content": "hi"}], "stream": True}
 TOOL = {"type": "function", "function": {"name": "f"}}
 
+FULL_NAMESPACE = {"type": "namespace", "name": "n", "tools": [{"type": "function"}] * limits.MAX_TOOLS}
+
 
 def nested(depth):
     return functools.reduce(lambda inner, _: {"type": "array", "items": inner}, range(depth - 1), {})
@@ -56,6 +58,9 @@ def with_tool(**function):
         (TEXT, {"stop_token_ids": [512]}, "stop_token_ids", "end at 511"),
         (TEXT, {"stop": ["a"] * (limits.MAX_STOP_STRINGS + 1)}, "stop", "<= 64"),
         (TEXT, {"stop": "a" * (limits.MAX_STOP_LENGTH + 1)}, "stop", "<= 256"),
+        (TEXT, {"stop_token_ids": [3] * (limits.MAX_STOP_TOKENS + 1)}, "stop_token_ids", "<= 64"),
+        (TEXT, {"logit_bias": dict.fromkeys(range(limits.MAX_LOGIT_BIASES + 1), 1)}, "logit_bias", "<= 1024"),
+        (TEXT, {"cache_salt": "a" * (limits.MAX_SALT_LENGTH + 1)}, "cache_salt", "<= 1024"),
         (TEXT, {"priority": 2**70}, "priority", "Expected `int`"),
         (TEXT, {"best_of": 3}, "best_of", "not supported"),
         (TEXT, {"guided_regex": "a"}, "guided_regex", "structured_outputs.regex"),
@@ -64,6 +69,8 @@ def with_tool(**function):
         (TEXT, {"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs", "takes one of"),
         (TEXT, {"structured_outputs": {"grammar": "a"}}, "structured_outputs.grammar", "unknown field"),
         (CHAT, {"messages": []}, "messages", ">= 1"),
+        (CHAT, {"messages": GOOD["messages"] * (limits.MAX_MESSAGES + 1)}, "messages", "<= 16384"),
+        (CHAT, {"tools": [TOOL] * (limits.MAX_TOOLS + 1)}, "tools", "<= 1024"),
         (CHAT, {"messages": [{"content": "a"}]}, "messages[0].role", "missing"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages", "only text"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs", "logprobs: true"),
@@ -97,7 +104,9 @@ def with_tool(**function):
         (CHAT, with_schema({}) | {"continue_final_message": True}, "messages", "cannot be continued"),
         ("/v1/responses", {"input": [{"foo": 1}]}, "input", "needs `content`"),
         ("/v1/responses", {"input": "a", "top_logprobs": 2}, "top_logprobs", "no logprobs"),
+        ("/v1/responses", {"input": "a", "tools": [FULL_NAMESPACE] * 2}, "tools", "at most 1024 tools"),
         ("/tokenize", {}, "prompt", "either prompt or messages"),
+        ("/detokenize", {"tokens": [3] * (limits.MAX_COUNTED_TOKENS + 1)}, "tokens", "<= 1048576"),
         ("/detokenize", {"tokens": [512]}, "tokens", "end at 511"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
