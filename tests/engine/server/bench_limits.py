@@ -10,6 +10,7 @@ import multiprocessing
 import resource
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import httpx
 import psutil
@@ -99,8 +100,17 @@ def usage(server):
     return seconds, resident
 
 
+class Cost(NamedTuple):
+    seconds: float  # of CPU time
+    mebibytes: float
+    health_seconds: float
+
+    def __str__(self):
+        return f"{self.seconds:.2f} s, {self.mebibytes:.0f} MiB; /health within {self.health_seconds:.2f} s"
+
+
 def measure(path, body, answer=""):
-    """The status, and the cost in words."""
+    """The status, and the cost."""
     smollm2()
     ours, theirs = multiprocessing.Pipe()
     child = multiprocessing.get_context("fork").Process(target=serve, args=[theirs, answer])
@@ -125,8 +135,8 @@ def measure(path, body, answer=""):
                     peak = max(peak, usage(server)[1])
                     time.sleep(0.005)
                 probing.result()
-            cost = f"{usage(server)[0] - seconds:.2f} s, {(peak - resident) / 2**20:.0f} MiB"
-            return response.result().status_code, f"{cost}; /health within {slowest:.2f} s"
+            cost = Cost(usage(server)[0] - seconds, (peak - resident) / 2**20, slowest)
+            return response.result().status_code, cost
     finally:
         child.kill()
         child.join()
@@ -134,11 +144,17 @@ def measure(path, body, answer=""):
 
 @pytest.mark.parametrize("case", GROWING)
 def test_growth(case):
+    costs = []
     for times in (1, 10):
         path, fields, answer = GROWING[case](times)
         status, cost = measure(path, json.dumps(fields), answer)
         print(f"\n{case}, x{times}: {cost}", end="")
         assert status == 200
+        costs.append(cost)
+    usual, tenfold = costs
+    # Twice linear, from no less than the counters can resolve. Quadratic growth would be a hundredfold.
+    assert tenfold.seconds <= 20 * max(usual.seconds, 0.05)
+    assert tenfold.mebibytes <= 20 * max(usual.mebibytes, 4)
 
 
 @pytest.mark.parametrize("case", REFUSED)
@@ -146,3 +162,4 @@ def test_refusal(case):
     status, cost = measure(*REFUSED[case]())
     print(f"\n{case}: {status}, {cost}", end="")
     assert status in (400, 413)
+    assert cost.seconds < 10
