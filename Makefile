@@ -9,9 +9,9 @@ COMPILE_TESTS := tests/kernels/test_architectures.py
 # For the targets that use the Python at hand, where the project need not be installed.
 FROM_SOURCE := PYTHONPATH="$(CURDIR)/crds:$(CURDIR)/engine:$(CURDIR)/kernels:$(CURDIR)/operator$${PYTHONPATH:+:$$PYTHONPATH}"
 
-.PHONY: help demo test cluster-images test-local test-cluster test-compile check lint soak soak-engine soak-qualification fuzz \
-  bench-limits test-layouts bench-fleet bench-routing test-vllm test-vllm-gpu test-exllamav3 test-gpu sanitize \
-  bench bench-agent
+.PHONY: help demo test cluster-images test-local test-cluster test-kernels test-compile check lint soak soak-engine \
+  soak-qualification fuzz bench-limits test-layouts bench-fleet bench-routing test-vllm test-vllm-gpu \
+  test-exllamav3 test-gpu sanitize bench bench-agent
 
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/make \1	\2/p' Makefile | expand -t 16
@@ -21,17 +21,20 @@ demo: $(INSTALLED) ## Deploy a small model, stream an answer, and clean up
 
 test: ## Run the linters and every test that needs no GPU
 	@# Two at a time: first all that keeps a core busy, and then the tests that have deadlines.
-	$(MAKE) --no-print-directory --jobs=2 --keep-going cluster-images lint test-compile
+	$(MAKE) --no-print-directory --jobs=2 --keep-going cluster-images lint test-compile test-kernels
 	$(MAKE) --no-print-directory --jobs=2 --keep-going test-local test-cluster
 
 cluster-images:
 	$(PYTHON) -m hack.testcluster prepare
 
 test-local: $(INSTALLED)
-	OMP_NUM_THREADS=1 .venv/bin/pytest -ra --durations=10 --ignore=tests/cluster --ignore=$(COMPILE_TESTS)
+	OMP_NUM_THREADS=1 .venv/bin/pytest -ra --durations=10 --ignore=tests/cluster --ignore=tests/kernels
 
 test-cluster: $(INSTALLED)
 	.venv/bin/pytest -ra --durations=10 tests/cluster
+
+test-kernels: $(INSTALLED)
+	OMP_NUM_THREADS=1 .venv/bin/pytest -ra tests/kernels --ignore=$(COMPILE_TESTS)
 
 test-compile: $(INSTALLED)
 	.venv/bin/pytest -ra $(COMPILE_TESTS)

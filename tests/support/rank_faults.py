@@ -68,7 +68,7 @@ def runs_out_of_memory():
 
 def sticks_in_a_step():
     stall_watch.LEAST_SECONDS, stall_watch._SHARE_OF_HANG_TIMEOUT = 1, 0
-    _on_rank_1_once_started(patch.object(Phases, "forward", lambda *_: threading.Event().wait()))
+    _on_rank_1_once_started(patch.object(Phases, "forward", lambda *_, **__: threading.Event().wait()))
 
 
 def samples_otherwise():
