@@ -105,6 +105,10 @@ def inject(stage, models, traffic):
         counts = sum((each.count(began) for each in traffic.values()), Counter())
         took = time.monotonic() - began
         print(f"{fault.__name__}: outage {outage:.0f} s, whole in {took:.0f} s, {dict(counts)}", flush=True)
+        for name, each in traffic.items():
+            if errors := [item for item in each.having("error") if item.ended >= began]:
+                last = errors[-1]
+                print(f"  {name}'s last error: {last.detail}, after {last.ended - began:.0f} s", flush=True)
         check_answers(traffic)
     return outages
 

@@ -2,6 +2,7 @@
 """The memory and the file descriptors of processes over time."""
 
 import contextlib
+import itertools
 import statistics
 import time
 from collections import defaultdict
@@ -39,12 +40,12 @@ class Footprints:
         with contextlib.suppress(psutil.NoSuchProcess):
             memory = process.memory_info()
             own = (memory.rss - memory.shared) / 2**20  # The kernel takes mapped files back at will.
-            self._samples[name, process].append((time.monotonic(), own, process.num_fds()))
+            self._samples[process].append((name, (time.monotonic(), own, process.num_fds())))
 
     def trends(self, least_seconds):
         """Medians of the second third of a process's life and of the last. In the first, its caches fill."""
         found = []
-        for (name, _), samples in self._samples.items():
+        for name, samples in self._stints():
             lifetime, third = samples[-1][0] - samples[0][0], len(samples) // 3
             if lifetime >= least_seconds and third:
                 parts = samples[third:-third], samples[-third:]
@@ -54,3 +55,9 @@ class Footprints:
                 )
                 found.append(Trend(name, lifetime / 60, memory, files))
         return found
+
+    def _stints(self):
+        """A process that changes its role starts anew, even in a role that it had before."""
+        for named in self._samples.values():
+            for name, stint in itertools.groupby(named, key=lambda each: each[0]):
+                yield name, [sample for _, sample in stint]
