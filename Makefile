@@ -20,8 +20,8 @@ demo: $(INSTALLED) ## Deploy a small model, stream an answer, and clean up
 	@hack/demo
 
 test: ## Run the linters and every test that needs no GPU
-	@# Two at a time: first all that keeps a core busy, and then the tests that have deadlines.
-	$(MAKE) --no-print-directory --jobs=2 --keep-going cluster-images lint test-compile test-kernels
+	@# First all that keeps a core busy, at once so that none is idle, and then the tests that have deadlines.
+	$(MAKE) --no-print-directory --jobs --keep-going cluster-images lint test-compile test-kernels
 	$(MAKE) --no-print-directory --jobs=2 --keep-going test-local test-cluster
 
 cluster-images:
