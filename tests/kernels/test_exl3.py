@@ -15,6 +15,7 @@ from hostler_kernels.formats.trellis import code_values, inner_matrix, pack_stat
 from hostler_kernels.kernel import Kernel
 from hostler_kernels.linear import LINEAR, LinearProblem
 from hostler_kernels.mixed_experts import MIXED_EXPERTS, MixedExpertsProblem
+from hostler_kernels.mixed_experts.executor import choose_tile
 from hostler_kernels.screen import example
 from tests.kernels import exl3_answers as answers
 from tests.kernels.cases import mixed, problem_of
@@ -118,6 +119,18 @@ def test_a_batch_sliced_through_the_arena_has_the_same_bits(name, device):
     arguments, serial = example(MIXED_EXPERTS, whole, 70), entry(name)
     assert torch.equal(serial(whole, *arguments), serial(sliced, *arguments))
     assert 0 < sliced.arena.bytes < whole.arena.bytes / 4
+
+
+@pytest.mark.slow
+@on_either_device
+@pytest.mark.parametrize("name", SERIAL_ROUTES)
+def test_a_few_rows_have_the_same_bits_alone_as_in_a_crowd(name, device):
+    sizes = mixed(4, 3, 128, 96, "mcg", [6, 8, 6, 6], 4, 64)
+    problem = problem_of(MixedExpertsProblem, sizes, device, torch.float16)
+    assert choose_tile(problem, 8) != choose_tile(problem, 64)
+    arguments, serial = example(MIXED_EXPERTS, problem, 33), entry(name)
+    last_rows = (each[-7:].clone() for each in arguments[:3])
+    assert torch.equal(serial(problem, *last_rows, *arguments[3:]), serial(problem, *arguments)[-7:])
 
 
 @pytest.mark.parametrize("name", SERIAL_ROUTES)
