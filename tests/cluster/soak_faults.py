@@ -106,7 +106,7 @@ def inject(stage, models, traffic):
         took = time.monotonic() - began
         print(f"{fault.__name__}: outage {outage:.0f} s, whole in {took:.0f} s, {dict(counts)}", flush=True)
         for name, each in traffic.items():
-            if errors := [item for item in each.having("error") if item.ended >= began]:
+            if errors := each.having("error", since=began):
                 last = errors[-1]
                 print(f"  {name}'s last error: {last.detail}, after {last.ended - began:.0f} s", flush=True)
         check_answers(traffic)

@@ -43,7 +43,7 @@ class Footprints:
             self._samples[process].append((name, (time.monotonic(), own, process.num_fds())))
 
     def trends(self, least_seconds):
-        """Medians of the second third of a process's life and of the last. In the first, its caches fill."""
+        """Medians of the second third of each stint and of the last. In the first, caches fill."""
         found = []
         for name, samples in self._stints():
             lifetime, third = samples[-1][0] - samples[0][0], len(samples) // 3

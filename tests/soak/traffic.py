@@ -47,12 +47,12 @@ class Traffic:
     def count(self, since=0):
         return Counter(result.outcome for result in self.results if result.ended >= since)
 
-    def having(self, *outcomes):
-        return [result for result in self.results if result.outcome in outcomes]
+    def having(self, *outcomes, since=0):
+        return [result for result in self.results if result.outcome in outcomes and result.ended >= since]
 
     def outage(self, since, run=4):
         """Seconds to the first right answer after the last failure. None until `run` have followed it."""
-        failed = [item.ended for item in self.having("error", "wrong", "hung") if item.ended >= since]
+        failed = [item.ended for item in self.having("error", "wrong", "hung", since=since)]
         last = max([since, *failed])
         right = [item.ended for item in self.having("right") if item.began >= last]
         if len(right) < run:
