@@ -16,6 +16,7 @@ from hostler_operator.control.status_command import status
 from hostler_operator.documents.yaml_text import dump_document
 from hostler_operator.download.command import download
 from hostler_operator.fit.command import plan
+from hostler_operator.helm_chart import chart_folder
 from hostler_operator.local.command import serve
 from hostler_operator.manifests import read_defaults, read_deployments
 from hostler_operator.policy import pod_refusal, routing_refusal
@@ -73,9 +74,7 @@ def render(
 @app.command()
 def chart() -> None:
     """Print the folder of the Helm chart, for `helm install`."""
-    package = Path(__file__).resolve().parent
-    packaged = package / "chart"
-    typer.echo(packaged if packaged.is_dir() else package.parents[1] / "charts/hostler")
+    typer.echo(chart_folder())
 
 
 for command in (operator, plan, verify, compare, status, control.promote, control.approve, control.rollback):

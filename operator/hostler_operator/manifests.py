@@ -16,6 +16,7 @@ from hostler_operator.documents.faults import explain
 from hostler_operator.documents.json_text import check_values
 from hostler_operator.documents.text import decode, read_bytes
 from hostler_operator.documents.yaml_text import load_documents
+from hostler_operator.helm_chart import value_names
 
 Model = TypeVar("Model", bound=BaseModel)
 _MOST_VALUES = 50_000  # Each that is wrong takes a kilobyte to report.
@@ -36,8 +37,9 @@ def read_defaults(path: Path | None) -> Defaults:
     document, *others = (_read_documents(path) if path else []) or [{}]
     if others:
         raise HostlerError(Reason.INVALID_CONFIG, f"{path} holds several documents. Join them into one.")
-    is_among_values = isinstance(document, dict) and "defaults" in document
-    return parse(Defaults, (document["defaults"] or {}) if is_among_values else document, str(path))
+    if isinstance(document, dict) and ("defaults" in document or document.keys() <= value_names()):
+        document = document.get("defaults") or {}
+    return parse(Defaults, document, str(path))
 
 
 def parse(model: type[Model], document: object, origin: str) -> Model:

@@ -68,6 +68,18 @@ def test_defaults_stand_alone_or_among_the_charts_values(tmp_path, text):
     assert read_defaults(tmp_path / "values.yaml") == Defaults(gpu_memory="80Gi")
 
 
+def test_values_need_not_set_any_defaults(tmp_path):
+    (tmp_path / "values.yaml").write_text("image: {tag: next}\nlogLevel: debug\n")
+    assert read_defaults(tmp_path / "values.yaml") == Defaults()
+
+
+@pytest.mark.parametrize("text", ["gpuMemories: 80Gi", "logLevel: debug\ndefault: {gpuMemory: 80Gi}"])
+def test_a_misspelt_default_is_not_taken_for_another_value(tmp_path, text):
+    (tmp_path / "values.yaml").write_text(text)
+    with pytest.raises(HostlerError, match=r"(gpuMemories|default): unknown field"):
+        read_defaults(tmp_path / "values.yaml")
+
+
 def test_a_second_document_of_defaults_is_not_passed_over(tmp_path):
     (tmp_path / "values.yaml").write_text("gpuMemory: 80Gi\n---\nopenGroupHttp: false\n")
     with pytest.raises(HostlerError, match="several documents"):
