@@ -52,9 +52,11 @@ def device_bytes(served):
 
 
 @pytest.mark.timeout(SECONDS + 900)
-def test_mixed_traffic_ends_with_no_error_no_compilation_and_flat_memory(tmp_path):
+@pytest.mark.parametrize("dtype", ["float32", "auto"] if shutil.which("nvidia-smi") else ["float32"])
+def test_mixed_traffic_ends_with_no_error_no_compilation_and_flat_memory(tmp_path, dtype):
+    """Only float32 can be held to the oracle's text, and only 16 bits take the routes that users run."""
     footprints, held = Footprints(), []
-    with serve(tmp_path, "auto") as served:
+    with serve(tmp_path, dtype) as served:
         workload = Workload(smollm2(), SEED, prefixes=16, answer_tokens=16)
         report = served.wait_ready().http.get("/hostler/report").json()
         workload.exact = report["dtype"] == "float32"
