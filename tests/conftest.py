@@ -29,6 +29,14 @@ def _emulated_cuda(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _quicker_interpreter():
+    if os.environ.get("TRITON_INTERPRET") and "hostler_kernels" in sys.modules:
+        from tests.support import interpreter
+
+        interpreter.hasten()
+
+
+@pytest.fixture(autouse=True)
 def _small_heap():
     """Each start of a runner collects garbage several times, which would walk all that was imported.
 

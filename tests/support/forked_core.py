@@ -43,9 +43,10 @@ def interpret():
     """Runs the routes in the interpreter and the emulator, where the screen would take minutes."""
     from hostler_engine.core import forming
     from hostler_kernels import cuda, kernel
-    from tests.support import emulator
+    from tests.support import emulator, interpreter
     from tests.support.driving import INTERPRETED_H100
 
+    interpreter.hasten()
     cuda.launcher_for = emulator.launcher_for
     forming.choose_device, kernel.screen = lambda _: INTERPRETED_H100, lambda *_: None
 

@@ -27,10 +27,11 @@ def _compile(*arguments, text=None):
 
 @functools.cache
 def _folder():
-    """Holds the precompiled header, which is most of each build."""
+    """Holds the precompiled header and the fibers, which would be most of each build."""
     folder = tempfile.TemporaryDirectory(prefix="hostler-emulator-")
     (Path(folder.name) / "cuda").mkdir()
     _compile("-x", "c++-header", _HERE / "cuda/ptx.cuh", "-o", f"{folder.name}/cuda/ptx.cuh.gch")
+    _compile("-c", _HERE / "fibers.cpp", "-o", f"{folder.name}/fibers.o")
     return folder
 
 
@@ -38,7 +39,7 @@ def _folder():
 def launcher_for(program, device):
     text, folder = program.text + _ENTRY.format(name=program.name), _folder().name
     path = f"{folder}/{hashlib.sha256(text.encode()).hexdigest()}.so"
-    _compile(f"-I{folder}", "-shared", "-x", "c++", "-", "-o", path, text=text)
+    _compile(f"-I{folder}", "-shared", f"{folder}/fibers.o", "-x", "c++", "-", "-o", path, text=text)
     library = ctypes.CDLL(path)
 
     def launch(grid, arguments):

@@ -37,11 +37,8 @@ template <class Value> u32 round_pair(float low, float high) {
 // A product reads shared memory and writes its sums only when it is waited for.
 inline void show_stores_to_products() {}
 inline void open_products() {}
-inline void commit_products() { emulator::self().products.emplace_back(); }
-template <int PENDING> void await_products() {
-  for (auto& groups = emulator::self().products; groups.size() > PENDING + 1; groups.pop_front())
-    for (const auto& product : groups.front()) product();
-}
+inline void commit_products() { emulator::commit(emulator::PRODUCTS); }
+template <int PENDING> void await_products() { emulator::await(emulator::PRODUCTS, PENDING); }
 
 template <int PANEL_CHUNKS> i64 name_of(const Chunk* place) { return i64(PANEL_CHUNKS) << 48 | i64(place) / 16; }
 
@@ -67,11 +64,11 @@ template <class Value, int COLUMNS, bool ACROSS = false> void multiply_async(flo
   for (int row = 0; row < 2; ++row)
     for (int k = 0; k < 16; ++k)
       rows[row][k] = widen(Value{u16(emulator::offered_by(threadIdx.x % 32 / 4 * 4 + k % 8 / 2)[row + k / 8 * 2] >> k % 2 * 16)});
-  emulator::self().products.back().push_back([=, &sums] { add_product<Value, COLUMNS, ACROSS>(sums, rows, right); });
+  emulator::defer(emulator::PRODUCTS, [=, &sums] { add_product<Value, COLUMNS, ACROSS>(sums, rows, right); });
 }
 
 template <class Value, int COLUMNS, bool ADD> void multiply_panels(float (&sums)[64], i64 left, i64 right) {
-  emulator::self().products.back().push_back([=, &sums] {
+  emulator::defer(emulator::PRODUCTS, [=, &sums] {
     LaneRows rows;
     for (int row = 0; row < 2; ++row)
       for (int k = 0; k < 16; ++k) rows[row][k] = in_named_panel<Value>(left, threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + 8 * row, k);

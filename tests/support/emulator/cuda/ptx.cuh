@@ -20,7 +20,7 @@
 using std::min;
 
 inline void await_inputs() {}
-inline void __syncthreads() { emulator::self().state = emulator::Fiber::AT_BARRIER, emulator::pause(); }
+inline void __syncthreads() { emulator::wait_at_barrier(); }
 template <class T> T atomicAdd(T* place, T value) { return std::exchange(*place, *place + value); }
 template <class T> T atomicMin(T* place, T value) { return std::exchange(*place, min(*place, value)); }
 
@@ -128,10 +128,7 @@ inline void load_matrices(u32 (&out)[4], const Chunk* row) {
 template <int BYTES = 16> void copy_async(void* shared, const void* global) {
   emulator::faults += (i64(shared) | i64(global)) % BYTES != 0;
   std::memset(shared, 0xFF, BYTES);
-  emulator::self().copies.back().push_back({shared, global, BYTES});
+  emulator::defer(emulator::COPIES, [=] { std::memcpy(shared, global, BYTES); });
 }
-inline void commit_copies() { emulator::self().copies.emplace_back(); }
-template <int PENDING> void await_copies() {
-  for (auto& groups = emulator::self().copies; groups.size() > PENDING + 1; groups.pop_front())
-    for (const auto& copy : groups.front()) std::memcpy(copy.to, copy.from, copy.bytes);
-}
+inline void commit_copies() { emulator::commit(emulator::COPIES); }
+template <int PENDING> void await_copies() { emulator::await(emulator::COPIES, PENDING); }
