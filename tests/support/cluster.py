@@ -20,6 +20,8 @@ from hack.generated import CHART
 from hack.testcluster import lifecycle
 from hack.testcluster.commands import ClusterError, run
 from hack.testcluster.node import Node
+from hostler_api.deployment import GROUP, PLURAL, VERSION
+from tests.support.api_server import fetch
 from tests.support.deployments import manifest, merged
 from tests.support.waiting import eventually
 
@@ -121,7 +123,7 @@ class Deployed:
     name: str
 
     def read(self):
-        return self.namespace.get("infd", self.name)
+        return fetch(f"/apis/{GROUP}/{VERSION}/namespaces/{self.namespace.name}/{PLURAL}/{self.name}")
 
     def change(self, **spec):
         self.namespace.kubectl("patch", "infd", self.name, "--type=merge", "-p", json.dumps({"spec": spec}))
@@ -130,7 +132,10 @@ class Deployed:
         self.namespace.kubectl("delete", "infd", self.name)
 
     def children(self, kinds):
-        return self.namespace.get(kinds, f"--selector=hostler.dev/deployment={self.name}")
+        selector = f"hostler.dev/deployment={self.name}"
+        if kinds == "pods":  # which the tests poll
+            return fetch(f"/api/v1/namespaces/{self.namespace.name}/pods", labelSelector=selector)
+        return self.namespace.get(kinds, f"--selector={selector}")
 
     def pods(self):
         return [pod for pod in self.children("pods") if "deletionTimestamp" not in pod["metadata"]]
