@@ -43,7 +43,7 @@ RUN headers=$(python -c 'import sysconfig; print(sysconfig.get_path("include"))'
     && apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev $(test -f "$headers/Python.h" || echo python3-dev) \
     && rm -rf /var/lib/apt/lists/*
-# `cuda`; `cpu`, with no Triton and several GB smaller; or `cu126` for a V100, which CUDA 13 has dropped.
+# `cuda`; `cpu` for a build that is several GB smaller; or `cu126` for a V100, which CUDA 13 has dropped.
 ARG TORCH=cuda
 ARG TORCH_VERSION=2.13.0
 ARG TORCH_CPU_INDEX=https://download.pytorch.org/whl/cpu
@@ -51,8 +51,7 @@ ARG TORCH_CU126_INDEX=https://download.pytorch.org/whl/cu126
 COPY --from=wheel /engine.txt /opt/requirements.txt
 RUN case "$TORCH" in \
       cuda) ;; \
-      cpu) sed -i '/^triton[^[:alnum:]_-]/d' /opt/requirements.txt; \
-        pip install --no-deps --no-index "torch==$TORCH_VERSION+cpu" \
+      cpu) pip install --no-deps --no-index "torch==$TORCH_VERSION+cpu" \
         || pip install --no-deps --index-url "$TORCH_CPU_INDEX" "torch==$TORCH_VERSION" ;; \
       cu126) pip install --index-url "$TORCH_CU126_INDEX" "torch==$TORCH_VERSION" ;; \
       *) echo "TORCH must be cuda, cpu or cu126" >&2; exit 1 ;; \
