@@ -1,10 +1,15 @@
 # SPDX-License-Identifier: Apache-2.0
 """API keys: how they are written, who gets in, and whose cache a request may use.
 
+Beside its users' keys, a deployment has an internal token, which its replicas share with their gates, routers
+and gateways. Only signatures made with it are ever sent.
+
 This file also travels to vLLM's pods, so it imports only the standard library of Python 3.10.
 """
 
 import hashlib
+import hmac
+import ipaddress
 import json
 import logging
 import os
@@ -18,6 +23,9 @@ logger = logging.getLogger(__name__)
 KEY_VARIABLE = "HOSTLER_API_KEY"
 POLICY_VARIABLE = "HOSTLER_ACCESS_FILE"
 POLICY_HEADER = "x-hostler-access"
+TOKEN_VARIABLE = "HOSTLER_INTERNAL_TOKEN"
+CHALLENGE_HEADER = "x-hostler-challenge"
+PROOF_HEADER = "x-hostler-proof"
 MISSING_KEY = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or in x-api-key."
 _DIGEST_ROUNDS = 1000  # They slow guessing down, yet a wrong key costs the server less than a millisecond.
 
@@ -33,6 +41,8 @@ class Policy(TypedDict, total=False):
     """The keys of a Secret that the pod does not mount, by `key_digest`."""
     salt: str
     sharePrefixCache: bool
+    token: str
+    """The internal token."""
 
 
 def parse_keys(content: bytes) -> list[bytes]:
@@ -49,6 +59,20 @@ def first_key(content: bytes) -> str | None:
 
 def key_digest(key: bytes, salt: str) -> str:
     return hashlib.pbkdf2_hmac("sha256", key, salt.encode(), _DIGEST_ROUNDS, dklen=16).hex()
+
+
+def sign(token: str, text: str) -> str:
+    return hmac.digest(os.fsencode(token), text.encode(), "sha256").hex()
+
+
+def replica_proof(token: str, challenge: str, host: str, port: int) -> str:
+    """What a replica answers to a challenge that reaches it at that IP address.
+
+    Since the address is signed, a stranger gains nothing by passing the challenge on to a real replica.
+    """
+    address = ipaddress.ip_address(host)
+    address = getattr(address, "ipv4_mapped", None) or address  # A dual-stack socket gives IPv4 as IPv6.
+    return sign(token, f"replica {address} {port} {challenge}")
 
 
 @dataclass(frozen=True)
@@ -78,6 +102,7 @@ class Keys:
         self._own["sharePrefixCache"] = shares_cache
         self._policy_file = os.environ.get(POLICY_VARIABLE)
         self._variable = os.environb.get(KEY_VARIABLE.encode())
+        self._token = os.environ.get(TOKEN_VARIABLE)
         self._sources: tuple[bytes, bytes | None] | None = None
         self._policy = self._own
         self._is_open = False
@@ -88,6 +113,20 @@ class Keys:
     def policy_id(self) -> str:
         self._refresh()
         return self._policy.get("id", "")
+
+    @property
+    def token(self) -> str | None:
+        self._refresh()
+        return self._policy.get("token") or self._token
+
+    def ready_headers(
+        self, headers: Iterable[tuple[bytes, bytes]], server: tuple[str, int]
+    ) -> list[tuple[bytes, bytes]]:
+        """Returns the headers that answer /ready, given the request's and the address that it came to."""
+        answer = {POLICY_HEADER: self.policy_id}
+        if (challenge := dict(headers).get(CHALLENGE_HEADER.encode())) and (token := self.token):
+            answer[PROOF_HEADER] = replica_proof(token, challenge.decode("latin-1"), *server)
+        return [(name.encode(), value.encode()) for name, value in answer.items()]
 
     def identify(self, headers: Iterable[tuple[bytes, bytes]]) -> Caller | None:
         """Takes a request's ASGI headers, and returns None if it may not come in."""

@@ -15,7 +15,11 @@ from hostler_api.quantity import Size
 from hostler_api.schema import Schema
 
 ADMIN_PORT = 8001
-"""It serves the paths below and /metrics, with no key, so no route may lead to it."""
+"""It serves METRICS_PATH and ACTIVITY_PATH, each under /TOKEN, where that is the config's `admin_token`.
+
+The token is in the path, since a path is all that a pod's annotations can tell Prometheus to send.
+"""
+METRICS_PATH = "/metrics"
 HEALTH_PATH = "/hostler/router"
 ACTIVITY_PATH = "/hostler/activity"
 ACTIVITY_WAIT_SECONDS = 5
@@ -70,6 +74,8 @@ class Backend(_Exchanged):
     """HOST:PORT of a Service that leads to the serving replicas, and learns of a change sooner than DNS."""
     replicas: _Address | None = None
     """HOST:PORT of a headless Service of the same replicas. Without it there is no prefix affinity."""
+    token: str | None = Field(default=None, repr=False)
+    """The deployment's internal token. Without it no replica can prove itself, and only `service` is used."""
     key_digests: list[str] | None = None
     """The keys of `spec.auth`, by `key_digest` with the config's salt. None means that the model is open.
 
@@ -90,6 +96,8 @@ class GatewayConfig(_Exchanged):
     keys: list[TeamKey] | None = None
     """With None, the gateway asks for no key of its own. With an empty list, nobody gets in."""
     salt: str = ""
+    admin_token: str | None = Field(default=None, repr=False)
+    """What opens the admin port. With None, nothing does."""
     holding: Holding = Holding()
 
 

@@ -10,7 +10,8 @@ DEPLOYMENT_LABELS = ("namespace", "hostler_dev_deployment")
 OPERATOR_INFO = "hostler_operator_info"  # It is 1 while an operator runs, and has its `version`.
 # The gates and the canary send this header. It changes the series that a request is counted in.
 QUALIFICATION_HEADER = "x-hostler-qualification"
-ALL_DRAFTS = "all-drafts"  # With this value, the request's steps also verify as many drafts as they can.
+# With this word and its signature as the value, the request's steps also verify as many drafts as they can.
+ALL_DRAFTS = "all-drafts"
 
 
 class RestartCause(StrEnum):

@@ -52,13 +52,14 @@ def backend_of(
     routing = routing_of(deployment)
     if routing.model_names is None:
         return None
-    owner = Owner(name_of(deployment), deployment["metadata"]["namespace"])
+    owner = Owner(name_of(deployment), deployment["metadata"]["namespace"], deployment["metadata"]["uid"])
     headless, direct = (f"{name_of(item)}.{owner.namespace}.svc:{PORT}" for item in back_services(owner))
     return Backend(
         deployment=owner.name,
         names=names,
         service=direct,
         replicas=headless,
+        token=owner.token,
         key_digests=None if access.is_open else key_digests,
         share_prefix_cache=access.shares_cache,
         max_model_len=deployment["spec"].get("engine", {}).get("maxModelLen"),

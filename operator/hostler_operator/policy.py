@@ -55,6 +55,8 @@ class Access:
     gateway: GatewayReference | None = None
     route_refusal: str | None = None
     """Why the deployment lacks the Gateway that its spec names."""
+    token: str | None = None
+    """The internal token, which only a deployment that exists in a cluster has."""
 
 
 def access_of(

@@ -3,7 +3,15 @@ import json
 
 import pytest
 
-from hostler_api.api_keys import KEY_VARIABLE, POLICY_VARIABLE, Keys, first_key, key_digest, parse_keys
+from hostler_api.api_keys import (
+    KEY_VARIABLE,
+    POLICY_VARIABLE,
+    Keys,
+    first_key,
+    key_digest,
+    parse_keys,
+    replica_proof,
+)
 from hostler_operator.commands.qualification_io import api_key
 
 
@@ -32,6 +40,14 @@ def test_the_key_that_the_gates_send_is_one_that_the_engine_takes(content, count
     (tmp_path / "keys").write_bytes(content)
     keys = Keys(str(tmp_path / "keys"))
     assert admits(keys, first) and not admits(keys, first[:-1]) and not admits(keys, "open")
+
+
+def test_a_proof_names_the_address_however_a_socket_spells_it():
+    def proof(host):
+        return replica_proof("token", "challenge", host, 8000)
+
+    assert proof("::ffff:10.0.0.1") == proof("10.0.0.1") != proof("10.0.0.2")
+    assert proof("fd00:0::1") == proof("fd00::1")
 
 
 def test_the_environments_key_counts_only_without_a_file(monkeypatch, tmp_path):

@@ -53,19 +53,23 @@ def test_with_the_crds_monitors_select_the_real_pods_and_nothing_is_scraped_twic
 
 
 def test_a_gateways_pods_are_scraped_on_their_admin_port_either_way():
+    owner = GatewayOwner("llm", "a", "its-uid")
+
     def gateway_pod(objects):
         defaults = Defaults.model_validate(
             yaml.safe_load(objects["ConfigMap/hostler"]["data"]["defaults.yaml"])
         )
-        return gateway_deployment(GatewayOwner("llm", "a"), GatewaySpec(), [], defaults)["spec"]["template"]
+        return gateway_deployment(owner, GatewaySpec(), [], defaults)["spec"]["template"]
 
     pod = gateway_pod(render())
     assert pod["metadata"]["annotations"]["prometheus.io/port"] == str(ports(pod)["admin"])
+    assert pod["metadata"]["annotations"]["prometheus.io/path"] == f"/{owner.token}/metrics"
     objects = render(*CRDS)
     pod, monitor = gateway_pod(objects), objects["PodMonitor/hostler-gateways"]["spec"]
     assert monitor["selector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
     assert set(monitor["podTargetLabels"]) <= pod["metadata"]["labels"].keys()
-    assert monitor["podMetricsEndpoints"][0]["port"] in ports(pod) and "annotations" not in pod["metadata"]
+    assert monitor["podMetricsEndpoints"][0]["port"] in ports(pod)
+    assert pod["metadata"]["annotations"] == {"hostler.dev/metrics-path": f"/{owner.token}/metrics"}
 
 
 def test_alerts_can_be_dropped_or_changed_by_name():

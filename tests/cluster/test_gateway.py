@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
+import httpx
 import openai
 import pytest
 
@@ -101,6 +102,15 @@ def test_both_clients_ask_for_all_at_once(gateway, models):
         asks = [(ask, gateway.url(), model) for ask in (ask_openai, ask_anthropic) for model in models]
         for result in [pool.submit(check, *arguments) for arguments in asks]:
             result.result()
+
+
+def test_replicas_prove_themselves_and_only_the_annotated_path_shows_usage(namespace, gateway):
+    for pod in gateway.pods():
+        assert "no proof" not in namespace.kubectl("logs", pod["metadata"]["name"])
+        admin = httpx.Client(base_url=f"http://{pod['status']['podIP']}:8001", trust_env=False)
+        with admin:
+            assert admin.get("/metrics", headers={"x-api-key": KEY}).status_code == 401
+            assert 'key="red"' in admin.get(pod["metadata"]["annotations"]["prometheus.io/path"]).text
 
 
 def test_killing_a_gateway_and_the_operator_loses_only_what_passed_through_that_gateway(gateway, models):

@@ -62,6 +62,7 @@ def test_no_request_fails_while_routers_come_follow_a_rollout_and_go(model):
         eventually(
             lambda: f'Replicas: {address}:8000"' in namespace.kubectl("logs", "deployment/routed-router")
         )
+        assert "no proof" not in namespace.kubectl("logs", "deployment/routed-router")
         model.change(routing=None)
         eventually(lambda: len(model.children("services,deployments")) == 1)
     print(f"{len(answers)} requests")

@@ -7,8 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from hostler_api.api_keys import key_digest
-from hostler_operator.resources.gateway import CONFIG_ANNOTATION
+from hostler_api.api_keys import TOKEN_VARIABLE, key_digest
+from hostler_operator.resources.access import POLICY_ANNOTATION
+from hostler_operator.resources.gateway import CONFIG_ANNOTATION, METRICS_PATH_ANNOTATION
 from tests.support.object_store import Store
 from tests.support.shared_room import SharedRoom
 
@@ -67,6 +68,27 @@ def test_its_config_has_every_deployment_and_no_key():
     assert (workload["replicas"], key.models, key.keys_file) == (3, ["open"], f"{mount['mountPath']}/keys")
     assert [port["port"] for port in room.objects["services", "llm"]["spec"]["ports"]] == [8000]
     assert room.status("llm", GATEWAYS)["models"] == 3
+
+
+def test_a_deployments_replicas_routers_and_gateway_share_a_token_that_no_other_has():
+    room = SharedRoom()
+    room.add("first", routing={"policy": "Prefix"})
+    room.add("second", replicas=0)
+    room.add_gateway()
+    reconciled(room)
+    token = room.backends["first"].token
+    (replica,) = room.all("statefulsets")
+    assert (
+        json.loads(replica["spec"]["template"]["metadata"]["annotations"][POLICY_ANNOTATION])["token"]
+        == token
+    )
+    (router,) = room.objects["deployments", "first-router"]["spec"]["template"]["spec"]["containers"]
+    assert router["env"] == [{"name": TOKEN_VARIABLE, "value": token}]
+    path = room.objects[WORKLOAD]["spec"]["template"]["metadata"]["annotations"][METRICS_PATH_ANNOTATION]
+    assert path == f"/{room.config.admin_token}/metrics"
+    tokens = {token, room.backends["second"].token, room.config.admin_token}
+    reported = json.dumps([room.all(plural) for plural in ("inferencedeployments", GATEWAYS, "events")])
+    assert len(tokens) == 3 and not [each for each in tokens if each in reported]
 
 
 def test_a_required_auth_closes_an_open_model_and_a_refused_secret_is_never_mounted():

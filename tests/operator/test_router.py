@@ -12,6 +12,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 
+from hostler_api.api_keys import CHALLENGE_HEADER, PROOF_HEADER, replica_proof
 from hostler_operator.parsing.limits import MAX_VALUES
 from hostler_operator.router.balancer import ReplicaPool
 from hostler_operator.router.body_reader import MAX_BODY_BYTES
@@ -19,6 +20,7 @@ from hostler_operator.router.proxy import PrefixRouter, listen
 from hostler_operator.router.request_body import affinity_key
 from tests.support.ports import free_port
 
+TOKEN = "the-deployments-token"
 SYSTEM = {"role": "system", "content": "Be brief."}
 ANSWER = {"role": "assistant", "content": "Yes."}
 
@@ -71,7 +73,7 @@ def test_a_body_with_too_many_values_is_not_parsed():
 
 
 def test_shares_are_even_and_a_new_replica_takes_only_its_own():
-    pool, keys = ReplicaPool("service"), [affinity(input=str(number)) for number in range(3000)]
+    pool, keys = ReplicaPool("service", token=TOKEN), [affinity(input=str(number)) for number in range(3000)]
     pool.addresses = {"a", "b", "c"}
     before = [pool.candidates(key)[0] for key in keys]
     pool.addresses |= {"d"}
@@ -81,13 +83,20 @@ def test_shares_are_even_and_a_new_replica_takes_only_its_own():
 
 
 def test_one_hot_prefix_spills_over():
-    pool, loads = ReplicaPool("service"), Counter()
+    pool, loads = ReplicaPool("service", token=TOKEN), Counter()
     pool.addresses = {"a", "b", "c"}
     with ExitStack() as requests:
         for _ in range(90):
             loads[address := pool.candidates(b"hot")[0]] += 1
             requests.enter_context(pool.track_request(address))
     assert max(loads.values()) == math.ceil(1.25 * 30 + 4)
+
+
+async def prove(request):
+    proof = replica_proof(
+        TOKEN, request.headers[CHALLENGE_HEADER], *request.transport.get_extra_info("sockname")
+    )
+    return web.Response(headers={PROOF_HEADER: proof})
 
 
 @asynccontextmanager
@@ -98,10 +107,11 @@ async def routed(*handlers):
         for handler in handlers:
             if handler is not None:
                 app = web.Application(client_max_size=2**30)
+                app.router.add_get("/ready", prove)
                 app.router.add_route("*", "/{path:.*}", handler)
                 server = await stack.enter_async_context(Server(app, host="127.0.0.1"))
             addresses.append(f"127.0.0.1:{server.port if handler else free_port()}")
-        pool, port = ReplicaPool(addresses[-1]), free_port()
+        pool, port = ReplicaPool(addresses[-1], token=TOKEN), free_port()
         pool.addresses = set(addresses[:-1])
         router = await stack.enter_async_context(aclosing(PrefixRouter(pool)))
         await stack.enter_async_context(listen(router.handle, "127.0.0.1", port))

@@ -11,12 +11,13 @@ import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
 from hostler_api.api_keys import key_digest
-from hostler_api.gateway_config import ACTIVITY_PATH, Activity, GatewayConfig
+from hostler_api.gateway_config import ACTIVITY_PATH, METRICS_PATH, Activity, GatewayConfig
 from hostler_operator.router.gateway_process import running
 from tests.support.ports import free_port
 from tests.support.waiting import eventually
 
 SALT = "the-gateways-uid"
+ADMIN_TOKEN = "the-gateways-token"
 
 
 def backend(deployment, port, *, names=None, auth=None, **fields):
@@ -28,6 +29,7 @@ def backend(deployment, port, *, names=None, auth=None, **fields):
         "names": names or [deployment],
         "service": address,
         "replicas": address,
+        "token": f"token-of-{deployment}",
         "key_digests": digests,
     } | fields
 
@@ -83,14 +85,14 @@ class RunningGateway:
         return self.http.post("/v1/chat/completions", json=body, headers=headers)
 
     def admin(self, path, **parameters):
-        return self.http.get(f"http://127.0.0.1:{self.admin_port}{path}", params=parameters)
+        return self.http.get(f"http://127.0.0.1:{self.admin_port}/{ADMIN_TOKEN}{path}", params=parameters)
 
     def activity(self, **parameters):
         return Activity.model_validate_json(self.admin(ACTIVITY_PATH, **parameters).text)
 
     def metric(self, metric, suffix="", **labels):
         """The sum of the series that have these labels."""
-        families = text_string_to_metric_families(self.admin("/metrics").text)
+        families = text_string_to_metric_families(self.admin(METRICS_PATH).text)
         return sum(
             sample.value
             for family in families
@@ -117,7 +119,7 @@ class RunningGateway:
             for name in teams:
                 (self.folder / name).write_text(f"key-{name}\n")
         config = GatewayConfig.model_validate(
-            {"backends": list(backends), "keys": keys, "salt": SALT} | settings
+            {"backends": list(backends), "keys": keys, "salt": SALT, "admin_token": ADMIN_TOKEN} | settings
         )
         (draft := self.folder / "draft").write_text(config.model_dump_json())
         draft.replace(self.file)

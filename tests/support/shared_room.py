@@ -16,7 +16,7 @@ from unittest import mock
 
 import httpx
 
-from hostler_api.gateway_config import ADMIN_PORT, Activity, GatewayConfig, ModelActivity
+from hostler_api.gateway_config import ACTIVITY_PATH, ADMIN_PORT, Activity, GatewayConfig, ModelActivity
 from hostler_operator.kube.client import CHILD_KINDS
 from hostler_operator.resources.metadata import DEPLOYMENT_LABEL, NODE_LABEL, labels_of, name_of
 from tests.support.deployments import manifest, merged
@@ -178,6 +178,8 @@ class SharedRoom(Store):
 
     async def _answer_for_a_pod(self, request):
         if request.url.port == ADMIN_PORT:
+            if request.url.path != f"/{self.config.admin_token}{ACTIVITY_PATH}":
+                return httpx.Response(401)
             while request.url.params["after"] == (cursor := str(sorted(self.held))):
                 await asyncio.sleep(0.01)
             models = dict.fromkeys(self.held, ModelActivity(held=1))

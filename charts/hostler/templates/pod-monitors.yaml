@@ -33,7 +33,11 @@ spec:
     matchLabels: {app.kubernetes.io/name: hostler-gateway}
   podTargetLabels: [hostler.dev/gateway]
   podMetricsEndpoints:
-    - {port: admin, interval: {{ .Values.monitoring.interval }}}
+    - port: admin
+      interval: {{ .Values.monitoring.interval }}
+      relabelings: # The path holds the gateway's token, without which it shows no usage.
+        - sourceLabels: [__meta_kubernetes_pod_annotation_hostler_dev_metrics_path]
+          targetLabel: __metrics_path__
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor

@@ -4,6 +4,7 @@
 import asyncio
 import codecs
 import dataclasses
+import hmac
 import re
 import time
 from collections.abc import Callable
@@ -18,7 +19,8 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from hostler_api.api_keys import MISSING_KEY, POLICY_HEADER, Keys
+from hostler_api.api_keys import MISSING_KEY, TOKEN_VARIABLE, Keys, sign
+from hostler_api.metrics import ALL_DRAFTS, QUALIFICATION_HEADER
 from hostler_api.request_ids import ID_HEADERS
 from hostler_engine.server import limits
 from hostler_engine.server.engine_client import Phase
@@ -98,21 +100,34 @@ class AuthMiddleware:
 
         if scope["path"] in OPEN_PATHS:
             await self._app(scope, receive, send_and_count)
-        elif caller := self._keys.identify(scope["headers"]):
-            scope["auth"] = caller
-            record_of(scope).key = self._fingerprints.of(caller)
-            await self._call_and_track(scope, receive, send_and_count)
-        else:
-            refusal = ApiError(401, MISSING_KEY, code="invalid_api_key")
+        elif refusal := self._admit(scope):
             record_of(scope).fail(refusal)
             await refusal.response(scope["path"])(scope, receive, send_and_count)
+        else:
+            await self._call_and_track(scope, receive, send_and_count)
+
+    def _admit(self, scope: Scope) -> ApiError | None:
+        """Notes who sent the request and what they may ask for, or returns why it is refused."""
+        if (caller := self._keys.identify(scope["headers"])) is None:
+            return ApiError(401, MISSING_KEY, code="invalid_api_key")
+        scope["auth"] = caller
+        record = record_of(scope)
+        record.key = self._fingerprints.of(caller)
+        word, _, signature = dict(scope["headers"]).get(QUALIFICATION_HEADER.encode(), b"").partition(b" ")
+        if word == ALL_DRAFTS.encode():
+            token = self._keys.token
+            if not (token and hmac.compare_digest(signature, sign(token, ALL_DRAFTS).encode())):
+                cause = f"Only gates that have this server's {TOKEN_VARIABLE} may ask for {ALL_DRAFTS}."
+                return ApiError(400, cause, code="gates_only")
+            record.wants_all_drafts = True
+        return None
 
     def _on_response_start(self, scope: Scope, message: Message) -> None:
         headers = list(message["headers"])
         if self._state.draining:
             headers.append((b"connection", b"close"))
         if scope["path"] == "/ready":
-            headers.append((POLICY_HEADER.encode(), self._keys.policy_id.encode()))
+            headers += self._keys.ready_headers(scope["headers"], scope["server"])
         message["headers"] = headers
         if scope["path"] not in OPEN_PATHS:
             route = getattr(scope.get("route"), "path", "none")

@@ -9,7 +9,7 @@ from msgspec import json
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from hostler_api.metrics import ALL_DRAFTS, QUALIFICATION_HEADER
+from hostler_api.metrics import QUALIFICATION_HEADER
 from hostler_api.request_ids import ID_HEADERS, REQUEST_ID_HEADER, REQUEST_LOGGER, request_id
 from hostler_engine.server.request_record import SCOPE_KEY, RequestRecord
 from hostler_engine.server.tracing import Tracer
@@ -42,7 +42,6 @@ class RequestLogMiddleware:
             id=request_id(headers.get(REQUEST_ID_HEADER)),
             method=scope["method"] if scope["method"] in _METHODS else "_OTHER",
             is_qualification=QUALIFICATION_HEADER in headers,
-            wants_all_drafts=headers.get(QUALIFICATION_HEADER) == ALL_DRAFTS,
         )
         scope[SCOPE_KEY] = record
 

@@ -7,6 +7,7 @@ The engine binds no port itself. It serves on the listening sockets that it is s
 import asyncio
 import importlib.util
 import os
+import secrets
 import signal
 import socket
 import sys
@@ -17,6 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from hostler_api.api_keys import TOKEN_VARIABLE
 from hostler_api.deployment import API_VERSION, KIND, InferenceDeployment
 from hostler_api.engine_config import EngineConfig
 from hostler_api.errors import HostlerError
@@ -60,8 +62,14 @@ class LocalEngine:
     """The engine's process. It drains and exits by itself if this process dies."""
 
     def __init__(
-        self, process: asyncio.subprocess.Process, channel: socket.socket, on_log_line: Callable[[str], None]
+        self,
+        process: asyncio.subprocess.Process,
+        channel: socket.socket,
+        on_log_line: Callable[[str], None],
+        token: str,
     ) -> None:
+        self.token = token
+        """Its internal token, for the gates."""
         self._process = process
         self._channel = channel
         self._log: deque[bytes] = deque(maxlen=_KEPT_CHUNKS)
@@ -72,19 +80,20 @@ class LocalEngine:
         cls, config: Path, environment: dict[str, str], on_log_line: Callable[[str], None], *flags: str
     ) -> Self:
         command = engine_command("serve", "--config", str(config))
+        token = environment.get(TOKEN_VARIABLE) or secrets.token_hex(32)
         ours, theirs = socket.socketpair()
         with theirs:
             process = await asyncio.create_subprocess_exec(
                 *command,
                 *flags,
                 f"--sockets-fd={theirs.fileno()}",
-                env=environment,
+                env=environment | {TOKEN_VARIABLE: token},
                 stdin=asyncio.subprocess.DEVNULL,
                 stderr=asyncio.subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Otherwise it gets Ctrl-C twice, which cuts streams.
             )
-        return cls(process, ours, on_log_line)
+        return cls(process, ours, on_log_line, token)
 
     def listen_on(self, bound: socket.socket) -> str:
         """Opens a bound port, passes it to the engine, and returns its URL."""

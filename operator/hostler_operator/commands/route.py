@@ -1,11 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
 """`hostler route` and `hostler gateway`, which the pods of routers and gateways run."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from hostler_api.api_keys import TOKEN_VARIABLE
 from hostler_api.gateway_config import ADMIN_PORT
 from hostler_operator.resources.metadata import PORT
 from hostler_operator.telemetry.logs import configure_logging
@@ -16,13 +18,13 @@ def route(
     fallback: Annotated[str, typer.Option(help="A plain Service in front of them.")],
     port: Annotated[int, typer.Option(min=1, max=65535, help="Theirs, and the router's.")] = PORT,
 ) -> None:
-    """Send each conversation to the replica that has its prefix."""
+    """Send each conversation to the replica that has its prefix. Token: HOSTLER_INTERNAL_TOKEN."""
     import uvloop
 
     from hostler_operator.router.proxy import serve
 
     configure_logging("INFO", as_json=True)
-    uvloop.run(serve(replicas, fallback, port))
+    uvloop.run(serve(replicas, fallback, port, os.environ.get(TOKEN_VARIABLE)))
 
 
 def gateway(

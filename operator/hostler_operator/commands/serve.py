@@ -197,7 +197,10 @@ class _Start:
             output.end_progress()
             output.say(describe_engine(report, output.seconds))
             if qualification is not None:
-                endpoint = Endpoint(private_url, self._model.names, self._key, self._engine.read_log)
+                engine = self._engine
+                endpoint = Endpoint(
+                    private_url, self._model.names, self._key, engine.read_log, token=engine.token
+                )
                 self._judge(await self._run_gates(http, endpoint, qualification), qualification)
         url = public_url or self._engine.listen_on(public)
         output.say(serving_message(url, path, body, has_key=self._key is not None))

@@ -132,7 +132,7 @@ class LocalMachine:
                 f"--termination-log={last_words}",
             )
             url = process.listen_on(bind_port("127.0.0.1", 0))
-            endpoint = Endpoint(url, config.model.names, self._key, process.read_log)
+            endpoint = Endpoint(url, config.model.names, self._key, process.read_log, token=process.token)
             engine = _Engine(endpoint, self._suite, subject)
             try:
                 await engine.wait_until_ready(process, config.model.source, self._output)

@@ -9,6 +9,7 @@ from typing import Annotated, NoReturn
 import httpx
 import typer
 
+from hostler_api.api_keys import TOKEN_VARIABLE
 from hostler_api.errors import HostlerError
 from hostler_api.qualification_settings import QualificationSettings
 from hostler_api.reasons import Reason
@@ -98,6 +99,7 @@ def verify(
         key=api_key(os.environ),
         read_log=read_log if log else None,
         use_proxy=True,
+        token=os.environ.get(TOKEN_VARIABLE),
     )
     subject = subject_of(spec) if spec else None
     try:

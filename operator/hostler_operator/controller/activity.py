@@ -22,9 +22,12 @@ _log = logging.getLogger(__name__)
 
 
 class ActivityMonitor:
-    def __init__(self, http: httpx.AsyncClient, on_held: Callable[[frozenset[str]], None]) -> None:
+    def __init__(
+        self, http: httpx.AsyncClient, token: str, on_held: Callable[[frozenset[str]], None]
+    ) -> None:
         """`on_held` gets the deployments with held requests, once every pod has been asked."""
         self._http = http
+        self._token = token
         self._on_held = on_held
         self._held: dict[str, frozenset[str] | None] = {}
         self._tasks = BackgroundTasks(lambda: None, _RETRY_SECONDS)
@@ -42,12 +45,14 @@ class ActivityMonitor:
         """A pod that does not answer holds nothing. It is starting, or has gone with its requests."""
         cursor = ""
         while True:
-            address = f"{url}{ACTIVITY_PATH}?{urlencode({'after': cursor})}"
+            address = f"{url}/{self._token}{ACTIVITY_PATH}?{urlencode({'after': cursor})}"
             try:
                 content = await read_bounded(self._http, address, _TIMEOUT_SECONDS, _MAX_BYTES)
                 activity = Activity.model_validate_json(content)
             except (httpx.HTTPError, httpx.InvalidURL, TimeoutError, ValueError) as error:
-                _log.debug("Cannot read the activity of %s: %r", url, error)
+                _log.debug(
+                    "Cannot read the activity of %s: %s", url, repr(error).replace(self._token, "TOKEN")
+                )
                 activity = Activity(cursor="", uptime_seconds=0, models={})
             cursor = activity.cursor
             self._held[url] = frozenset(name for name, model in activity.models.items() if model.held)

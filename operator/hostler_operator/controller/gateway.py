@@ -67,7 +67,7 @@ class GatewayController:
         released: Released,
     ) -> None:
         self.owner = owner
-        self.activity = ActivityMonitor(http, partial(namespace.set_held, owner.name))
+        self.activity = ActivityMonitor(http, str(owner.token), partial(namespace.set_held, owner.name))
         self._api = api
         self._namespace = namespace
         self._defaults = defaults
@@ -126,6 +126,7 @@ class GatewayController:
             backends=backends,
             keys=None if spec.keys is None else [objects.team_key(key) for key in keys],
             salt=str(owner.uid),
+            admin_token=owner.token,
             holding=spec.holding,
         )
         config_map = objects.gateway_config_map(owner, config)

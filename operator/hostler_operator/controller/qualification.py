@@ -187,6 +187,7 @@ class Qualifier:
             names,
             await key_for_gates(self._writer, pods[0]),
             read_log if audits_log else None,
+            token=self._writer.owner.token,
         )
 
     async def _read(self, reference: KeyReference | None, field: str) -> bytes | str | None:

@@ -238,6 +238,7 @@ class Reconcile:
         """Pods close before a route leads to them, and a route goes before they open."""
         writer = self._writer
         access = access_of(spec, self._defaults, writer.owner.namespace, children.granted_secrets)
+        access = replace(access, token=writer.owner.token)
         writer.owner = replace(writer.owner, access=access)
         enforcer = self._access = AccessEnforcer(writer, access, children, self._http, self._runtime.released)
         routing = RoutingReconciler(writer, children, writer.status.routing)

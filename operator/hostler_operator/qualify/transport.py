@@ -49,6 +49,8 @@ class Endpoint:
     """Returns the server's log, for the audit."""
     use_proxy: bool = False
     """Whether the environment's proxy settings apply."""
+    token: str | None = field(default=None, repr=False)
+    """The server's internal token, with which the gates may ask for all drafts."""
 
 
 class Transport:

@@ -43,6 +43,8 @@ def policy_id(access: Access) -> str:
 def policy_text(access: Access, keys: list[bytes] | None = None, salt: str = "") -> str:
     """The policy as the engine reads it. A pod that does not mount the Secret gets its `keys` as digests."""
     policy: Policy = {"id": policy_id(access), "sharePrefixCache": access.shares_cache}
+    if access.token is not None:
+        policy["token"] = access.token
     if access.is_open:
         policy["open"] = True
     elif keys is not None:

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from hostler_api.defaults import Defaults
 from hostler_api.deployment import GROUP
 from hostler_api.gateway import KIND, GatewaySpec, NamedKey
-from hostler_api.gateway_config import ADMIN_PORT, GatewayConfig, TeamKey
+from hostler_api.gateway_config import ADMIN_PORT, METRICS_PATH, GatewayConfig, TeamKey
 from hostler_api.spec.resources import Resources
 from hostler_operator.resources.comparison import short_hash
 from hostler_operator.resources.metadata import DEPLOYMENT_LABEL, Manifest, Owner
@@ -16,6 +16,7 @@ from hostler_operator.resources.volumes import Mount
 
 GATEWAY_LABEL = f"{GROUP}/gateway"
 CONFIG_ANNOTATION = f"{GROUP}/config"
+METRICS_PATH_ANNOTATION = f"{GROUP}/metrics-path"
 CONFIG_FILE = PurePosixPath("/etc/hostler/config/gateway.json")
 _KEYS_FOLDER = PurePosixPath("/etc/hostler/keys")
 _KEY_SUFFIX = ".gateway"
@@ -68,7 +69,7 @@ def gateway_config_map(owner: GatewayOwner, config: GatewayConfig) -> Manifest:
 
 
 def gateway_service(owner: GatewayOwner) -> Manifest:
-    """It leaves out the admin port, which asks for no key."""
+    """It leaves out the admin port."""
     return service(owner, selector=owner.selector)
 
 
@@ -90,9 +91,7 @@ def gateway_deployment(
     container["volumeMounts"] = [mount.volume_mount for mount in mounts]
     selector = {"matchLabels": owner.selector}
     pod = proxy_pod(container, defaults.pod, selector) | {"volumes": [mount.volume for mount in mounts]}
-    metadata: Manifest = {"labels": owner.pod_labels}
-    if defaults.pod.annotations.get("prometheus.io/scrape") == "true":
-        metadata["annotations"] = {"prometheus.io/scrape": "true", "prometheus.io/port": str(ADMIN_PORT)}
+    metadata = {"labels": owner.pod_labels, "annotations": _scrape_annotations(owner, defaults)}
     return owner.child("apps/v1", "Deployment", owner.workload_name) | {
         "spec": {
             "replicas": spec.replicas,
@@ -100,6 +99,19 @@ def gateway_deployment(
             "template": {"metadata": metadata, "spec": pod},
         }
     }
+
+
+def _scrape_annotations(owner: GatewayOwner, defaults: Defaults) -> dict[str, str]:
+    """Prometheus reads them from the API server, which a client of the gateway cannot."""
+    path = f"/{owner.token}{METRICS_PATH}"
+    annotations = {METRICS_PATH_ANNOTATION: path}
+    if defaults.pod.annotations.get("prometheus.io/scrape") == "true":
+        annotations |= {
+            "prometheus.io/scrape": "true",
+            "prometheus.io/port": str(ADMIN_PORT),
+            "prometheus.io/path": path,
+        }
+    return annotations
 
 
 def gateway_budget(owner: GatewayOwner, replicas: int) -> Manifest:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, ClassVar
 
+from hostler_api.api_keys import sign
 from hostler_api.deployment import API_VERSION, GROUP, KIND
 from hostler_operator.policy import Access
 
@@ -32,6 +33,11 @@ class Owner:
     uid: str | None = None
     access: Access | None = None
     """What the present spec asks for. It overrides the `auth` that a revision was stored with."""
+
+    @property
+    def token(self) -> str | None:
+        """Its internal token. The uid is random, and known only to those who may read the namespace."""
+        return sign(self.uid, self.kind) if self.uid else None
 
     @property
     def selector(self) -> dict[str, str]:

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The routers, the Services behind them, and the HTTPRoute. None is part of a revision."""
 
+from hostler_api.api_keys import TOKEN_VARIABLE
 from hostler_api.defaults import Defaults
 from hostler_api.deployment import GROUP
 from hostler_api.gateway_config import HEALTH_PATH
@@ -37,6 +38,8 @@ def routers(owner: Owner, routing: Routing, pod: PodSettings, defaults: Defaults
     selector = {"matchLabels": {ROUTER_LABEL: owner.name}}
     arguments = [f"--replicas={name_of(headless)}.{domain}", f"--fallback={name_of(direct)}.{domain}"]
     container = proxy_container("router", "route", arguments, resources, defaults)
+    if owner.token is not None:
+        container["env"] = [{"name": TOKEN_VARIABLE, "value": owner.token}]
     labels = selector["matchLabels"] | {"app.kubernetes.io/name": "hostler-router"}
     return owner.child("apps/v1", "Deployment", f"{owner.name}-router") | {
         "spec": {

@@ -32,8 +32,12 @@ _log = logging.getLogger(__name__)
 class ReplicaPool:
     """The addresses of the serving replicas, with this router's load on each and its recent failures."""
 
-    def __init__(self, service: str, headless_service: str | None = None) -> None:
-        """Both are HOST:PORT. `service` is the last resort, and learns of a change sooner than DNS does."""
+    def __init__(self, service: str, headless_service: str | None = None, token: str | None = None) -> None:
+        """Both Services are HOST:PORT. `service` is the last resort, and learns of a change sooner than DNS.
+
+        DNS may list an address that has since gone to another pod, so each must prove that it has `token`.
+        """
+        self.token = token
         self.service = service
         self.headless_service = headless_service
         self.addresses: set[str] = set()
@@ -45,6 +49,8 @@ class ReplicaPool:
 
     def candidates(self, affinity: bytes | None) -> list[str]:
         """Returns the replicas in the order to try them. With no affinity, the order is random."""
+        if not self.token:
+            return []
         now = time.monotonic()
         key = affinity or os.urandom(8)
         self._ejected_at = {
@@ -94,7 +100,7 @@ class ReplicaPool:
             name, port = host_and_port(self.headless_service)
             try:
                 found = await asyncio.get_running_loop().getaddrinfo(name, port, type=socket.SOCK_STREAM)
-            except (OSError, UnicodeError):  # An old address may since have gone to another pod.
+            except (OSError, UnicodeError):
                 found = []
             hosts = {str(address[0]) for *_, address in found}
             addresses = {f"[{host}]:{port}" if ":" in host else f"{host}:{port}" for host in hosts}

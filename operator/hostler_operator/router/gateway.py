@@ -58,11 +58,12 @@ class _Call:
 
 
 class Gateway(Proxy):
-    # DNS may still list an address that has since gone to another deployment's pod.
+    # During a change of keys or of model names, some replicas know the new ones and some do not.
     retried_statuses = (*Proxy.retried_statuses, HTTPStatus.UNAUTHORIZED, HTTPStatus.NOT_FOUND)
 
     def __init__(self) -> None:
         super().__init__()
+        self.admin_token: str | None = None
         self.teams = Teams()
         self.models = Models(self.upstream)
         self.instruments = Instruments(self.teams, self.models)
@@ -70,6 +71,7 @@ class Gateway(Proxy):
         self._created = int(time.time())
 
     def configure(self, config: GatewayConfig, key_files: Mapping[str, bytes]) -> None:
+        self.admin_token = config.admin_token
         self.teams.configure(config, key_files)
         self.models.configure(config)
         self.instruments.start_at_zero()

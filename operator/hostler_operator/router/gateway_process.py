@@ -4,6 +4,7 @@
 import asyncio
 import contextlib
 import gc
+import hmac
 import logging
 from collections.abc import AsyncIterator
 from functools import partial
@@ -14,7 +15,7 @@ from aiohttp import web
 from pydantic import ValidationError
 
 from hostler_api.errors import HostlerError
-from hostler_api.gateway_config import ACTIVITY_PATH, ACTIVITY_WAIT_SECONDS, HEALTH_PATH, GatewayConfig
+from hostler_api.gateway_config import ACTIVITY_PATH, ACTIVITY_WAIT_SECONDS, METRICS_PATH, GatewayConfig
 from hostler_api.metrics import GatewayMetric
 from hostler_api.reasons import Reason
 from hostler_operator.parsing.limits import read_bytes
@@ -23,6 +24,9 @@ from hostler_operator.router.gateway import Gateway
 from hostler_operator.router.proxy import allow_open_files, listen
 
 RELOAD_SECONDS = 0.5
+_MISSING_TOKEN = (
+    "The path must begin with the gateway's token, as the pod's annotation hostler.dev/metrics-path does.\n"
+)
 _log = logging.getLogger(__name__)
 
 
@@ -76,12 +80,14 @@ def _read_keys(path: str) -> bytes:
 
 
 async def _answer_admin(gateway: Gateway, request: web.Request) -> web.StreamResponse:
-    if request.path == HEALTH_PATH:
-        return web.json_response(gateway.health())
-    if request.path == ACTIVITY_PATH:
+    token, slash, rest = request.path.removeprefix("/").partition("/")
+    wanted = gateway.admin_token
+    if not (wanted and hmac.compare_digest(token.encode(errors="replace"), wanted.encode())):
+        raise web.HTTPUnauthorized(text=_MISSING_TOKEN)
+    if slash + rest == ACTIVITY_PATH:
         activity = await gateway.models.activity(request.query.get("after"), ACTIVITY_WAIT_SECONDS)
         return web.json_response(text=activity.model_dump_json())
-    if request.path == "/metrics":
+    if slash + rest == METRICS_PATH:
         body = await gateway.instruments.exposition()
         return web.Response(body=body, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
     raise web.HTTPNotFound

@@ -22,10 +22,14 @@ _PROBE_TIMEOUT_SECONDS = 3
 _HELD_BYTES = 64 * 2**20  # Of all models together, unless one alone may hold more.
 
 
+def _location(backend: Backend) -> tuple[str, str | None, str | None]:
+    return backend.service, backend.replicas, backend.token
+
+
 class Model:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
-        self.pool = ReplicaPool(backend.service, backend.replicas)
+        self.pool = ReplicaPool(*_location(backend))
         self.in_flight = 0
         self.last_used: float | None = None
         self.held: dict[asyncio.Future[bool], float] = {}
@@ -75,8 +79,8 @@ class Models:
             model = earlier.pop(backend.deployment, None) or Model(backend)
             self.by_deployment[backend.deployment] = model
             if backend != model.backend:
-                if (backend.service, backend.replicas) != (model.backend.service, model.backend.replicas):
-                    model.pool = ReplicaPool(backend.service, backend.replicas)
+                if _location(backend) != _location(model.backend):
+                    model.pool = ReplicaPool(*_location(backend))
                 model.backend = backend
                 model.release_held(is_ready=False)
             for name in backend.names:

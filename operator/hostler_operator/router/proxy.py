@@ -14,6 +14,7 @@ from http import HTTPStatus
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from hostler_api.api_keys import TOKEN_VARIABLE
 from hostler_api.errors import HostlerError
 from hostler_api.gateway_config import HEALTH_PATH
 from hostler_api.http_errors import HttpError
@@ -21,7 +22,7 @@ from hostler_api.reasons import Reason
 from hostler_operator.router.balancer import ReplicaPool
 from hostler_operator.router.body_reader import Summarizer, read_body
 from hostler_operator.router.reply import Reply
-from hostler_operator.router.upstream import Body, Connection, Upstream
+from hostler_operator.router.upstream import Body, Connection, StrangerError, Upstream
 
 _MAX_REPLICAS_TRIED = 2
 _REPLICA_CONNECTION_SECONDS = 600
@@ -83,12 +84,17 @@ class Proxy(ABC):
             with pool.track_request(address):
                 try:
                     answer = await self.upstream.request(
-                        address, method, target, headers, body, lifetime=lifetime
+                        address,
+                        method,
+                        target,
+                        headers,
+                        body,
+                        lifetime=lifetime,
+                        token=None if is_last else pool.token,
                     )
                 except OSError as error:
-                    _log.warning(
-                        "Cannot reach %s for request %s: %s", address, reply.id, type(error).__name__
-                    )
+                    cause = str(error) if isinstance(error, StrangerError) else type(error).__name__
+                    _log.warning("Cannot reach %s for request %s: %s", address, reply.id, cause)
                     pool.eject(address)
                     continue
                 try:
@@ -170,10 +176,12 @@ def allow_open_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
-async def serve(replicas: str, fallback: str, port: int) -> None:
+async def serve(replicas: str, fallback: str, port: int, token: str | None) -> None:
     """Runs a prefix router until SIGTERM, and then drains it."""
     allow_open_files()
-    pool = ReplicaPool(f"{fallback}:{port}", f"{replicas}:{port}")
+    pool = ReplicaPool(f"{fallback}:{port}", f"{replicas}:{port}", token)
+    if not token:
+        _log.warning("%s is not set, so every request goes to %s", TOKEN_VARIABLE, fallback)
     router = PrefixRouter(pool)
     discovery = asyncio.create_task(pool.discover())
     async with contextlib.aclosing(router), listen(router.handle, None, port):

@@ -5,11 +5,14 @@ A general client wakes a task for each token, which costs more than the socket's
 """
 
 import asyncio
+import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 import httptools
+
+from hostler_api.api_keys import CHALLENGE_HEADER, PROOF_HEADER, replica_proof
 
 Body = Sequence[bytes | bytearray | memoryview]
 
@@ -18,11 +21,21 @@ _IDLE_SECONDS = 4  # vLLM closes a connection after 5.
 _MAX_UNREAD_BYTES = 2**16
 
 
+class StrangerError(ConnectionError):
+    """Whoever has the address has not proven to be one of the deployment's replicas."""
+
+
+class Peer(NamedTuple):
+    address: str
+    token: str | None
+    """That of the deployment whose replica must be there. A Service needs none, since Kubernetes vouches."""
+
+
 class Connection(asyncio.Protocol):
     """A connection to a replica, with the `status` and `headers` of its latest answer."""
 
-    def __init__(self, address: str, lifetime: float) -> None:
-        self.address = address
+    def __init__(self, peer: Peer, lifetime: float) -> None:
+        self.peer = peer
         self.status = 0
         self.headers: list[tuple[str, str]] = []
         self.idle_timer: asyncio.TimerHandle | None = None
@@ -55,7 +68,7 @@ class Connection(asyncio.Protocol):
         self._unread_bytes = 0
         self._expects_body = method != "HEAD"
         self._is_complete = False
-        lines = [f"{method} {target} HTTP/1.1", f"Host: {self.address}"]
+        lines = [f"{method} {target} HTTP/1.1", f"Host: {self.peer.address}"]
         lines += [f"{name}: {value}" for name, value in headers]
         lines.append(f"Content-Length: {sum(map(len, body))}\r\n\r\n")
         if not self._is_lost:
@@ -95,7 +108,7 @@ class Connection(asyncio.Protocol):
 
     async def _wait(self) -> None:
         if self._is_lost:
-            raise ConnectionResetError(f"{self.address} closed the connection")
+            raise ConnectionResetError(f"{self.peer.address} closed the connection")
         self._changed.clear()
         await self._changed.wait()
 
@@ -164,10 +177,10 @@ class Connection(asyncio.Protocol):
 
 
 class Upstream:
-    """The idle connections, by address."""
+    """The idle connections. One that is proven for a deployment takes no request for another."""
 
     def __init__(self) -> None:
-        self._idle: dict[str, dict[Connection, None]] = {}
+        self._idle: dict[Peer, dict[Connection, None]] = {}
 
     async def request(
         self,
@@ -178,15 +191,18 @@ class Upstream:
         body: Body = (),
         *,
         lifetime: float,
+        token: str | None = None,
     ) -> Connection:
         """Returns a connection whose answer has begun, for `release`. Raises OSError if there is none.
 
-        A new connection takes no further request after `lifetime` seconds.
+        A new connection takes no further request after `lifetime` seconds. With `token`, it takes none
+        before its other end has proven to have that token.
         """
-        connection = self._take_idle(address)
+        peer = Peer(address, token)
+        connection = self._take_idle(peer)
         while True:
             is_kept = connection is not None
-            connection = connection or await _connect(address, lifetime)
+            connection = connection or await _connect(peer, lifetime)
             try:
                 await connection.ask(method, target, headers, body)
             except BaseException as error:
@@ -199,7 +215,7 @@ class Upstream:
 
     def release(self, connection: Connection) -> None:
         if connection.is_reusable:
-            self._idle.setdefault(connection.address, {})[connection] = None
+            self._idle.setdefault(connection.peer, {})[connection] = None
             loop = asyncio.get_running_loop()
             connection.idle_timer = loop.call_later(_IDLE_SECONDS, self._discard, connection)
         else:
@@ -209,8 +225,8 @@ class Upstream:
         for connection in [connection for idle in self._idle.values() for connection in idle]:
             self._discard(connection)
 
-    def _take_idle(self, address: str) -> Connection | None:
-        while idle := self._idle.get(address):
+    def _take_idle(self, peer: Peer) -> Connection | None:
+        while idle := self._idle.get(peer):
             connection = next(reversed(idle))
             self._forget(connection)
             if connection.is_reusable:
@@ -225,10 +241,10 @@ class Upstream:
     def _forget(self, connection: Connection) -> None:
         if connection.idle_timer is not None:
             connection.idle_timer.cancel()
-        idle = self._idle[connection.address]
+        idle = self._idle[connection.peer]
         del idle[connection]
         if not idle:
-            del self._idle[connection.address]
+            del self._idle[connection.peer]
 
 
 def host_and_port(address: str) -> tuple[str, int]:
@@ -236,8 +252,28 @@ def host_and_port(address: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-async def _connect(address: str, lifetime: float) -> Connection:
-    connection = Connection(address, lifetime)
+async def _connect(peer: Peer, lifetime: float) -> Connection:
+    connection = Connection(peer, lifetime)
     async with asyncio.timeout(_CONNECT_SECONDS):
-        await asyncio.get_running_loop().create_connection(lambda: connection, *host_and_port(address))
+        await asyncio.get_running_loop().create_connection(lambda: connection, *host_and_port(peer.address))
+        if peer.token is not None:
+            try:
+                await _challenge(connection, peer.token)
+            except BaseException:
+                connection.close()
+                raise
     return connection
+
+
+async def _challenge(connection: Connection, token: str) -> None:
+    """A connection stays with the pod that accepted it, so one proof covers all of its requests."""
+    challenge = secrets.token_hex(16)
+    await connection.ask("GET", "/ready", [(CHALLENGE_HEADER, challenge)], ())
+    # A challenge serves once, so the time that the comparison takes tells nothing of use.
+    if connection.header(PROOF_HEADER) != replica_proof(
+        token, challenge, *host_and_port(connection.peer.address)
+    ):
+        raise StrangerError("it gives no proof of being a replica, so it is another pod or an older engine")
+    await connection.read(_MAX_UNREAD_BYTES)
+    if not connection.is_reusable:
+        raise ConnectionResetError(f"{connection.peer.address} takes no further request")

@@ -7,7 +7,8 @@ import pytest
 from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
-from hostler_api.metrics import COMMON_LABELS, QUALIFICATION_HEADER, Metric
+from hostler_api.api_keys import TOKEN_VARIABLE, sign
+from hostler_api.metrics import ALL_DRAFTS, COMMON_LABELS, QUALIFICATION_HEADER, Metric
 from hostler_api.reports import LinkReport
 from hostler_engine.protocol.messages import Stats, TierStats, Update
 from hostler_engine.server.engine_client import Phase
@@ -106,6 +107,21 @@ def test_a_client_that_imitates_the_gates_needs_its_key_and_is_counted(tmp_path,
         plain, marked = (replace(submit, id=0) for submit in server.submits)
         assert marked == plain
         assert sample(server.http, "hostler_qualification_responses_total") == 2
+
+
+@pytest.mark.parametrize("token", ["secret", ""])
+def test_only_a_signature_with_the_servers_token_gets_all_drafts(tmp_path, monkeypatch, token):
+    monkeypatch.setenv(TOKEN_VARIABLE, token)
+    with ScriptedServer(chat_model(tmp_path)) as server:
+
+        def ask(signature):
+            mark = {QUALIFICATION_HEADER: f"{ALL_DRAFTS} {signature}".strip().encode()}
+            return server.http.post("/v1/completions", json={"prompt": [3, 4]}, headers=mark)
+
+        for signature in ("", "secret", "é", sign("", ALL_DRAFTS), sign("another", ALL_DRAFTS)):
+            assert ask(signature).json()["error"]["code"] == "gates_only"
+        assert ask(sign("secret", ALL_DRAFTS)).status_code == (200 if token else 400)
+        assert [submit.wants_all_drafts for submit in server.submits] == ([True] if token else [])
 
 
 @pytest.mark.parametrize("status", ["401", "429", "500", "503"])

@@ -1,8 +1,11 @@
 # SPDX-License-Identifier: Apache-2.0
 import contextlib
+import os
+from unittest import mock
 
 import pytest
 
+from hostler_api.api_keys import TOKEN_VARIABLE
 from tests.support.chat_models import chat_model
 from tests.support.gateway import RunningGateway
 from tests.support.scripted_server import ScriptedServer
@@ -17,9 +20,10 @@ def model_folder(tmp_path_factory):
 def engine_of(model_folder):
     """The engine's own server, for a model of that name."""
 
-    def make(name, **settings):
+    def make(name, token=None, **settings):
         model = {"source": f"file://{model_folder}", "names": [name, f"org/{name}"]}
-        return ScriptedServer(model_folder, model=model, **settings)
+        with mock.patch.dict(os.environ, {TOKEN_VARIABLE: f"token-of-{name}" if token is None else token}):
+            return ScriptedServer(model_folder, model=model, **settings)
 
     return make
 

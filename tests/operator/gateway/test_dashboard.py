@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from hostler_api.metrics import GatewayMetric
+from hostler_operator.resources.gateway import METRICS_PATH_ANNOTATION
 from tests.support.deployments import CHECKOUT
-from tests.support.gateway import backend
-from tests.support.monitoring import as_grafana_sends, dashboards, prometheus, targets
+from tests.support.gateway import ADMIN_TOKEN, backend
+from tests.support.monitoring import CRDS, as_grafana_sends, dashboards, prometheus, render, targets
 from tests.support.ports import free_port
 from tests.support.waiting import eventually
 
@@ -26,11 +27,22 @@ def test_the_manual_lists_every_metric():
 def test_every_panel_has_data_and_a_keys_first_request_shows_under_its_name(start, engine_of, tmp_path):
     port = free_port()
     gateway = start(backend("sleeper", port, may_sleep=True), teams={"a": {}, "b": {}})
+    discovered = "__meta_kubernetes_pod_annotation_" + re.sub(r"\W", "_", METRICS_PATH_ANNOTATION)
     scraped = {
         "targets": [f"127.0.0.1:{gateway.admin_port}"],
-        "labels": {"namespace": "ns", "hostler_dev_gateway": "edge"},
+        "labels": {"namespace": "ns", "hostler_dev_gateway": "edge", discovered: f"/{ADMIN_TOKEN}/metrics"},
     }
-    job = {"job_name": "gateway", "scrape_interval": "200ms", "static_configs": [scraped]}
+    (endpoint,) = render(*CRDS)["PodMonitor/hostler-gateways"]["spec"]["podMetricsEndpoints"]
+    rules = [
+        {"source_labels": rule["sourceLabels"], "target_label": rule["targetLabel"]}
+        for rule in endpoint["relabelings"]
+    ]
+    job = {
+        "job_name": "gateway",
+        "scrape_interval": "200ms",
+        "static_configs": [scraped],
+        "relabel_configs": rules,
+    }
     with prometheus(tmp_path, job) as server, ThreadPoolExecutor() as threads:
 
         def sent(query):

@@ -291,7 +291,7 @@ def test_a_gateway_that_cannot_start_says_why(tmp_path, monkeypatch, text, cause
 def test_the_process_finishes_its_streams_after_sigterm(tmp_path, engine_of):
     port, admin_port = free_port(), free_port()
     sleeper = backend("small", engine_port := free_port(), may_sleep=True)
-    (tmp_path / "config").write_text(json.dumps({"backends": [sleeper]}))
+    (tmp_path / "config").write_text(json.dumps({"backends": [sleeper], "admin_token": "t"}))
     flags = [
         f"--config={tmp_path}/config",
         "--host=127.0.0.1",
@@ -316,7 +316,7 @@ def test_the_process_finishes_its_streams_after_sigterm(tmp_path, engine_of):
             eventually(lambda: http.get(HEALTH_PATH).is_success)
             body = {"model": "small", "prompt": "Hi", "stream": True}
             asking = threads.submit(http.post, "/v1/completions", json=body)
-            soon(lambda: http.get(f"http://127.0.0.1:{admin_port}{ACTIVITY_PATH}").json()["models"])
+            soon(lambda: http.get(f"http://127.0.0.1:{admin_port}/t{ACTIVITY_PATH}").json()["models"])
             process.send_signal(signal.SIGTERM)
             with engine_of("small", port=engine_port):
                 assert asking.result().text.endswith("[DONE]\n\n")

@@ -12,10 +12,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hostler_api.gateway_config import ACTIVITY_PATH, METRICS_PATH
 from hostler_api.metrics import GatewayMetric
 from hostler_operator.router.usage import Meter, Usage
 from tests.support.engine_process import EngineProcess
-from tests.support.gateway import backend, soon
+from tests.support.gateway import ADMIN_TOKEN, backend, soon
 from tests.support.models import smollm2
 
 HELLO = [{"role": "user", "content": "Hi"}]
@@ -180,6 +181,22 @@ def test_the_metrics_hold_no_key_and_no_name_that_a_client_chose(start, backends
     text = gateway.admin("/metrics").text
     assert "key-a" not in text and "invented" not in text
     assert [gateway.metric(GatewayMetric.REQUESTS, status=status) for status in ("404", "401")] == [1, 1]
+
+
+@pytest.mark.parametrize("path", [METRICS_PATH, ACTIVITY_PATH])
+def test_only_the_admin_token_opens_the_usage(start, backends, path):
+    gateway = start(*backends, teams={"a": {}, "b": {}})
+    gateway.chat("small", "key-a")
+
+    def ask(prefix, port=gateway.admin_port):
+        return gateway.http.get(f"http://127.0.0.1:{port}{prefix}{path}", headers={"x-api-key": "key-b"})
+
+    for prefix in ("", "/", "/key-b", "/None", "/%ff", f"/{ADMIN_TOKEN[:-1]}", f"/{ADMIN_TOKEN}x"):
+        assert (ask(prefix).status_code, "hostler.dev/metrics-path" in ask(prefix).text) == (401, True)
+    assert "small" in ask(f"/{ADMIN_TOKEN}").text
+    assert ask(f"/{ADMIN_TOKEN}", gateway.port).status_code == 404
+    gateway.configure(backends[0], admin_token=None)
+    assert {ask(prefix).status_code for prefix in ("", "/", "/None", f"/{ADMIN_TOKEN}")} == {401}
 
 
 def test_refused_and_counting_requests_use_no_tokens(start, backends):

@@ -6,6 +6,7 @@ import functools
 
 import pytest
 
+from hostler_api.api_keys import TOKEN_VARIABLE
 from hostler_api.models.registry import FAMILIES
 from hostler_api.qualification_settings import QualificationSettings
 from hostler_operator.qualify.bounds import explicit_breaches
@@ -44,16 +45,21 @@ def test_the_suite_passes(family, speculates, model_of, tmp_path):
 def test_acceptance_is_measured_whatever_depths_the_steps_pick(model_of, tmp_path, monkeypatch):
     settings = QualificationSettings.model_validate({"floors": {"acceptanceLength": 1}})
     sent = []
+    monkeypatch.setenv(TOKEN_VARIABLE, "token")
     with forked_server(model_of("qwen2"), tmp_path, engine={"speculation": {"method": "NGram"}}) as server:
         submit = server.state.engine.submit
         monkeypatch.setattr(
             server.state.engine, "submit", lambda *args: sent.append(args[0]) or submit(*args)
         )
-        evidence = asyncio.run(qualify(Endpoint(server.url), Suite(settings), gates=["performance"]))
+        evidence, refused = (
+            asyncio.run(qualify(Endpoint(server.url, token=token), Suite(settings), gates=["performance"]))
+            for token in ("token", "wrong")
+        )
+    assert [TOKEN_VARIABLE in each.gates[0].detail for each in (evidence, refused)] == [False, True]
     assert explicit_breaches(evidence, settings) == {}
     streams = [message for message in sent if message.max_tokens == 17]
-    assert [message.wants_all_drafts for message in streams] == [False] * 5 + [True] * 5
-    assert len({message.cache_salt for message in streams}) == 10  # so none drafts from another's answer
+    assert [message.wants_all_drafts for message in streams] == [False] * 5 + [True] * 5 + [False] * 5
+    assert len({message.cache_salt for message in streams}) == 15  # so none drafts from another's answer
 
 
 def check_suite(family, speculates, model, tmp_path):

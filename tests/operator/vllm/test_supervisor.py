@@ -10,7 +10,14 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from hostler_api.api_keys import POLICY_HEADER, POLICY_VARIABLE, key_digest
+from hostler_api.api_keys import (
+    CHALLENGE_HEADER,
+    POLICY_HEADER,
+    POLICY_VARIABLE,
+    PROOF_HEADER,
+    key_digest,
+    replica_proof,
+)
 from hostler_api.metrics import QUALIFICATION_HEADER, Metric
 from hostler_api.reasons import Reason
 from hostler_operator.health.engine_metrics import parse_metrics
@@ -59,7 +66,8 @@ def test_every_route_needs_a_key_keys_rotate_and_arguments_stay_text(tmp_path):
 
 
 def test_the_guard_follows_the_operators_policy_and_gives_each_key_its_own_salt(tmp_path, monkeypatch):
-    policy = {"id": "apart", "salt": "s", "digests": [key_digest(key, "s") for key in (b"one", b"two words")]}
+    digests = [key_digest(key, "s") for key in (b"one", b"two words")]
+    policy = {"id": "apart", "salt": "s", "digests": digests, "token": "t"}
     (tmp_path / "policy").write_text(json.dumps(policy))
     monkeypatch.setenv(POLICY_VARIABLE, str(tmp_path / "policy"))
     with vllm_pod(tmp_path, server=NO_DRAIN_DELAY) as (_, http):
@@ -72,6 +80,8 @@ def test_the_guard_follows_the_operators_policy_and_gives_each_key_its_own_salt(
 
         await_ready(http)
         assert http.get("/ready").headers[POLICY_HEADER] == "apart"
+        proof = http.get("/ready", headers={CHALLENGE_HEADER: "c"}).headers[PROOF_HEADER]
+        assert proof == replica_proof("t", "c", "127.0.0.1", http.base_url.port)
         assert http.get("/arguments").status_code == 401
         first = salt_of("one")
         salts = [first, salt_of("one", cache_salt="a"), salt_of("two words", cache_salt=first)]

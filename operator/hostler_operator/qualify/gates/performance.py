@@ -9,6 +9,7 @@ from functools import partial
 from statistics import median
 from typing import Any, NamedTuple
 
+from hostler_api.api_keys import TOKEN_VARIABLE, sign
 from hostler_api.metrics import ALL_DRAFTS, Metric
 from hostler_operator.parsing.json_loader import load_json
 from hostler_operator.qualify.client import CHAT, COMPLETIONS, ModelClient, map_concurrently, user_turn
@@ -104,6 +105,18 @@ async def _decode_speed(client: ModelClient, concurrency: int, tokens: int) -> f
     return sum(stream.tokens_after_first for stream in streams) / (end - start)
 
 
+async def _stream_with_all_drafts(client: ModelClient, workload: Workload) -> bool:
+    """Returns whether the server allows it. They go one at a time, since a prefill limits a step's depth."""
+    if not (token := client.transport.endpoint.token):
+        return False
+    is_allowed = False
+    for _ in range(sum(workload.concurrencies)):
+        with suppress(UnsupportedError):
+            await _time_stream(client, workload.tokens, f"{ALL_DRAFTS} {sign(token, ALL_DRAFTS)}")
+            is_allowed = True
+    return is_allowed
+
+
 async def _run(workload: Workload, client: ModelClient) -> Outcome:
     before = await read_counters(client.transport, [_DRAFTS, _ACCEPTED])
     measurements = {
@@ -121,19 +134,21 @@ async def _run(workload: Workload, client: ModelClient) -> Outcome:
     if not items:
         raise refusals[0]
     detail = ", ".join(f"{item.id} {item.value:,.0f}" for item in items) + " tokens/s"
+    caveat = ""
     if client.report and client.report.capacity.min_draft_depth < client.report.capacity.draft_depth:
         # Those steps picked their depths by their timings, and may have verified no draft at all.
-        before = await read_counters(client.transport, [_DRAFTS, _ACCEPTED])
-        for _ in range(sum(workload.concurrencies)):  # One at a time, since a prefill limits a step's depth.
-            with suppress(UnsupportedError):
-                await _time_stream(client, workload.tokens, ALL_DRAFTS)
+        timed = await read_counters(client.transport, [_DRAFTS, _ACCEPTED])
+        if await _stream_with_all_drafts(client, workload):
+            before = timed
+        else:
+            caveat = f"; the steps picked their own depths, for lack of the server's {TOKEN_VARIABLE}"
     after = await read_counters(client.transport, [_DRAFTS, _ACCEPTED])
     drafts = after.get(_DRAFTS, 0) - before.get(_DRAFTS, 0)
     accepted = after.get(_ACCEPTED, 0) - before.get(_ACCEPTED, 0)
     if drafts >= 1:
         items.append(Item(id="acceptance", value=1 + accepted / drafts))
         detail += f"; acceptance length {items[-1].value:.2f}"
-    return Outcome("measured", detail, items)
+    return Outcome("measured", detail + caveat, items)
 
 
 def performance(form: str) -> Gate:

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
-from .api_keys import MISSING_KEY, POLICY_HEADER, Caller, Keys
+from .api_keys import MISSING_KEY, Caller, Keys
 from .settings import DRAINING_VARIABLE, RESTARTS_VARIABLE, read_settings
 
 Message = dict[str, Any]
@@ -53,7 +53,7 @@ class Guard:
                 send,
                 503 if is_draining else 200,
                 {"status": "Draining" if is_draining else "Ready", **counts},
-                (POLICY_HEADER.encode(), self._keys.policy_id.encode()),
+                *self._keys.ready_headers(scope["headers"], scope["server"]),
             )
         elif scope["path"] == "/metrics":
             await self._metrics(scope, receive, send)
