@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The online softmax of the Triton attention kernels, and the merge of partial results by log-sum-exp (LSE).
+"""The online softmax of the Triton attention kernels.
 
-Scores are in base 2: the softmax scale includes log2(e), and so an LSE is a base-2 logarithm.
+Scores are in base 2: the softmax scale includes log2(e), and so a log-sum-exp (LSE) is a base-2 logarithm.
 """
 
 import math
@@ -36,14 +36,3 @@ def online_softmax_step(
     probs = tl.exp2(scores * SCALE - new_max[:, None])
     rescale = tl.exp2(row_max - new_max)
     return probs, rescale[:, None], new_max, row_sum * rescale + tl.sum(probs, 1)
-
-
-@kernel()
-def merge_by_lse(partials: tl.tensor, lse: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Merges the attention results of disjoint sets of keys, [parts, dims], by their LSE, [parts].
-
-    Returns the result over all of the keys, [dims], and its LSE. The parts are splits, or the ranks of DCP.
-    """
-    weights = tl.exp2(lse - tl.max(lse))
-    merged = tl.sum(partials.to(tl.float32) * weights[:, None], 0) / tl.sum(weights)
-    return merged, tl.max(lse) + tl.log2(tl.sum(weights))

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Split-KV for MLA and sparse attention: cuts a token's keys to fill the device, and merges the parts."""
+"""Split-KV: cuts a token's keys to fill the device, and merges the parts."""
 
 from typing import NamedTuple, Self
 
@@ -7,9 +7,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from hostler_kernels.ops.attention.online_softmax import LOWEST_SCORE, merge_by_lse
+from hostler_kernels.ops.attention.merge import merge_by_lse
 from hostler_kernels.runtime.device import Device
-from hostler_kernels.runtime.jit import kernel, launch, pdl_wait
+from hostler_kernels.runtime.jit import kernel
 from hostler_kernels.runtime.rounding import ceil_div, next_power_of_two
 
 _MIN_SPLIT_SIZE = 64
@@ -44,32 +44,6 @@ def store_split(
         tl.store(lse + result_ids, row_max + tl.log2(row_sum), head_mask)
 
 
-@kernel()
-def _merge_splits(
-    partials: tl.tensor,
-    lse: tl.tensor,
-    out: tl.tensor,
-    out_lse: tl.tensor,
-    NUM_SPLITS: tl.constexpr,
-    DIM: tl.constexpr,
-    BLOCK_SPLITS: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """A program merges BLOCK_DIM values of one head of one token. Bound by the launch."""
-    head = tl.program_id(0).to(tl.int64)
-    splits = tl.arange(0, BLOCK_SPLITS)
-    dims = tl.program_id(1) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)
-    pdl_wait(PDL)
-    split_lse = tl.load(lse + head * NUM_SPLITS + splits, splits < NUM_SPLITS, LOWEST_SCORE)
-    mask = (splits < NUM_SPLITS)[:, None] & (dims < DIM)[None, :]
-    parts = tl.load(partials + (head * NUM_SPLITS + splits)[:, None] * DIM + dims[None, :], mask, 0)
-    merged, merged_lse = merge_by_lse(parts, split_lse)
-    tl.store(out + head * DIM + dims, merged, dims < DIM)
-    if out_lse is not None:
-        tl.store(out_lse + head, merged_lse, tl.program_id(1) == 0)
-
-
 class Splits(NamedTuple):
     """How each token's keys are split, and where the splits' results go."""
 
@@ -98,18 +72,6 @@ class Splits(NamedTuple):
     def merge(self, device: Device, out_lse: Tensor | None = None) -> Tensor:
         """Merges the splits into `out`, and returns it. `out_lse`, [tokens, heads], takes the merged LSE."""
         if self.num_splits > 1:
-            tokens, heads, dim = self.out.shape
-            launch(
-                _merge_splits,
-                (tokens * heads, ceil_div(dim, 128)),
-                device,
-                partials=self.partials,
-                lse=self.lse,
-                out=self.out,
-                out_lse=out_lse,
-                NUM_SPLITS=self.num_splits,
-                DIM=dim,
-                BLOCK_SPLITS=next_power_of_two(self.num_splits),
-                BLOCK_DIM=128,
-            )
+            assert self.lse is not None
+            merge_by_lse(device, self.partials, self.lse, self.out, block_dim=128, out_lse=out_lse)
         return self.out

@@ -2,7 +2,7 @@
 // The end of attention under DCP: each head's partial results go to its rank, which merges them by their LSE.
 // `partials` is [tokens, WORLD_SIZE, heads, width] packets, and `lse` has a base-2 float for each of those heads.
 // A warp takes one head of one token, whose message is its `width` packets and one more for the LSE.
-// Bound as push_all_reduce.cu is.
+// It merges packets as they arrive, which is why it cannot launch attention/merge.py. Bound as push_all_reduce.cu is.
 #include <ops/collectives/sums.cuh>
 #include <runtime/cuda/warp.cuh>
 

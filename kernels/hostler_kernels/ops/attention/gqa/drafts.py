@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hostler_kernels.ops.attention.gqa.paged_loop import attend_pages, shape_constants
 from hostler_kernels.ops.attention.gqa.reference import AttentionProblem
+from hostler_kernels.ops.attention.merge import split_keys
 from hostler_kernels.ops.attention.online_softmax import LOWEST_SCORE, start_from_sinks
 from hostler_kernels.ops.attention.splits import Splits, store_split
 from hostler_kernels.runtime.batch import REQUEST, Batch
@@ -70,11 +71,9 @@ def _attend_drafts(
     count = tl.minimum(1 + _count_neighbours(plan, token + distances, request), TILE_TOKENS)
     first_length = tl.load(lengths + token)
     last_length = first_length + count - 1
-    origin = first_length * 0
-    if WINDOW is not None:
-        origin = tl.maximum(first_length - WINDOW, 0) // BLOCK_KEYS * BLOCK_KEYS
-    size = tl.maximum(tl.cdiv(last_length - origin, tl.num_programs(2)), _MIN_SPLIT_SIZE)
-    size = tl.cdiv(size, BLOCK_KEYS) * BLOCK_KEYS
+    origin, size = split_keys(
+        first_length, last_length, tl.num_programs(2), WINDOW, _MIN_SPLIT_SIZE, BLOCK_KEYS
+    )
     begin = origin + split * size
 
     tile_rows = tl.arange(0, BLOCK_ROWS)

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from hostler_kernels.ops.attention.gqa.paged_loop import attend_pages, shape_constants
 from hostler_kernels.ops.attention.gqa.reference import AttentionProblem
-from hostler_kernels.ops.attention.online_softmax import LOWEST_SCORE, merge_by_lse, start_from_sinks
+from hostler_kernels.ops.attention.merge import SplitsByLength, merge_by_lse, split_keys
+from hostler_kernels.ops.attention.online_softmax import LOWEST_SCORE, start_from_sinks
 from hostler_kernels.runtime.batch import Batch
 from hostler_kernels.runtime.batch_triton import read_request_early
 from hostler_kernels.runtime.jit import kernel, launch, pdl_wait
-from hostler_kernels.runtime.rounding import ceil_div, next_power_of_two
+from hostler_kernels.runtime.rounding import next_power_of_two
 
 _MERGED_VALUES = 512  # of the splits' results, that one warp merges
 
@@ -31,22 +32,6 @@ def _choose_stages(problem: AttentionProblem, num_tokens: int) -> int:
     """Five stages keep two tiles in flight. A third tile pays only in a batch that fills the device."""
     fills = next_power_of_two(num_tokens) * problem.kv_heads >= 2 * problem.device.num_sms
     return 7 if fills and problem.head_dim * problem.dtype.itemsize <= 256 else 5
-
-
-@kernel()
-def _split_keys(
-    length: tl.tensor,
-    WINDOW: tl.constexpr,
-    NUM_SPLITS: tl.constexpr,
-    MIN_SPLIT_SIZE: tl.constexpr,
-    BLOCK_KEYS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Returns the first key of a sequence's first split, and the number of keys in each."""
-    origin = length * 0
-    if WINDOW is not None:
-        origin = tl.maximum(length - WINDOW, 0) // BLOCK_KEYS * BLOCK_KEYS
-    size = tl.maximum(tl.cdiv(length - origin, NUM_SPLITS), MIN_SPLIT_SIZE)
-    return origin, tl.cdiv(size, BLOCK_KEYS) * BLOCK_KEYS
 
 
 @kernel("table_stride")
@@ -86,7 +71,7 @@ def _attend_split(
     mask = (tile_rows < GROUP)[:, None] & (dims < DIM)
     length = tl.load(lengths + chunk, volatile=True)
     request = read_request_early(plan, chunk)
-    origin, size = _split_keys(length, WINDOW, NUM_SPLITS, MIN_SPLIT_SIZE, BLOCK_KEYS)
+    origin, size = split_keys(length, length, NUM_SPLITS, WINDOW, MIN_SPLIT_SIZE, BLOCK_KEYS)
     begin = origin + split * size
     pdl_wait(PDL)
     if begin >= length:
@@ -111,39 +96,6 @@ def _attend_split(
     result_ids = heads * NUM_SPLITS + split
     tl.store(partials + result_ids[:, None] * DIM + dims, acc / row_sum[:, None], mask)
     tl.store(lse + result_ids, row_max + tl.log2(row_sum), tile_rows < GROUP)
-
-
-@kernel()
-def _merge_splits(
-    partials: tl.tensor,
-    lse: tl.tensor,
-    lengths: tl.tensor,
-    out: tl.tensor,
-    WINDOW: tl.constexpr,
-    DIM: tl.constexpr,
-    BLOCK_DIM: tl.constexpr,
-    BLOCK_SPLITS: tl.constexpr,
-    NUM_SPLITS: tl.constexpr,
-    MIN_SPLIT_SIZE: tl.constexpr,
-    BLOCK_KEYS: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """A program merges BLOCK_DIM values of one head. It finds from the length which splits had keys."""
-    chunk = tl.program_id(1)
-    head = chunk * tl.num_programs(0) + tl.program_id(0)
-    splits = tl.arange(0, BLOCK_SPLITS)
-    dims = tl.program_id(2) * BLOCK_DIM + tl.arange(0, BLOCK_DIM)
-    length = tl.load(lengths + chunk, volatile=True)
-    origin, size = _split_keys(length, WINDOW, NUM_SPLITS, MIN_SPLIT_SIZE, BLOCK_KEYS)
-    used = origin + splits * size < length
-    pdl_wait(PDL)
-    result_ids = head * NUM_SPLITS + splits
-    split_lse = tl.load(lse + result_ids, used, LOWEST_SCORE)
-    split_results = tl.load(
-        partials + result_ids[:, None] * DIM + dims[None, :], used[:, None] & (dims < DIM)[None, :], 0
-    )
-    merged, _ = merge_by_lse(split_results, split_lse)
-    tl.store(out + head * DIM + dims, merged, dims < DIM)
 
 
 def decode_attention(
@@ -180,18 +132,5 @@ def decode_attention(
         num_stages=_choose_stages(problem, num_tokens),
     )
     merged_dims = min(next_power_of_two(problem.head_dim), _MERGED_VALUES // next_power_of_two(splits))
-    launch(
-        _merge_splits,
-        (problem.heads, num_tokens, ceil_div(problem.head_dim, merged_dims)),
-        problem.device,
-        partials,
-        lse,
-        lengths=batch.lengths,
-        out=out,
-        **split_constants,
-        WINDOW=problem.window,
-        DIM=problem.head_dim,
-        BLOCK_DIM=merged_dims,
-        BLOCK_SPLITS=next_power_of_two(splits),
-        num_warps=1,
-    )
+    by_length = SplitsByLength(batch.lengths, problem.window, min_split_size, split_constants["BLOCK_KEYS"])
+    merge_by_lse(problem.device, partials, lse, out, block_dim=merged_dims, num_warps=1, by_length=by_length)
