@@ -7,6 +7,7 @@ Each value loads and norms its RoPE partner too. Bound by memory, and for a few 
 import triton.language as tl
 from torch import Tensor
 
+from hostler_kernels.ops.norm_rope.arithmetic import inverse_rms, load_cos_sin, rotate
 from hostler_kernels.ops.norm_rope.reference import Norm, NormRopeProblem, Rope
 from hostler_kernels.runtime.jit import kernel, launch, pdl_wait
 from hostler_kernels.runtime.rounding import ceil_div, next_power_of_two
@@ -85,7 +86,7 @@ def _norm_rope(
         if bias is not None:
             mean = tl.sum(tl.where(dims < NORM_SIZE, values, 0), 1)[:, None] / NORM_SIZE
         centered = tl.where(dims < NORM_SIZE, values - mean, 0)
-        scale = tl.rsqrt(tl.sum(centered * centered, 1)[:, None] / NORM_SIZE + EPSILON)
+        scale = inverse_rms(centered * centered, NORM_SIZE, EPSILON)
     result = _normed(values, dims, mean, scale, gains, bias, NORM_SIZE)
     if ROPE_SIZE:
         in_rope = (dims >= ROPE_OFFSET) & (dims < ROPE_OFFSET + ROPE_SIZE)
@@ -101,10 +102,8 @@ def _norm_rope(
         other = tl.load(source + partners, mask & in_rope, 0).to(tl.float32)
         gains = _gains(weight, partners, mask & in_rope & (partners < NORM_SIZE), WEIGHT_OFFSET)
         other = _normed(other, partners, mean, scale, gains, bias, NORM_SIZE)
-        cos_ptrs = cos_sin_cache + tl.load(positions + token).to(tl.int64) * ROPE_SIZE + pair
-        rotated = result * tl.load(cos_ptrs) + other * tl.load(cos_ptrs + ROPE_SIZE // 2) * (
-            SIGN * (2 * is_second - 1)
-        )
+        cos, sin = load_cos_sin(cos_sin_cache, tl.load(positions + token), pair, None, ROPE_SIZE)
+        rotated = rotate(result, other, cos, sin, SIGN * (2 * is_second - 1))
         result = tl.where(in_rope, rotated, result)
     if gates is not None:
         logits = tl.load(gates + token * gate_token_stride + head * gate_head_stride + dims, mask, 0)

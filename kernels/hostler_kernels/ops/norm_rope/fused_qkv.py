@@ -8,6 +8,7 @@ Under partial RoPE each half has its side of the rotated pairs, and then half of
 import triton.language as tl
 from torch import Tensor
 
+from hostler_kernels.ops.norm_rope.arithmetic import inverse_rms, load_cos_sin, rotate
 from hostler_kernels.ops.norm_rope.reference import QKVRopeProblem
 from hostler_kernels.runtime.jit import kernel, launch, pdl_wait
 from hostler_kernels.runtime.rounding import ceil_div, next_power_of_two
@@ -70,11 +71,8 @@ def _qkv_rope(
         input_head += tl.minimum(head, HEADS)
     source = qkv + (token * INPUT_HEADS + input_head) * (2 * HALF) + dim
     slot = tl.load(slots + token, volatile=True).to(tl.int64)
-    cos_ptrs = (
-        cos_sin_cache + tl.load(positions + token, volatile=True).to(tl.int64) * (2 * ROTATED_PAIRS) + pair
-    )
-    cos = tl.load(cos_ptrs, in_rope, 0 if ROTATED_PAIRS == HALF else 1)
-    sin = tl.load(cos_ptrs + ROTATED_PAIRS, in_rope, 0)
+    position = tl.load(positions + token, volatile=True)
+    cos, sin = load_cos_sin(cos_sin_cache, position, pair, in_rope, 2 * ROTATED_PAIRS)
     if EPSILON is not None:
         q_low = tl.load(q_norm + dim, in_head, 0)
         q_high = tl.load(q_norm + to_high + dim, in_head, 0)
@@ -87,15 +85,15 @@ def _qkv_rope(
     low = raw_low.to(tl.float32)
     high = raw_high.to(tl.float32)
     if EPSILON is not None:
-        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + EPSILON)[:, None]
+        scale = inverse_rms(low * low + high * high, 2 * HALF, EPSILON)
         if NORMS_VALUES:
             raw_low = (low * scale).to(raw_low.dtype)
             raw_high = (high * scale).to(raw_low.dtype)
         low *= scale * _gains(is_query, q_low, k_low, NORM_OFFSET)
         high *= scale * _gains(is_query, q_high, k_high, NORM_OFFSET)
     is_rotated = head < HEADS + KV_HEADS
-    new_low = tl.where(is_rotated, (low * cos - high * sin).to(raw_low.dtype), raw_low)
-    new_high = tl.where(is_rotated, (high * cos + low * sin).to(raw_low.dtype), raw_high)
+    new_low = tl.where(is_rotated, rotate(low, high, cos, sin, -1).to(raw_low.dtype), raw_low)
+    new_high = tl.where(is_rotated, rotate(high, low, cos, sin, 1).to(raw_low.dtype), raw_high)
 
     query_ptrs = queries + (token * HEADS + head) * (2 * HALF) + dim
     tl.store(query_ptrs, new_low, mask & is_query)
