@@ -73,6 +73,40 @@ def sort_by_expert(device: Device, topk_ids: Tensor, num_experts: int) -> Expert
     return ExpertLists(lists, counts)
 
 
+@kernel()
+def find_tile_expert(
+    counts: tl.tensor,
+    tile: tl.tensor,
+    EXPERTS: tl.constexpr,
+    BLOCK_EXPERTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Cuts the lists in turn into tiles. Returns a tile's expert, and how many tiles each earlier expert has.
+
+    The grid has room for any routing, so a tile past the last one gets an expert of EXPERTS or more.
+    """
+    experts = tl.arange(0, BLOCK_EXPERTS)
+    tile_counts = (tl.load(counts + experts, experts < EXPERTS, 0) + BLOCK_M - 1) // BLOCK_M
+    is_earlier = tl.cumsum(tile_counts) <= tile
+    return tl.sum(is_earlier.to(tl.int32)), tl.where(is_earlier, tile_counts, 0)
+
+
+@kernel()
+def load_tile(
+    lists: tl.tensor,
+    counts: tl.tensor,
+    num_tokens: tl.tensor,
+    tile: tl.tensor,
+    expert: tl.tensor,
+    earlier_tiles: tl.tensor,
+    BLOCK_M: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns a tile's assignments, [BLOCK_M], and which are real. Its spare rows repeat assignment 0."""
+    offsets = (tile - tl.sum(earlier_tiles)) * BLOCK_M + tl.arange(0, BLOCK_M)
+    mask = offsets < tl.load(counts + expert)
+    return tl.load(lists + expert * num_tokens + offsets, mask, 0), mask
+
+
 @kernel("slice_experts", "slice_tokens", "num_tokens", "first", "slice_size")
 def _slice_assignments(
     lists: tl.tensor,

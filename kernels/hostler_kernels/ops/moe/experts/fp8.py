@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hostler_kernels.formats.base import Packed
 from hostler_kernels.formats.fp8_activations import rounding_comparisons, with_fp8
-from hostler_kernels.gemm.align.expert_lists import ExpertLists, sort_by_expert
+from hostler_kernels.gemm.align.expert_lists import ExpertLists, find_tile_expert, load_tile, sort_by_expert
 from hostler_kernels.gemm.align.row_tiles import max_tiles
 from hostler_kernels.gemm.fp8.tile import BLOCK_N, Operands, dot_fp8, tile_arguments
 from hostler_kernels.ops.activation.fp8 import quantized, round_rows
@@ -54,18 +54,12 @@ def _grouped_gemm(
     PDL: tl.constexpr,
 ) -> None:
     """FAN_OUT assignments read each row of the inputs."""
+    tile = tl.program_id(1)
     pdl_wait(PDL)
-    experts = tl.arange(0, BLOCK_EXPERTS)
-    tile_counts = (tl.load(counts + experts, experts < EXPERTS, 0) + BLOCK_M - 1) // BLOCK_M
-    earlier = tl.cumsum(tile_counts) <= tl.program_id(1)
-    expert = tl.sum(earlier.to(tl.int32))
+    expert, earlier_tiles = find_tile_expert(counts, tile, EXPERTS, BLOCK_EXPERTS, BLOCK_M)
     if expert < EXPERTS:
-        offsets = (tl.program_id(1) - tl.sum(tl.where(earlier, tile_counts, 0))) * BLOCK_M + tl.arange(
-            0, BLOCK_M
-        )
-        mask = offsets < tl.load(counts + expert)
-        # A tile's spare rows compute assignment 0 again, and store nothing.
-        assignments = tl.load(lists + expert * num_tokens + offsets, mask, 0).to(tl.int64)
+        assignments, mask = load_tile(lists, counts, num_tokens, tile, expert, earlier_tiles, BLOCK_M)
+        assignments = assignments.to(tl.int64)
         columns = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
         # The experts count as one tall matrix.
         expert_start = expert.to(tl.int64) * N

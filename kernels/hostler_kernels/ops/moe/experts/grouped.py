@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hostler_kernels.formats.base import Packed, Plain
-from hostler_kernels.gemm.align.expert_lists import sort_by_expert
+from hostler_kernels.gemm.align.expert_lists import find_tile_expert, load_tile, sort_by_expert
 from hostler_kernels.gemm.align.row_tiles import max_tiles
 from hostler_kernels.ops.moe.experts.reference import ExpertsProblem
 from hostler_kernels.ops.moe.experts.tile_gemm import (
@@ -66,15 +66,10 @@ def _grouped_gemm(
     PDL: tl.constexpr,
 ) -> None:
     tile = tl.program_id(1)
-    experts = tl.arange(0, BLOCK_EXPERTS)
     pdl_wait(PDL)
-    tile_counts = (tl.load(counts + experts, experts < EXPERTS, 0) + BLOCK_M - 1) // BLOCK_M
-    earlier = tl.cumsum(tile_counts) <= tile
-    expert = tl.sum(earlier.to(tl.int32))
+    expert, earlier_tiles = find_tile_expert(counts, tile, EXPERTS, BLOCK_EXPERTS, BLOCK_M)
     if expert < EXPERTS:
-        offsets = (tile - tl.sum(tl.where(earlier, tile_counts, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
-        mask = offsets < tl.load(counts + expert)
-        assignments = tl.load(lists + expert * num_tokens + offsets, mask, 0)
+        assignments, mask = load_tile(lists, counts, num_tokens, tile, expert, earlier_tiles, BLOCK_M)
         expert_tile_gemm(
             inputs, weights, scales, factors, biases, outputs, expert, assignments, mask, tl.program_id(0),
             FORMAT, GROUP_SIZE, PACKED, UP, LIMIT, LINEAR, CUBIC, UP_OFFSET,
