@@ -5,6 +5,7 @@ The tests run in order, and the first five share one deployment. Every pod is he
 """
 
 import random
+import re
 import shutil
 import time
 from datetime import datetime
@@ -162,7 +163,7 @@ def print_timeline(model, began):
     ]
     steps.append((model.read()["status"]["sleep"]["since"], "The operator sees it serve"))
     log = model.namespace.kubectl("logs", pod["metadata"]["name"], "--timestamps")
-    steps += [line.partition(" ")[::2] for line in log.splitlines()]
+    steps += re.findall(r"^(\d{4}-\S+) (.*)", log, re.MULTILINE)
     for seconds, text in sorted((datetime.fromisoformat(at).timestamp() - began, text) for at, text in steps):
         print(f"{seconds:5.1f} s  {text[:150]}")
 
@@ -172,7 +173,7 @@ def test_a_sleeping_model_of_17_gb_wakes_within_20_seconds(namespace):
     folder = layout.STATE / "sleeper"
     write_nvfp4(folder / "model", CASES["moe-nvfp4"].config)
     for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(smollm2() / name, folder / "model")
+        shutil.copyfile(smollm2() / name, folder / "model" / name)
     assert sum(path.stat().st_size for path in folder.glob("model/*.safetensors")) > 17e9
     namespace.claim_folder("sleeper", folder)
     gateway = Gateway.create(namespace)
@@ -201,13 +202,13 @@ def test_a_sleeping_model_of_17_gb_wakes_within_20_seconds(namespace):
     model.change(autoscaling={"scaleDownWindow": "1s"})
     eventually(lambda: not model.children("pods"), PATIENCE)
     model.change(autoscaling={"scaleDownWindow": "10m"})
-    model.wait_for("Ready", "Asleep")
+    model.wait_for("Ready", "Asleep", PATIENCE)
 
     began = time.time()
     arrived, cached = first_token()
-    model.wait_for("Ready", "Serving")
+    print(f"The first token came after {arrived - began:.1f} s, with {cached} tokens cached.")
+    model.wait_for("Ready", "Serving", PATIENCE)
     print_timeline(model, began)
-    print(f"{arrived - began:5.1f} s  The first token")
     assert compiled and compiled_files(model) == compiled
     assert cached == TOKENS_IN_WHOLE_BLOCKS
     assert arrived - began < WAKE_SECONDS
