@@ -146,16 +146,7 @@ def _describe(
     check_layout(layout, source.model, partial(split_granularity, source))
     sizing = Sizing(config, source.model, device.torch_device.type != "cpu", parallel_state.stage)
     if sizing.on_gpu:
-        card = Hardware(gpu_size(gpu_memory), is_gpu=True, has_bfloat16=device.capability >= 80)
-        own = sized_for(sizing, card)
-        sequences = min(parallel_state.all_gather_object(own.sequences))
-        has_large_graphs = all(parallel_state.all_gather_object(own.has_large_graphs))
-        tight = any(parallel_state.all_gather_object(own.is_tight))
-        sizing = replace(
-            sizing, default_sequences=sequences, has_large_graphs=has_large_graphs, is_tight=tight
-        )
-        if tight:
-            log.info("Memory is tight, so the engine captures fewer graphs")
+        sizing = _sized_for_all_ranks(sizing, device, parallel_state, gpu_memory)
     ctx = make_build_context(sizing, source, device, parallel_state)
 
     if layout.ranks > 1:
@@ -172,6 +163,23 @@ def _describe(
     if sizing.on_gpu:
         log.info("Compiled kernels are kept in %s", open_compile_cache(device))
     return ctx, sizing
+
+
+def _sized_for_all_ranks(
+    sizing: Sizing, device: Device, parallel_state: ParallelState, gpu_memory: int | None
+) -> Sizing:
+    """Each rank sizes for its own GPU and stage, and all take the most frugal of those choices."""
+    own = sized_for(sizing, Hardware(gpu_size(gpu_memory), is_gpu=True, has_bfloat16=device.capability >= 80))
+    per_rank = parallel_state.all_gather_object([own.sequences, own.has_large_graphs, own.is_tight])
+    sequences, has_large_graphs, is_tight = zip(*per_rank, strict=True)
+    if any(is_tight):
+        log.info("Memory is tight, so the engine captures fewer graphs")
+    return replace(
+        sizing,
+        default_sequences=min(sequences),
+        has_large_graphs=all(has_large_graphs),
+        is_tight=any(is_tight),
+    )
 
 
 def _own_cores(config: EngineConfig) -> int:
