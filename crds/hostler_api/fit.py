@@ -27,7 +27,7 @@ from hostler_api.errors import HostlerError
 from hostler_api.layouts import check_layout, split_granularity
 from hostler_api.models.components.base import IndexerSpec
 from hostler_api.models.online import OnlineQuantization
-from hostler_api.models.quantization import NVFP4, ROW_FP8, ROW_SCALED, Quantization
+from hostler_api.models.quantization import NVFP4, ROW_FP8, Quantization
 from hostler_api.models.spec import ModelSpec
 from hostler_api.models.stages import Stage
 from hostler_api.models.weight import Weight
@@ -44,6 +44,7 @@ from hostler_api.sizing import (
     host_room,
     tokens_scored_at_once,
 )
+from hostler_kernels.formats.weight_layout import ROW_SCALED
 
 _GPU_RUNTIME = 1300 * 2**20  # 1.1 to 1.3 GiB on an H100: the driver's context, libraries and kernels
 _CPU_RUNTIME = 512 * 2**20

@@ -9,15 +9,20 @@ from hostler_api.models.rank_slices import RankSlices
 from hostler_api.reasons import Reason
 from hostler_kernels.formats.activation_scheme import ActivationScheme
 from hostler_kernels.formats.groups import MIN_GROUP_SIZE, Groups
+from hostler_kernels.formats.weight_layout import (
+    SCALED_FIELDS,
+    SPLIT_GRANULARITY,
+    Codebook,
+    exl3_tensors,
+    integer_tensors,
+    mean_bits,
+    tiled_tensors,
+    total_bytes,
+)
 
 FormatName = Literal["fp8", "fp8-rows", "mxfp8", "nvfp4", "mxfp4", "int", "exl3"]
-Codebook = Literal["3inst", "mcg", "mul1"]
 
 INTEGER_BITS = (4, 8)
-ROW_SCALED = (
-    "fp8-rows",
-    "nvfp4",
-)  # A device holds a float32 for each row, even if the matrix has one.
 
 
 @dataclass(frozen=True)
@@ -34,9 +39,7 @@ class Quantization:
     @property
     def split_granularity(self) -> tuple[int, int]:
         """A matrix can be split at multiples of these numbers of outputs and inputs."""
-        if self.groups:
-            return 8, MIN_GROUP_SIZE  # A checkpoint packs the zero points of eight outputs into a word.
-        return (128, 128) if self.format in ("exl3", "fp8") else (1, 32)
+        return SPLIT_GRANULARITY[self.format]
 
     def with_activations(self, scheme: ActivationScheme | None) -> Self:
         return replace(self, activations=scheme)
@@ -46,25 +49,22 @@ class Quantization:
 
     def bytes(self, shape: tuple[int, ...]) -> int:
         """Returns the size of a matrix with its scales, or of a stack of such matrices."""
+        if self.groups:
+            return total_bytes(integer_tensors(int(self.bits), self.groups, shape))
+        if self.format != "exl3":
+            return total_bytes(tiled_tensors(SCALED_FIELDS[self.format], shape))
         count, outputs, inputs = (1, *shape)[-3:]
-        scales = 4 * outputs if self.format in ROW_SCALED else 0
-        if self.format == "exl3":
-            num_slices = self.slices.count if self.slices else 1
-            scales = 2 * (min(outputs, inputs) + max(outputs, inputs) * num_slices)
-            outputs += -outputs % 128
-            inputs += -inputs % 128
-        if groups := self.groups:
-            scales = outputs * groups.count(inputs) * groups.scale_bytes
-            inputs += groups.padding
-            scales += 4 * inputs * groups.act_order
-        return int(count * (outputs * inputs * self.bits / 8 + scales))
+        trellis_of_one_bit, *scales = exl3_tensors(half_bits=2, outputs=outputs, inputs=inputs)
+        if self.slices:  # Each slice has its own scales for the hidden size, which is the longer side.
+            scales += [max(scales)] * (self.slices.count - 1)
+        return int(count * (self.bits * total_bytes([trellis_of_one_bit]) + total_bytes(scales)))
 
 
 ROW_FP8 = Quantization("fp8-rows", 8)
-BLOCK_FP8 = Quantization("fp8", 8 + 32 / 128**2)
-MXFP8 = Quantization("mxfp8", 8 + 8 / 32)
-NVFP4 = Quantization("nvfp4", 4 + 8 / 16)
-MXFP4 = Quantization("mxfp4", 4 + 8 / 32)
+BLOCK_FP8 = Quantization("fp8", mean_bits(SCALED_FIELDS["fp8"]))
+MXFP8 = Quantization("mxfp8", mean_bits(SCALED_FIELDS["mxfp8"]))
+NVFP4 = Quantization("nvfp4", mean_bits(SCALED_FIELDS["nvfp4"]))
+MXFP4 = Quantization("mxfp4", mean_bits(SCALED_FIELDS["mxfp4"]))
 
 
 def unsupported_quantization(cause: str) -> HostlerError:

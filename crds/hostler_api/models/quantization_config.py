@@ -25,13 +25,13 @@ from hostler_api.models.quantization import (
     MXFP8,
     NVFP4,
     ROW_FP8,
-    Codebook,
     Quantization,
     unsupported_quantization,
 )
 from hostler_api.models.rank_slices import read_rank_slices
 from hostler_kernels.formats.activation_scheme import PER_GROUP, PER_TENSOR, PER_TOKEN
 from hostler_kernels.formats.groups import MIN_GROUP_SIZE, Groups
+from hostler_kernels.formats.weight_layout import Codebook
 
 Settings = Mapping[str, Any]
 _MAX_RULES = 64

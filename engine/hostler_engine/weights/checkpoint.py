@@ -35,7 +35,8 @@ from hostler_engine.weights.shards import ShardRequest, rank_slicing
 from hostler_engine.weights.slicing import concatenate, every_nth_row, slice_tensor
 from hostler_engine.weights.value_checks import ValueChecks, integer_check
 from hostler_kernels.formats.base import CheckpointFormat, Packed, Plain
-from hostler_kernels.formats.exl3 import EXL3, MixedEXL3, padded
+from hostler_kernels.formats.exl3 import EXL3, MixedEXL3
+from hostler_kernels.formats.weight_layout import padded
 
 _HEAD = "lm_head.weight"
 _EMBEDDING = "model.embed_tokens.weight"

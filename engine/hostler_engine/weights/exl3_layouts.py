@@ -17,7 +17,8 @@ from hostler_engine.weights.files import TensorFiles, TensorType
 from hostler_engine.weights.index import corrupt
 from hostler_engine.weights.layout import Layout, Matrix, TensorSpec, ValueCheck
 from hostler_kernels.formats.base import Packed
-from hostler_kernels.formats.exl3 import EXL3, MULTIPLIERS, Codebook, is_valid_half_bits, padded
+from hostler_kernels.formats.exl3 import EXL3, MULTIPLIERS, is_valid_half_bits
+from hostler_kernels.formats.weight_layout import Codebook, padded
 
 # A checkpoint names these codebooks by a tensor that holds the multiplier. With none, it is "3inst".
 _MARKED: tuple[Codebook, ...] = ("mcg", "mul1")

@@ -7,7 +7,8 @@ The ring's last 16 - K bits are fixed at zero, so that the state before the firs
 import torch
 from torch import Tensor
 
-from hostler_kernels.formats.exl3 import Codebook, code_values
+from hostler_kernels.formats.exl3 import code_values
+from hostler_kernels.formats.weight_layout import Codebook
 from hostler_kernels.runtime.device import Device
 
 _BEAM_WIDTH = 16

@@ -7,16 +7,9 @@ from torch.nn.functional import pad
 
 from hostler_kernels.encoding import beam, viterbi
 from hostler_kernels.formats.base import Packed
-from hostler_kernels.formats.exl3 import (
-    CODEBOOK_RMS,
-    EXL3,
-    HADAMARD_SIZE,
-    code_values,
-    hadamard,
-    pack_states,
-    to_tiles,
-)
+from hostler_kernels.formats.exl3 import CODEBOOK_RMS, EXL3, code_values, hadamard, pack_states, to_tiles
 from hostler_kernels.formats.scaled import encode_e4m3
+from hostler_kernels.formats.weight_layout import HADAMARD_SIZE
 from hostler_kernels.runtime.device import Device
 
 

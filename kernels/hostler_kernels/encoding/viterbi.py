@@ -4,7 +4,8 @@
 import torch
 from torch import Tensor
 
-from hostler_kernels.formats.exl3 import CODEBOOK_TYPES, Codebook
+from hostler_kernels.formats.exl3 import CODEBOOK_TYPES
+from hostler_kernels.formats.weight_layout import Codebook
 from hostler_kernels.runtime.cuda.launcher import launch_program
 from hostler_kernels.runtime.cuda.program import Program
 from hostler_kernels.runtime.device import Device

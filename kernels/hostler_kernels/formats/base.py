@@ -6,12 +6,14 @@ Any leading axes of a matrix's shape are experts.
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
 
+from hostler_kernels.formats.weight_layout import Field, TensorLayout, tiled_tensors
 from hostler_kernels.runtime.arena import TensorType
 from hostler_kernels.runtime.random_inputs import RandomInputs
 from hostler_kernels.runtime.rounding import ceil_div
@@ -19,18 +21,8 @@ from hostler_kernels.runtime.rounding import ceil_div
 Packed = tuple[Tensor, ...]  # in the order of the format's `tensors`
 
 
-class Field(NamedTuple):
-    """One tensor of a format. An entry has `rows` by `columns` weights, or with no `columns` whole rows."""
-
-    dtype: torch.dtype
-    rows: int
-    columns: int | None
-
-    def shape(self, matrix: tuple[int, ...]) -> tuple[int, ...]:
-        if len(matrix) == 1:
-            return matrix
-        *leading, outputs, inputs = matrix
-        return (*leading, ceil_div(outputs, self.rows), ceil_div(inputs, self.columns or inputs))
+def in_torch(tensors: Iterable[TensorLayout]) -> list[TensorType]:
+    return [(shape, getattr(torch, dtype)) for shape, dtype in tensors]
 
 
 class Format(ABC):
@@ -103,7 +95,7 @@ class TiledFormat(CheckpointFormat):
     def fields(self) -> tuple[Field, ...]: ...
 
     def tensors(self, shape: tuple[int, ...]) -> list[TensorType]:
-        return [(field.shape(shape), field.dtype) for field in self.fields]
+        return in_torch(tiled_tensors(self.fields, shape))
 
     def narrow(self, packed: Packed, axis: int, start: int, length: int) -> Packed:
         steps = [field.rows if axis == -2 else field.columns for field in self.fields]
@@ -122,7 +114,7 @@ class Plain(TiledFormat):
 
     @property
     def fields(self) -> tuple[Field, ...]:
-        return (Field(self.dtype, 1, 1),)
+        return (Field(str(self.dtype).removeprefix("torch."), 1, 1),)
 
     def decode(self, packed: Packed) -> Tensor:
         return packed[0]

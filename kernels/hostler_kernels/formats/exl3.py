@@ -10,29 +10,29 @@ Position t's state is the 16 bits that end at bit floor((t + 1) K), and a codebo
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from hostler_kernels.formats.base import CheckpointFormat, Packed
+from hostler_kernels.formats.base import CheckpointFormat, Packed, in_torch
+from hostler_kernels.formats.weight_layout import (
+    HADAMARD_SIZE,
+    SPLIT_GRANULARITY,
+    Codebook,
+    exl3_tensors,
+    padded,
+)
 from hostler_kernels.runtime.arena import TensorType
 from hostler_kernels.runtime.random_inputs import RandomInputs
-from hostler_kernels.runtime.rounding import ceil_div
 
-Codebook = Literal["3inst", "mcg", "mul1"]
 MULTIPLIERS: dict[Codebook, int] = {"3inst": 89226354, "mcg": 0xCBAC1FED, "mul1": 0x83DCD12D}
 CODEBOOK_RMS: dict[Codebook, float] = {"3inst": 1.24371, "mcg": 1.24411, "mul1": 1.00031}
 CODEBOOK_TYPES: dict[Codebook, str] = {"3inst": "ThreeInst", "mcg": "Mcg", "mul1": "Mul1"}  # in exl3.cuh
-HADAMARD_SIZE = 128
-
-
-def padded(size: int) -> int:
-    """Rounds a size up to whole Hadamard transforms."""
-    return ceil_div(size, HADAMARD_SIZE) * HADAMARD_SIZE
 
 
 def is_valid_half_bits(half_bits: int, codebook: Codebook) -> bool:
@@ -115,17 +115,12 @@ class EXL3(CheckpointFormat):
     codebook: Codebook
     half_bits: int  # twice the bits for a weight, which is whole for 1.5, 2.5 and 3.5 bits too
     name = "exl3"
+    cuts = SPLIT_GRANULARITY[name]
     input_multiple = 1
     joins = False  # each matrix has input scales of its own
 
-    @property
-    def cuts(self) -> tuple[int, int]:
-        return HADAMARD_SIZE, HADAMARD_SIZE
-
     def tensors(self, shape: tuple[int, ...]) -> list[TensorType]:
-        outputs, inputs = shape
-        trellis = (padded(inputs) // 16, padded(outputs) // 16, 8 * self.half_bits)
-        return [(trellis, torch.int16), ((inputs,), torch.float16), ((outputs,), torch.float16)]
+        return in_torch(exl3_tensors(self.half_bits, *shape))
 
     def decode(self, packed: Packed) -> Tensor:
         trellis, input_scales, output_scales = packed
@@ -180,7 +175,7 @@ class MixedEXL3(CheckpointFormat):
 
     @property
     def cuts(self) -> tuple[int, int]:
-        return (self.sliced[1] if self.sliced else HADAMARD_SIZE,) * 2
+        return (self.sliced[1],) * 2 if self.sliced else EXL3.cuts
 
     @property
     def half_bits(self) -> set[int]:
@@ -194,11 +189,11 @@ class MixedEXL3(CheckpointFormat):
         sizes = list(shape)
         sizes[self.sliced[0] if self.sliced else -1] //= slices
         experts, outputs, inputs = sizes
-        tiles = slices * padded(outputs) * padded(inputs) // 256
+        all_half_bits = sum(half_bits * count for half_bits, count in self.expert_counts)
+        (trellis, word), *scales = in_torch(exl3_tensors(all_half_bits, outputs, inputs))
         return [
-            ((8 * tiles * sum(half_bits * count for half_bits, count in self.expert_counts),), torch.int16),
-            ((experts, slices, inputs), torch.float16),
-            ((experts, slices, outputs), torch.float16),
+            ((slices * math.prod(trellis),), word),
+            *(((experts, slices, *size), dtype) for size, dtype in scales),
             ((experts, 2), torch.int32),
         ]
 

@@ -14,9 +14,10 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from hostler_kernels.formats.base import CheckpointFormat, Packed
-from hostler_kernels.formats.groups import MIN_GROUP_SIZE, Groups
+from hostler_kernels.formats.base import CheckpointFormat, Packed, in_torch
+from hostler_kernels.formats.groups import Groups
 from hostler_kernels.formats.scaled import codes_of, random_words
+from hostler_kernels.formats.weight_layout import SPLIT_GRANULARITY, integer_tensors
 from hostler_kernels.runtime.arena import TensorType
 from hostler_kernels.runtime.random_inputs import RandomInputs
 
@@ -26,7 +27,7 @@ LARGEST_INTEGER_SCALE = 255.0  # Any code times this is finite in float16.
 @dataclass(frozen=True)
 class Integers(CheckpointFormat):
     bits: ClassVar[int]
-    cuts = (8, MIN_GROUP_SIZE)  # A checkpoint packs up to eight outputs into a word.
+    cuts = SPLIT_GRANULARITY["int"]
 
     groups: Groups
     order_digest: bytes = field(default=b"", compare=False, repr=False)  # The kernels do not depend on it.
@@ -42,16 +43,7 @@ class Integers(CheckpointFormat):
         return isinstance(other, Integers) and (self, self.order_digest) == (other, other.order_digest)
 
     def tensors(self, shape: tuple[int, ...]) -> list[TensorType]:
-        *leading, outputs, inputs = shape
-        columns = inputs + self.groups.padding
-        return [
-            ((*leading, outputs, columns * self.bits // 16), torch.int16),
-            (
-                (*leading, outputs, self.groups.count(inputs)),
-                torch.int16 if self.groups.compact else torch.int32,
-            ),
-            *[((*leading, columns), torch.int32)] * self.groups.act_order,
-        ]
+        return in_torch(integer_tensors(self.bits, self.groups, shape))
 
     def narrow(self, packed: Packed, axis: int, start: int, length: int) -> Packed:
         if axis != -2:

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hostler_kernels.formats.base import Field, Packed, TiledFormat
+from hostler_kernels.formats.base import Packed, TiledFormat
+from hostler_kernels.formats.weight_layout import SCALED_FIELDS, SPLIT_GRANULARITY, Field
 from hostler_kernels.runtime.random_inputs import RandomInputs
 
 # Kernels fold a power of two into each scale, which must leave it finite in 16 bits.
@@ -22,7 +23,6 @@ _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _E2M1_RMS = math.sqrt(sum(value**2 for value in _E2M1) / len(_E2M1))
 _E4M3_RMS = 101.0  # of all codes but NaN
 _LOW_NIBBLES = 0x0F0F0F0F
-_FP4_CODES = Field(torch.int16, 1, 4)
 
 
 def decode_e4m3(codes: Tensor) -> Tensor:
@@ -97,8 +97,8 @@ class FP8(_E4M3):
     """E4M3 codes, and a float32 scale for each 128 by 128. The groups at the edges may be partial."""
 
     name = "fp8"
-    cuts = (128, 128)
-    fields = (Field(torch.int16, 1, 2), Field(torch.float32, 128, 128))
+    cuts = SPLIT_GRANULARITY[name]
+    fields = SCALED_FIELDS[name]
 
 
 @dataclass(frozen=True)
@@ -106,8 +106,8 @@ class RowFP8(_E4M3):
     """E4M3 codes, and a float32 scale for each row."""
 
     name = "fp8-rows"
-    cuts = (1, 32)
-    fields = (Field(torch.int16, 1, 2), Field(torch.float32, 1, None))
+    cuts = SPLIT_GRANULARITY[name]
+    fields = SCALED_FIELDS[name]
 
 
 @dataclass(frozen=True)
@@ -115,8 +115,8 @@ class MXFP8(_E4M3):
     """E4M3 codes, and a UE8M0 power of two for each 32."""
 
     name = "mxfp8"
-    cuts = (1, 32)
-    fields = (Field(torch.int16, 1, 2), Field(torch.uint8, 1, 32))
+    cuts = SPLIT_GRANULARITY[name]
+    fields = SCALED_FIELDS[name]
 
     def decode(self, packed: Packed) -> Tensor:
         return super().decode((packed[0], decode_ue8m0(packed[1])))
@@ -134,8 +134,8 @@ class NVFP4(TiledFormat):
     """
 
     name = "nvfp4"
-    cuts = (1, 32)
-    fields = (_FP4_CODES, Field(torch.uint8, 1, 16), Field(torch.float32, 1, None))
+    cuts = SPLIT_GRANULARITY[name]
+    fields = SCALED_FIELDS[name]
 
     def decode(self, packed: Packed) -> Tensor:
         codes, scales, factors = packed
@@ -156,8 +156,8 @@ class MXFP4(TiledFormat):
     """E2M1 codes, and a UE8M0 power of two for each 32."""
 
     name = "mxfp4"
-    cuts = (1, 32)
-    fields = (_FP4_CODES, Field(torch.uint8, 1, 32))
+    cuts = SPLIT_GRANULARITY[name]
+    fields = SCALED_FIELDS[name]
 
     def decode(self, packed: Packed) -> Tensor:
         codes, scales = packed

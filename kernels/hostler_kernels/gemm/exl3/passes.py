@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from hostler_kernels.activation import Activation
-from hostler_kernels.formats.exl3 import CODEBOOK_TYPES, Codebook
+from hostler_kernels.formats.exl3 import CODEBOOK_TYPES
+from hostler_kernels.formats.weight_layout import Codebook
 from hostler_kernels.gemm.activation import activation_bits
 from hostler_kernels.gemm.align.expert_lists import AssignmentSlice, ExpertLists
 from hostler_kernels.gemm.align.row_tiles import RowTiles

@@ -5,7 +5,8 @@ import torch
 from torch import Tensor
 
 from hostler_kernels.formats.base import Packed
-from hostler_kernels.formats.exl3 import EXL3, padded
+from hostler_kernels.formats.exl3 import EXL3
+from hostler_kernels.formats.weight_layout import padded
 from hostler_kernels.gemm.align.row_tiles import tiles_in_order
 from hostler_kernels.gemm.exl3.passes import (
     Trellises,

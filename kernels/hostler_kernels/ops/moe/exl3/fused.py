@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from hostler_kernels.formats.base import Packed
-from hostler_kernels.formats.exl3 import MixedEXL3, padded
+from hostler_kernels.formats.exl3 import MixedEXL3
+from hostler_kernels.formats.weight_layout import padded
 from hostler_kernels.gemm.align.expert_lists import slice_assignments, sort_by_expert
 from hostler_kernels.gemm.align.row_tiles import tile_per_assignment, tile_table_shape, tiles_by_expert
 from hostler_kernels.gemm.exl3.passes import (
