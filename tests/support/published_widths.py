@@ -34,6 +34,8 @@ from tests.support.resuming import PLACES, answers_after_hits, prompts_around
 
 _FEW_EXPERTS = {"n_routed_experts": 32}
 _BOTH_ATTENTIONS = {"layer_types": ["sliding_attention", "full_attention"] * 2}
+# At this width a random head that is tied to the embedding is certain of the token that it has just read.
+_OWN_HEAD = {"tie_word_embeddings": False}
 _FOUR_KIMI_LAYERS = published.KIMI_LINEAR["linear_attn_config"] | {
     "kda_layers": [1, 2, 3],
     "full_attn_layers": [4],
@@ -57,8 +59,8 @@ FOUR_LAYERS = {
     "kimi_linear": published.KIMI_LINEAR
     | {"num_experts": 32, "num_key_value_heads": 32, "linear_attn_config": _FOUR_KIMI_LAYERS},
     "gpt_oss": published.GPT_OSS_20B,
-    "gemma3": published.GEMMA3_27B | _BOTH_ATTENTIONS,
-    "gemma4": published.GEMMA4_31B | _BOTH_ATTENTIONS,
+    "gemma3": published.GEMMA3_27B | _BOTH_ATTENTIONS | _OWN_HEAD,
+    "gemma4": published.GEMMA4_31B | _BOTH_ATTENTIONS | _OWN_HEAD,
     "gemma4_moe": published.GEMMA4_26B_A4B | _BOTH_ATTENTIONS | {"num_experts": 32},
     "gemma4_shared_kv": published.GEMMA4_E2B | _BOTH_ATTENTIONS | {"num_kv_shared_layers": 2},
 }
@@ -263,6 +265,7 @@ def check_four_layers(row, folder, monkeypatch, scale=ON_A_GPU):
 
     for name, (ours, bound) in figures.items():
         print(f"median KL, {name}: transformers {bound:.2e}, ours {ours:.2e}")
+    assert all(bound > 1e-9 for _, bound in figures.values()), "the model is too certain to show a fault"
     too_far = [name for name, (ours, bound) in figures.items() if not ours <= 1.5 * bound]
     assert not too_far, f"too far from float32: {too_far}"
     if on_gpu:

@@ -49,7 +49,8 @@ class SandwichNormStream(DeferredAddStream):
         ctx, spec = self._ctx, self._spec
         eps, zero_centered = spec.norm_eps, spec.zero_centered_norms
         if follows_embedding:
-            scale = spec.embedding_scale
+            # The models were trained with this scale in bfloat16, which moves it by up to 0.4%.
+            scale = torch.tensor(spec.embedding_scale, dtype=ctx.dtype, device="cpu").item()
             return _Sandwich(
                 AddRMSNorm(ctx, f"{name}_norm", eps=eps, scale=scale, zero_centered=zero_centered)
             )

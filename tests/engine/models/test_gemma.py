@@ -6,6 +6,7 @@ import random
 import re
 import shutil
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from hostler_api.errors import HostlerError
 from hostler_api.fit import Hardware, ModelFacts, StoredTensor, predict
 from hostler_api.models.registry import describe
 from hostler_engine.hardware import choose_dtype
+from hostler_engine.layers import sandwich_norm
 from tests.support.driving import worker_for
 from tests.support.in_process import Engine
 from tests.support.layouts import PP2, TP2, check_against_one_process, divisible_model, drafting, oracle_of
@@ -282,3 +284,13 @@ def test_the_plan_counts_the_rope_tables():
 def test_a_config_that_cannot_be_served_is_refused_by_its_key(config, change, cause):
     with pytest.raises(HostlerError, match=cause):
         describe(config | change)
+
+
+def test_the_embeddings_scale_is_rounded_to_bfloat16_as_it_was_in_training(tmp_path):
+    """This is a sixteenth of the 27B's width, whose root of 18.33 rounds as far."""
+    folder = tiny_model("gemma3_text", tmp_path, hidden_size=336)
+    with mock.patch.object(sandwich_norm, "AddRMSNorm", wraps=sandwich_norm.AddRMSNorm) as first_norm:
+        worker_for(folder, dtype="bfloat16")
+    embedding = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).get_input_embeddings()
+    embedding.weight.data.fill_(1)
+    assert first_norm.call_args.kwargs["scale"] == embedding(torch.tensor(0))[0].item() == 18.375
