@@ -114,7 +114,10 @@ def _leave_the_card_to_the_ranks():
 
 @pytest.mark.usefixtures("_leave_the_card_to_the_ranks")
 def test_an_engine_of_four_processes_matches_one_through_every_route(tmp_path):
-    report = check_family("glm_moe_dsa", TP4_DCP4, tmp_path, device="GPU", prepare=push_on_a_shared_card)
+    whole_tiles = {"moe_intermediate_size": 16 * RANKS}  # Else the experts' reference serves, and no graph.
+    report = check_family(
+        "glm_moe_dsa", TP4_DCP4, tmp_path, overrides=whole_tiles, device="GPU", prepare=push_on_a_shared_card
+    )
     assert {each["route"] for each in report["routes"]} >= set(op.PUSH_ROUTES)
     assert report["graphSizes"] and report["fallbacks"] == {}
     assert len(report["links"]) == 6

@@ -49,7 +49,7 @@ def test_a_kernel_that_reads_before_it_waits_is_caught_and_the_answers_stay_righ
 
     def racing(problem, update, *rest):
         copy = torch.empty_like(update)
-        launch(_copy_too_early, (len(update),), problem.device, update, copy, WIDTH=problem.width)
+        launch(_copy_too_early, (len(update),), problem.device, update, copy, WIDTH=problem.hidden_size)
         return add_norm(problem, copy, *rest)
 
     monkeypatch.setattr(fused, "add_norm", racing)

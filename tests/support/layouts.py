@@ -47,9 +47,9 @@ def divisible_model(family, folder, **overrides):
     return tiny_model(family, folder, **_DENSE | changes)
 
 
-def oracle_of(family, folder):
+def oracle_of(family, folder, **overrides):
     if family in ALL_CONFIGS:
-        return randomized(family, **_CHANGES.get(family, {}))
+        return randomized(family, **_CHANGES.get(family, {}) | overrides)
     return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
 
 
@@ -111,10 +111,11 @@ def check_against_one_process(model, folder, layout, oracle, engine, **options):
     return core.report
 
 
-def check_family(family, layout, folder, **options):
-    model = divisible_model(family, folder / "model")
+def check_family(family, layout, folder, *, overrides=None, **options):
+    model = divisible_model(family, folder / "model", **overrides or {})
+    oracle = oracle_of(family, model, **overrides or {})
     engine = drafting(family) | {"dtype": "float32"}
-    return check_against_one_process(model, folder, layout, oracle_of(family, model), engine, **options)
+    return check_against_one_process(model, folder, layout, oracle, engine, **options)
 
 
 def check_transfers(folder, **options):

@@ -18,6 +18,7 @@ from benchmarks import in_process
 from benchmarks.cases import CASES
 from benchmarks.glm_profile import GLM
 from hostler_api.cards import POSE_VARIABLE
+from hostler_api.logit_candidates import CANDIDATES_ROUTE
 from hostler_engine.hardware import posed
 from hostler_engine.quantize.divergence import divergence
 from hostler_engine.weights.dummy import DummyWeights
@@ -65,6 +66,8 @@ def settings_of(pose, scale):
     """The profile's, for one stage with a short context, and with no tiers."""
     spec = yaml.safe_load((CHECKOUT / "examples" / pose.example).read_text())["spec"]
     length = -(-(sum(scale.prefix) + scale.steps * (scale.chunk + 1) + 1) // 256) * 256
+    # Every logit is compared, so ranks must not exchange only their best.
+    kernels = spec["engine"]["kernels"] | {"disable": [CANDIDATES_ROUTE]}
     sizes = {
         "maxModelLen": length,
         "maxBatchTokens": max(128, *scale.prefix),
@@ -75,7 +78,7 @@ def settings_of(pose, scale):
     return {
         "device": scale.device,
         "parallelism": spec["parallelism"] | {"pipeline": 1},
-        "engine": {"dtype": "bfloat16"} | spec["engine"] | sizes,
+        "engine": {"dtype": "bfloat16"} | spec["engine"] | sizes | {"kernels": kernels},
         "kvCache": cache | {"blocks": length // 4},
     }
 
@@ -99,7 +102,7 @@ def check_rank(pose, scale=ON_A_GPU, **engine):
     settings = settings_of(pose, scale)
     settings["engine"] |= engine
     dtype = getattr(torch, settings["engine"]["dtype"])
-    without_pdl = {"kernels": settings["engine"]["kernels"] | {"disable": [PDL_ROUTE]}}
+    without_pdl = {"kernels": settings["engine"]["kernels"] | {"disable": [CANDIDATES_ROUTE, PDL_ROUTE]}}
     read = DummyWeights.read
 
     def read_in_16_bits(self, weight, device, _, ranges=()):
