@@ -171,7 +171,10 @@ class Gateway(Proxy):
             body.clear()  # A long stream does not keep its prompt in memory.
             call.body = bytearray()
             self._release_bytes(call)
-            await reply.relay(answer, meter.read_events if is_event_stream(answer) else meter.read_json)
+            if is_event_stream(answer):
+                await reply.relay(answer, meter.read_events, meter.read_token)
+            else:
+                await reply.relay(answer, meter.read_json)
         return True
 
     async def _hold(self, call: _Call, model: Model, fields: Fields) -> None:

@@ -68,8 +68,16 @@ class Reply:
         else:
             await self.send_json(error.for_path(self.request.path), error.status, **error.headers)
 
-    async def relay(self, answer: Connection, edit: Callable[[bytes], bytes] | None = None) -> None:
-        """`edit` sees each piece of the body, and then an empty one, and returns what to send for each."""
+    async def relay(
+        self,
+        answer: Connection,
+        edit: Callable[[bytes], bytes] | None = None,
+        may_pass: Callable[[bytes, int], bool] | None = None,
+    ) -> None:
+        """`edit` sees each piece of the body, and then an empty one, and returns what to send for each.
+
+        It does not see a chunk that `may_pass` accepts, given the chunk and the offset of its content.
+        """
         self.stop_pinging()
         if not self.response.prepared:
             headers = [pair for pair in answer.headers if pair[0].lower() not in _HOP_BY_HOP_HEADERS]
@@ -93,8 +101,17 @@ class Reply:
                 transport.write(b"%x\r\n%b\r\n" % (len(data), data) if is_chunked else data)
             return transport.get_write_buffer_size() < _MAX_UNSENT_BYTES
 
+        def send_chunk(chunk: bytes, start: int) -> bool:
+            if transport.is_closing() or transport.get_write_buffer_size() >= _MAX_UNSENT_BYTES:
+                return False
+            if may_pass is not None and not may_pass(chunk, start):
+                return False
+            transport.write(chunk)
+            return True
+
+        takes_chunks = is_chunked and (edit is None or may_pass is not None)
         try:
-            await answer.pipe(send, self.request.writer.drain)
+            await answer.pipe(send, self.request.writer.drain, send_chunk if takes_chunks else None)
         except ConnectionError:
             self.status = CLIENT_LEFT if transport.is_closing() else HTTPStatus.BAD_GATEWAY.value
             transport.abort()  # An answer that was cut must not look complete.

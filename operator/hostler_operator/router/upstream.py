@@ -1,7 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """The HTTP client for replicas: kept connections, whose answers go from the socket straight to a callback.
 
-A general client wakes a task for each token, which costs more than the socket's read and write together.
+A general client wakes a task for each token, which costs more than the socket's read and write together. A
+token usually comes as one whole chunk in one read, and then it passes as it is, unparsed and uncopied.
 """
 
 import asyncio
@@ -19,6 +20,8 @@ Body = Sequence[bytes | bytearray | memoryview]
 _CONNECT_SECONDS = 2
 _IDLE_SECONDS = 4  # vLLM closes a connection after 5.
 _MAX_UNREAD_BYTES = 2**16
+# How a read of each length begins, if it is exactly one chunk.
+_CHUNK_HEADS = {len(head := b"%x\r\n" % size) + size + 2: head for size in range(1, 2**10)}
 
 
 class StrangerError(ConnectionError):
@@ -44,6 +47,9 @@ class Connection(asyncio.Protocol):
         self._parser = httptools.HttpResponseParser(self)
         self._changed = asyncio.Event()
         self._sink: Callable[[bytes], bool] | None = None
+        self._chunk_sink: Callable[[bytes, int], bool] | None = None
+        self._has_ended_chunk = False
+        self._is_between_chunks = False
         self._unread_bytes = 0
         self._expects_body = True
         self._ends_at_close = False
@@ -67,7 +73,7 @@ class Connection(asyncio.Protocol):
         self._pieces.clear()
         self._unread_bytes = 0
         self._expects_body = method != "HEAD"
-        self._is_complete = False
+        self._is_complete = self._has_ended_chunk = self._is_between_chunks = False
         lines = [f"{method} {target} HTTP/1.1", f"Host: {self.peer.address}"]
         lines += [f"{name}: {value}" for name, value in headers]
         lines.append(f"Content-Length: {sum(map(len, body))}\r\n\r\n")
@@ -77,11 +83,21 @@ class Connection(asyncio.Protocol):
         while not self.status:
             await self._wait()
 
-    async def pipe(self, sink: Callable[[bytes], bool], drain: Callable[[], Awaitable[None]]) -> None:
-        """Gives `sink` the body as it comes. Once that returns False, nothing is read until `drain` ends."""
+    async def pipe(
+        self,
+        sink: Callable[[bytes], bool],
+        drain: Callable[[], Awaitable[None]],
+        chunk_sink: Callable[[bytes, int], bool] | None = None,
+    ) -> None:
+        """Gives `sink` the body as it comes. Once that returns False, nothing is read until `drain` ends.
+
+        A read that is exactly one chunk is first offered to `chunk_sink`, with its framing and the offset of
+        its content. That returns whether it has taken the chunk.
+        """
         try:
             while True:
                 self._sink = sink
+                self._chunk_sink = chunk_sink
                 self._unread_bytes = 0
                 if not self._is_lost:
                     self._transport.resume_reading()
@@ -93,7 +109,7 @@ class Connection(asyncio.Protocol):
                 if self._sink is None:
                     await drain()
         finally:
-            self._sink = None
+            self._sink = self._chunk_sink = None
 
     async def read(self, limit: int) -> bytes:
         """Returns a short body, or the beginning of a long one."""
@@ -117,7 +133,7 @@ class Connection(asyncio.Protocol):
             data = b"".join(self._pieces)
             self._pieces.clear()
             if not self._sink(data):
-                self._sink = None
+                self._sink = self._chunk_sink = None
                 self._transport.pause_reading()
                 self._changed.set()
 
@@ -127,6 +143,10 @@ class Connection(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
 
     def data_received(self, data: bytes) -> None:
+        if self._is_between_chunks and (take := self._chunk_sink) is not None:
+            head = _CHUNK_HEADS.get(len(data))
+            if head and data.startswith(head) and data.endswith(b"\r\n") and take(data, len(head)):
+                return  # The parser was between two chunks, and still is.
         if self._is_complete:  # Bytes that nobody asked for must not pass for the next client's answer.
             self.close()
             return
@@ -134,6 +154,7 @@ class Connection(asyncio.Protocol):
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.close()
+        self._is_between_chunks = self._has_ended_chunk and data.endswith(b"\n") and not self._is_complete
         if self._sink is not None:
             self._deliver()
             return
@@ -166,6 +187,12 @@ class Connection(asyncio.Protocol):
         self._keeps_alive = self._expects_body and self._parser.should_keep_alive()
         self._ends_at_close = not (self.header("content-length") or self.header("transfer-encoding"))
         self._is_complete = not self._expects_body
+
+    def on_chunk_header(self) -> None:
+        self._has_ended_chunk = False
+
+    def on_chunk_complete(self) -> None:
+        self._has_ended_chunk = True
 
     def on_body(self, piece: bytes) -> None:
         self._pieces.append(piece)

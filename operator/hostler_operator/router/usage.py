@@ -13,6 +13,8 @@ _USAGE = b'"usage":'
 _USAGE_EVENT = b'"choices":[],"usage":{'
 _USAGE_BYTES = 1024
 _EVENT_END = b"\n\n"
+_CHUNK_END_BYTES = len(_EVENT_END + b"\r\n")
+_COMMENT = ord(":")
 _MAX_EVENT_BYTES = 2**16  # A longer event passes in pieces.
 _BYTES_PER_TOKEN = 4
 
@@ -53,6 +55,24 @@ class Meter:
     def read_json(self, data: bytes) -> bytes:
         self._find_usage(data)
         return data
+
+    def read_token(self, chunk: bytes, start: int) -> bool:
+        """Counts an HTTP chunk whose content, from `start` on, is one whole event with no usage.
+
+        For any other it returns False, and the content is left to `read_events`.
+        """
+        is_one_event = chunk.find(_EVENT_END, start) == len(chunk) - _CHUNK_END_BYTES
+        if (
+            not is_one_event
+            or self._unsent
+            or self._tail
+            or chunk[start] == _COMMENT
+            or chunk.find(_USAGE) >= 0
+        ):
+            return False
+        self._events += 1
+        self._spend(1)
+        return True
 
     def read_events(self, data: bytes) -> bytes:
         """Returns whole events. An empty piece ends the stream."""
