@@ -14,6 +14,7 @@ from typing import Annotated
 import typer
 
 from hostler_api.errors import HostlerError
+from hostler_api.garbage import lasting_imports
 from hostler_api.models.online import OnlineQuantization
 from hostler_api.reasons import Reason
 from hostler_api.reports import FailureReport
@@ -48,7 +49,8 @@ def serve(
     """Serve one model over HTTP, and restart its engine when it crashes or hangs."""
     # PID 1 would ignore SIGTERM until the drain's own handler is in place.
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-    from hostler_engine.supervisor.main import run  # This is slow to import, and --help does not need it.
+    with lasting_imports():  # This is slow to import, and --help does not need it.
+        from hostler_engine.supervisor.main import run
 
     configure_logging()
     status = 1

@@ -24,6 +24,7 @@ import msgspec
 import tokenizers
 
 from hostler_api.errors import HostlerError
+from hostler_api.garbage import gc_paused
 from hostler_api.reasons import Reason
 from hostler_engine.model_files import as_kind, check_is_fetched, read_json, read_text
 from hostler_engine.subprocesses import environment_without_key, module_command
@@ -201,6 +202,7 @@ def _blaming(path: Path) -> Iterator[None]:
         raise HostlerError(Reason.UNSUPPORTED_MODEL, message) from None
 
 
+@gc_paused()
 def _main(model_dir: Path) -> None:
     # transformers takes this to mean that torch is not installed, and so spares seconds of imports.
     sys.modules["torch"] = None  # type: ignore[assignment]

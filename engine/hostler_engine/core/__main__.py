@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from hostler_api.engine_config import EngineConfig
+from hostler_api.garbage import lasting_imports
 from hostler_engine.core.channel import Channel
 from hostler_engine.core.engine_core import CoreContext
 from hostler_engine.core.exit_handler import ExitHandler
@@ -21,7 +22,8 @@ _EXIT_SECONDS = 8  # for the step in progress and the last writes to disk, once 
 
 def _launch_workers(context: CoreContext) -> None:
     # Imported here, so that a failure to import torch is reported like any other.
-    from hostler_engine.core.launch import launch
+    with lasting_imports():
+        from hostler_engine.core.launch import launch
 
     launch(context)
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from hostler_api.durations import seconds
 from hostler_api.engine_config import EngineConfig
 from hostler_api.errors import HostlerError
+from hostler_api.garbage import gc_paused
 from hostler_api.layouts import working_layouts
 from hostler_api.models.registry import describe
 from hostler_api.parallelism import GROUP_PORT
@@ -221,7 +222,8 @@ def _open_tiers(
 ) -> "Tiers | None":
     if not config.kv_cache.dram_bytes:
         return None
-    from hostler_engine.cache.tiers.tiers import Tiers  # lmcache takes a second to import
+    with gc_paused():
+        from hostler_engine.cache.tiers.tiers import Tiers  # lmcache takes a second to import
 
     settings = config.kv_cache.model_copy(update={"block_size": worker.report.capacity.block_size})
     return Tiers(

@@ -5,11 +5,10 @@ Opening a checkpoint finds each weight's matrices, and checks their tensors' nam
 Reading plans the bytes of each shard, reads them ahead on threads, checks their values, and repacks them.
 """
 
-import gc
 import itertools
 import operator
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +20,7 @@ from torch import Tensor
 from hostler_api.checkpoints.layouts import FLOATS
 from hostler_api.checkpoints.spare_tensors import check_no_trellis_tables, is_placeholder_bias, is_unused
 from hostler_api.errors import HostlerError
+from hostler_api.garbage import gc_paused
 from hostler_api.models.spec import ModelSpec
 from hostler_api.models.weight import INPUT_AXIS, AxisRange, Weight
 from hostler_api.reasons import Reason
@@ -61,20 +61,10 @@ class _Piece(NamedTuple):
     num_rows: int
 
 
-@contextmanager
-def _gc_paused() -> Iterator[None]:
-    """Pauses the collector, which would walk a million new objects again and again and find no garbage."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
-
-
 class Checkpoint:
     """Opening it checks that no tensor is missing, extra or of the wrong shape, before any weight is read."""
 
-    @_gc_paused()
+    @gc_paused()  # It makes up to a million objects.
     def __init__(
         self, folder: Path, model: ModelSpec, checked: slice = slice(None), reader: Reader = _READER
     ) -> None:

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from hostler_api.errors import HostlerError
+from hostler_api.garbage import lasting_imports
 from hostler_api.reasons import Reason
 from hostler_api.references import DNS_LABEL, DNS_NAME
 from hostler_operator.manifests import parse, read_defaults
@@ -61,7 +62,8 @@ def operator(
     if lease is not None and not re.fullmatch(f"{DNS_LABEL}/{DNS_NAME}", lease):
         raise HostlerError(Reason.INVALID_CONFIG, f"--lease must be NAMESPACE/NAME, and is {lease!r}.")
     timers = parse(Timers, dict(item.partition("=")[::2] for item in timer or []), "--timer")
-    from hostler_operator.controller.manager import Manager
+    with lasting_imports():
+        from hostler_operator.controller.manager import Manager
 
     configure_logging(log_level.upper(), as_json=log_format == LogFormat.JSON)
     manager = Manager(

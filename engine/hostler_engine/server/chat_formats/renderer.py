@@ -19,6 +19,7 @@ from typing import Any
 import psutil
 from msgspec import DecodeError, Struct, json
 
+from hostler_api.garbage import lasting_imports
 from hostler_engine.server import limits
 from hostler_engine.server.errors import ApiError
 from hostler_engine.server.lanes import in_small_lane
@@ -111,7 +112,8 @@ def render_in_subprocess(arguments: dict[str, Any], variables: dict[str, Any]) -
 def _main() -> None:
     """Serves requests until the server closes the socket or dies."""
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    from transformers.utils.chat_template_utils import render_jinja_template
+    with lasting_imports():
+        from transformers.utils.chat_template_utils import render_jinja_template
 
     reserved = {"messages", *inspect.signature(render_jinja_template).parameters} - {"documents"}
 
