@@ -24,7 +24,7 @@ FROM_BUNDLE = HOSTLER_CLUSTER_BUNDLE='$(BUNDLE)' HF_HUB_CACHE='$(abspath $(BUNDL
 
 .PHONY: help demo test test-with-deadlines cluster-images test-local test-cluster test-kernels test-compile check lint \
   soak soak-engine soak-qualification fuzz bench-limits bench-streams bench-fairness bench-grammars test-tool-calls test-agents \
-  test-layouts test-families bench-fleet bench-routing bench-gateway test-vllm test-vllm-gpu test-exllamav3 test-producers test-fp8 test-gpu cuda-image gpu-bundle \
+  test-layouts test-families test-published bench-fleet bench-routing bench-gateway test-vllm test-vllm-gpu test-exllamav3 test-producers test-fp8 test-gpu cuda-image gpu-bundle \
   test-gpu-pod test-gpu-miniatures test-upgrade sanitize bench bench-families bench-agent bench-load bench-gates \
   bench-targets bench-sweep bench-traffic bench-speculation bench-volta test-volta test-gpu-tune
 
@@ -96,6 +96,9 @@ test-layouts: $(INSTALLED) ## Compare every family under every parallel layout w
 
 test-families: $(INSTALLED) ## Run the gates on a tiny model of every family
 	OMP_NUM_THREADS=1 .venv/bin/pytest tests/operator/qualify/test_families.py tests/operator/qualify/check_families.py
+
+test-published: $(INSTALLED) ## Compare all of granite-3.1-1b, or the model HOSTLER_CHECK_MODEL, with transformers
+	.venv/bin/pytest -s tests/engine/models/check_published_model.py
 
 test-gpu-miniatures: $(INSTALLED) ## Try the runs that judge the families, speed and the tuner on a GPU, in miniature on a CPU
 	OMP_NUM_THREADS=1 .venv/bin/pytest tests/engine/models/check_gpu_runs.py tests/benchmarks/check_whole_runs.py \

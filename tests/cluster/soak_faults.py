@@ -16,6 +16,7 @@ from tests.soak.traffic import Traffic
 from tests.soak.workload import Workload
 from tests.support.checkpoints import good_and_scrambled, tiny_chat_model
 from tests.support.cluster import container_processes
+from tests.support.models import smollm2
 from tests.support.waiting import eventually
 
 EVERY_KIND = "statefulsets,pods,services,configmaps,controllerrevisions,pvc,pdb,networkpolicies"
@@ -29,7 +30,7 @@ pytestmark = pytest.mark.usefixtures("default_timers")
 
 @pytest.fixture(scope="module")
 def folder():
-    with good_and_scrambled() as checkpoints:
+    with good_and_scrambled(smollm2()) as checkpoints:
         root = checkpoints["good"].parent
         tiny_chat_model(root / "tiny")
         (root / "nvme").mkdir()

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """A checkpoint that loads and passes its probes, but has one layer scrambled, never answers a user."""
 
+import functools
 import json
 import shutil
 
@@ -8,9 +9,8 @@ import openai
 import pytest
 
 from hack.testcluster.node import Node
-from tests.support.checkpoints import good_and_scrambled, scramble_one_layer
-from tests.support.cluster import OPERATOR, operator_logs
-from tests.support.models import smollm2
+from tests.support.checkpoints import good_and_scrambled, scramble_one_layer, trained_chat_model
+from tests.support.cluster import NO_DRAIN_DELAY, OPERATOR, operator_logs
 from tests.support.waiting import eventually
 
 KEY = "qualification-key"
@@ -18,23 +18,31 @@ DEVICE = "example.com/card"
 
 
 @pytest.fixture(scope="module")
-def checkpoints():
-    with good_and_scrambled() as folders:
+def checkpoints(tmp_path_factory):
+    with good_and_scrambled(trained_chat_model(tmp_path_factory.mktemp("trained"))) as folders:
         yield folders
 
 
 @pytest.fixture(scope="module")
-def model(privileged_namespace, checkpoints):
-    Node(1).advertise(DEVICE, 2)
+def deploy(privileged_namespace):
     privileged_namespace.set_secret("keys", keys=KEY)
-    deployed = privileged_namespace.deploy(
-        "proven",
-        model={"source": f"file://{checkpoints['good']}"},
+    return functools.partial(
+        privileged_namespace.deploy,
         engine={"maxSequences": 8},
         kvCache={"blocks": 64},
-        resources={"limits": {DEVICE: 1}},
         auth={"secretRef": {"name": "keys", "key": "keys"}},
-        qualification={"enabled": True},
+    )
+
+
+@pytest.fixture(scope="module")
+def model(deploy, checkpoints):
+    """A tiny model, whose gates take a twentieth of SmolLM2's time."""
+    Node(1).advertise(DEVICE, 2)
+    deployed = deploy(
+        "proven",
+        model={"source": f"file://{checkpoints['good']}"},
+        resources={"limits": {DEVICE: 1}},
+        qualification={"enabled": True, "ceilings": {"bitsPerByte": 1000}},
     )
     yield deployed
     deployed.delete()
@@ -61,7 +69,9 @@ def evidence_config_map(model, revision):
     return model.namespace.get("configmap", f"{revision}-evidence")
 
 
-def test_a_first_revision_takes_no_traffic_until_it_is_qualified_across_an_operator_restart(model):
+def test_a_first_revision_takes_no_traffic_until_it_is_qualified_across_an_operator_restart(deploy):
+    """SmolLM2's gates last long enough to be interrupted, and it meets the default bounds."""
+    model = deploy("first", qualification={"enabled": True}, server=NO_DRAIN_DELAY)
     revision = model.wait_for("Ready", "Qualifying")["targetRevision"]
     eventually(lambda: evidence_config_map(model, revision)["binaryData"])
     assert "hostler.dev/serving" not in model.pod()["metadata"]["labels"]
@@ -69,11 +79,12 @@ def test_a_first_revision_takes_no_traffic_until_it_is_qualified_across_an_opera
     assert "no baseline or bound" in model.message("Qualified", "Qualified")
     assert model.wait_until_settled()["verdict"]["outcome"] == "Pass"
     assert KEY not in json.dumps([model.read(), evidence_config_map(model, revision)]) + operator_logs()
+    model.delete()
 
 
 def test_under_load_a_good_change_rolls_out_with_no_failed_request(model, fingerprint):
     good, old = fingerprint(), model.read()["status"]["currentRevision"]
-    with model.under_load(fingerprint, pause=2) as results:
+    with model.under_load(fingerprint, pause=0.5) as results:
         model.change(server={"maxQueue": 99})
         status = model.wait_until_settled()
         eventually(lambda: len(model.children("pods")) == 1)
@@ -87,7 +98,7 @@ def test_under_load_a_good_change_rolls_out_with_no_failed_request(model, finger
 
 def test_under_load_a_scrambled_layer_is_caught_and_never_serves(model, fingerprint, checkpoints):
     good = fingerprint()
-    with model.under_load(fingerprint, pause=2) as results:
+    with model.under_load(fingerprint, pause=0.5) as results:
         model.change(model={"source": f"file://{checkpoints['scrambled']}"})
         status = model.wait_for("Progressing", "RolledBack")
     assert results == pytest.approx([good] * max(5, len(results)), abs=1e-3)
@@ -106,7 +117,7 @@ def test_with_no_spare_device_it_waits_for_approval_and_the_old_revision_comes_b
     model.change(rollout={"approval": "Manual"})
     assert "hostler approve proven" in model.message("Progressing", "AwaitingApproval")
     assert pod in [item["metadata"]["uid"] for item in model.pods()]
-    with model.under_load(fingerprint, pause=2) as results:
+    with model.under_load(fingerprint, pause=0.5) as results:
         model.hostler("approve")
         status = model.wait_for("Progressing", "RolledBack")
         eventually(lambda: isinstance(results[-1], float))
@@ -132,12 +143,12 @@ def test_a_promotion_overrides_the_verdict_and_a_rollback_undoes_it(model, finge
 
 def test_the_canary_takes_a_replica_out_of_service_until_it_is_right_again(model, fingerprint, checkpoints):
     good, weights = fingerprint(), checkpoints["good"] / "model.safetensors"
+    mended = shutil.copy(weights, weights.with_suffix(".mended"))
     scramble_one_layer(weights)
     model.kill_engine()  # It loads the damaged file, and every probe passes.
     model.change(qualification={"canary": {"interval": "2s"}})
     assert "bitsPerByte" in model.fault("CanaryFailed")
-    shutil.copyfile(smollm2() / "model.safetensors", weights.with_suffix(".mended"))
-    weights.with_suffix(".mended").replace(weights)
+    mended.replace(weights)
     assert model.read()["status"]["readyReplicas"] == 0
     model.namespace.remove("pods", "--selector=hostler.dev/deployment=proven")
     model.wait_for("Progressing", "RolledBack")  # The rollback of the last test still holds.

@@ -2,7 +2,10 @@
 """Real checkpoints from the hub, and tiny random ones that `transformers` writes."""
 
 import functools
+import json
 import os
+import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -149,6 +152,24 @@ def smollm2():
 
 def granite():
     return from_hub(GRANITE)
+
+
+def first_layers(source, count, folder):
+    """Writes a real checkpoint without its later layers into a new `folder`, and returns the folder."""
+    from safetensors.torch import load_file, save_file
+
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
+    config = json.loads((source / "config.json").read_text())
+    count = min(count, config["num_hidden_layers"])
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": count}))
+    tensors = {
+        name: tensor
+        for file in source.glob("*.safetensors")
+        for name, tensor in load_file(file).items()
+        if not (layer := re.search(r"layers\.(\d+)", name)) or int(layer[1]) < count
+    }
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
 
 
 def settle_gemma4(model):

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from hostler_engine.quantize.prose import PROSE
 from tests.support.driving import INTERPRETED_H100
 from tests.support.logits import check_against_transformers
-from tests.support.models import TINY_FAMILIES, granite, smollm2, tiny_model
+from tests.support.models import TINY_FAMILIES, first_layers, granite, smollm2, tiny_model
 
 
 def random_tokens():
@@ -45,10 +45,19 @@ def test_unusual_config(family, change, tmp_path):
     check_against_transformers(tmp_path, random_tokens())
 
 
+def check_on_prose(folder):
+    check_against_transformers(folder, AutoTokenizer.from_pretrained(folder).encode(PROSE[:600]))
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("checkpoint", [smollm2, granite])
-def test_real_model(checkpoint):
-    check_against_transformers(checkpoint(), AutoTokenizer.from_pretrained(checkpoint()).encode(PROSE[:600]))
+def test_real_model():
+    check_on_prose(smollm2())
+
+
+@pytest.mark.slow
+def test_the_first_layers_of_a_real_moe(tmp_path):
+    """Its layers are all alike. `make test-published` takes the whole model."""
+    check_on_prose(first_layers(granite(), 3, tmp_path / "model"))
 
 
 @pytest.mark.slow

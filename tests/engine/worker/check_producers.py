@@ -7,16 +7,14 @@ HOSTLER_PRODUCERS_PYTHON names a Python that has the tools. HOSTLER_CHECK_LAYERS
 layers; granite is always cut, to two by default.
 """
 
-import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hostler_api.checkpoints.headers import Folder, read_model, read_tensors
@@ -25,7 +23,7 @@ from hostler_engine.quantize.prose import PROSE
 from hostler_engine.weights.checkpoint import Checkpoint
 from tests.support import producers
 from tests.support.driving import logits_at_chunk_ends, worker_for
-from tests.support.models import GRANITE, SMOLLM2, from_hub
+from tests.support.models import GRANITE, SMOLLM2, first_layers, from_hub
 
 pytestmark = pytest.mark.timeout(7200)
 
@@ -37,20 +35,6 @@ CASES = [
     for recipe in producers.RECIPES
     if model == "smollm2" or not recipe.startswith(("auto", "modelopt"))
 ]
-
-
-def first_layers(source, count, folder):
-    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
-    config = json.loads((source / "config.json").read_text())
-    count = min(count, config["num_hidden_layers"])
-    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": count}))
-    tensors = {
-        name: tensor
-        for file in source.glob("*.safetensors")
-        for name, tensor in load_file(file).items()
-        if not (layer := re.search(r"layers\.(\d+)", name)) or int(layer[1]) < count
-    }
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 @pytest.fixture(scope="module")

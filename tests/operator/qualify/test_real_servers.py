@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The gates on a real model: behind `hostler serve`, with one layer scrambled, and in a server not ours."""
 
+import asyncio
 import json
 import shutil
 import signal
@@ -21,10 +22,16 @@ from hostler_api.models.registry import describe
 from hostler_api.qualification_settings import QualificationSettings
 from hostler_operator.cli import app
 from hostler_operator.qualify.evidence import Evidence
+from hostler_operator.qualify.runner import qualify
+from hostler_operator.qualify.suite import Suite
+from hostler_operator.qualify.transport import Endpoint
 from hostler_operator.qualify.verdict import judge
 from tests.support.chat_models import chat_model
+from tests.support.checkpoints import scramble_one_layer, trained_chat_model
 from tests.support.deployments import manifest
 from tests.support.engine_process import eventually, sample
+from tests.support.forked_server import forked_server
+from tests.support.miniature import BOUNDS
 from tests.support.models import smollm2
 
 pytestmark = pytest.mark.slow
@@ -98,12 +105,31 @@ def test_a_record_of_the_first_release_is_a_baseline(good):
     assert "0.00% on the passages; of 33 items" in output_of("compare", RELEASED, good[0])
 
 
-def test_one_layer_without_its_attention_never_gets_the_port(good, tmp_path, capfd):
+def evidence_of(model, folder, settings, gates=None):
+    with forked_server(model, folder) as server:
+        return asyncio.run(qualify(Endpoint(server.url), Suite(settings), gates=gates))
+
+
+def test_one_layer_without_its_attention_fails_against_the_baseline(good, tmp_path):
     model = shutil.copytree(smollm2(), tmp_path / "model")
     weights = load_file(model / "model.safetensors")
     weights["model.layers.15.self_attn.o_proj.weight"].zero_()
     save_file(weights, model / "model.safetensors")
-    with running(*HOSTLER, "serve", model, "--baseline", good[0]) as (process, http):
+    settings = QualificationSettings()
+    damaged = evidence_of(model, tmp_path, settings, gates=["bitsPerByte"])
+    verdict = judge(damaged, Evidence.parse(good[0].read_bytes()), settings)
+    assert "The bitsPerByte gate failed: bits per byte rose" in verdict.message
+
+
+def test_a_model_that_is_worse_than_its_baseline_never_gets_the_port(tmp_path, capfd):
+    model = trained_chat_model(tmp_path / "model")
+    baseline = evidence_of(model, tmp_path, QualificationSettings.model_validate(BOUNDS))
+    (tmp_path / "baseline.json").write_text(baseline.to_json())
+    scramble_one_layer(model / "model.safetensors")
+    spec = manifest(model={"source": model.as_uri()}, qualification=BOUNDS)
+    (tmp_path / "damaged.yaml").write_text(json.dumps(spec))
+    options = ["-f", tmp_path / "damaged.yaml", "--baseline", tmp_path / "baseline.json"]
+    with running(*HOSTLER, "serve", *options) as (process, http):
         assert not opens(process, http, "/health")
     assert process.returncode == 1
     assert "The port stays closed. The bitsPerByte gate failed: bits per byte rose" in capfd.readouterr().err
