@@ -8,6 +8,8 @@ from collections import Counter
 
 import pytest
 
+from hostler_api.garbage import lasting_imports
+
 # Triton reads this when a kernel's module is imported. With no GPU, its interpreter runs the kernels.
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -78,6 +80,12 @@ def exactly(request):
 def cache_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOSTLER_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with lasting_imports():
+        return (yield)
 
 
 @pytest.hookimpl(trylast=True)
