@@ -14,14 +14,12 @@ from torch import Tensor
 
 from hostler_kernels.formats.mla_triton import entry_constants, read_mla_entries
 from hostler_kernels.ops.attention.mla.reference import MLAOutput, MLAProblem, SlidingWindow
-from hostler_kernels.ops.attention.online_softmax import LOWEST_SCORE, online_softmax_step
+from hostler_kernels.ops.attention.online_softmax import LOWEST_SCORE, online_softmax_step, start_from_sinks
 from hostler_kernels.ops.attention.splits import Splits, store_split
 from hostler_kernels.ops.state_ring.update import history_pointers
 from hostler_kernels.runtime.jit import kernel, launch, pdl_wait
 from hostler_kernels.runtime.rounding import ceil_div, next_power_of_two
 from hostler_kernels.runtime.routes import Problem
-
-_LOG2_E = tl.constexpr(1 / math.log(2))
 
 
 @kernel()
@@ -88,8 +86,7 @@ def _sparse_mla(
     row_max = tl.full([BLOCK_HEADS], LOWEST_SCORE, tl.float32)
     row_sum = tl.zeros([BLOCK_HEADS], tl.float32)
     if WINDOW:  # the first split starts its softmax from the sink
-        row_max = tl.where(begin == 0, tl.load(sinks + heads, head_mask, 0) * _LOG2_E, row_max)
-        row_sum = tl.where(begin == 0, 1.0, row_sum)
+        row_max, row_sum = start_from_sinks(sinks + heads, head_mask & (begin == 0))
     for tile_start in range(begin, end, BLOCK_KEYS):
         key_ids = tile_start + tl.arange(0, BLOCK_KEYS)
         mask = key_ids < end
