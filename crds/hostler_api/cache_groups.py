@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hostler_api.models.region import Region
+from hostler_kernels.runtime.rounding import ceil_div
 
 # Padding costs memory even for a short sequence. Smaller groups need less, but each costs a block table.
 _MAX_PADDING_SHARE = 1 / 6
@@ -50,7 +51,7 @@ def divide_into_groups(regions_by_stage: Sequence[list[Region]], max_length: int
     largest = max(region.bytes(1) for region in regions)
     per_unit = {window_of(each): round(largest / each.bytes(1)) if is_all_gqa else 1 for each in regions}
     units_by_stage = {
-        window: [-(-len(of_stage) // per_unit[window]) for of_stage in by_stage]
+        window: [ceil_div(len(of_stage), per_unit[window]) for of_stage in by_stage]
         for window, by_stage in by_window.items()
     }
     counts = {window: max(units) for window, units in units_by_stage.items()}

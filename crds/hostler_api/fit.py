@@ -45,6 +45,7 @@ from hostler_api.sizing import (
     tokens_scored_at_once,
 )
 from hostler_kernels.formats.weight_layout import ROW_SCALED
+from hostler_kernels.runtime.rounding import ceil_div
 
 _GPU_RUNTIME = 1300 * 2**20  # 1.1 to 1.3 GiB on an H100: the driver's context, libraries and kernels
 _CPU_RUNTIME = 512 * 2**20
@@ -303,8 +304,8 @@ def _draft_head_bytes(sizing: Sizing) -> int:
 def _request_table_bytes(sizing: Sizing) -> int:
     """Returns the size of the device's record of the running requests, with a step's plan and logits."""
     vocab_size = sizing.model.vocab_size
-    block_tables = len(sizing.cache_groups) * -(-sizing.length // sizing.block_size)
-    grammar_mask = -(-vocab_size // 32)
+    block_tables = len(sizing.cache_groups) * ceil_div(sizing.length, sizing.block_size)
+    grammar_mask = ceil_div(vocab_size, 32)
     marks_and_bias = 2 * vocab_size
     sampling_settings = 16
     request_words = sizing.length + block_tables + marks_and_bias + grammar_mask + sampling_settings

@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field, computed_field
 
 from hostler_api.draft_depths import DraftDepths
 from hostler_api.schema import Schema
+from hostler_kernels.runtime.rounding import ceil_div
 
 
 class Report(Schema):
@@ -134,7 +135,7 @@ class Capacity(Report):
 
     def blocks_needed(self, num_tokens: int) -> int:
         """Returns the most blocks of the pool that a sequence of that many tokens holds."""
-        return sum(group.blocks_held(-(-num_tokens // self.block_size)) for group in self.cache_groups)
+        return sum(group.blocks_held(ceil_div(num_tokens, self.block_size)) for group in self.cache_groups)
 
     def hit_blocks(self, held: int) -> int:
         """Returns the most blocks that a prefix hit supplies, when the caches hold a prompt's first `held`.

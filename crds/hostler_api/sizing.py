@@ -16,6 +16,7 @@ from hostler_api.models.stages import Stage, split_into_stages
 from hostler_api.prefill_graphs import GRAPHED_TOKENS, SMALL_TOKENS, spare_chunks
 from hostler_api.reasons import Reason
 from hostler_api.reports import CacheGroup, Capacity
+from hostler_kernels.runtime.rounding import ceil_div
 
 MAX_STEPS_IN_FLIGHT = 2  # Each further pipeline stage adds one.
 # The driver's own memory grows a little after warm-up, as libraries load kernels for new shapes.
@@ -63,7 +64,7 @@ def host_table_bytes(model: ModelSpec, itemsize: int) -> int:
 def host_room(config: EngineConfig, model: ModelSpec, itemsize: int, memory: int) -> int:
     """Returns what a node with that much memory has beside its part of the DRAM tier and n-gram table."""
     layout = config.parallelism
-    table_nodes = -(-layout.tensor // layout.ranks_per_node)  # The table lies on one stage.
+    table_nodes = ceil_div(layout.tensor, layout.ranks_per_node)  # The table lies on one stage.
     tier = config.kv_cache.dram_bytes // layout.nodes
     return memory - tier - host_table_bytes(model, itemsize) // table_nodes
 
@@ -160,8 +161,8 @@ class Sizing:
     @property
     def least_blocks(self) -> int:
         """The fewest blocks for each cache group that the settings allow."""
-        length = -(-(self.config.engine.max_model_len or 1) // self.block_size)
-        return self.config.kv_cache.blocks or -(-self._pool_blocks_held(length) // len(self.cache_groups))
+        length = ceil_div(self.config.engine.max_model_len or 1, self.block_size)
+        return self.config.kv_cache.blocks or ceil_div(self._pool_blocks_held(length), len(self.cache_groups))
 
     @property
     def draft_depth(self) -> int:
@@ -202,7 +203,7 @@ class Sizing:
         groups = []
         for window, _ in self._group_layouts:
             # The one more is for a window that starts in the middle of a block.
-            max_blocks = None if window is None else -(-(window - 1 + tokens_ahead) // self.block_size) + 1
+            max_blocks = None if window is None else ceil_div(window - 1 + tokens_ahead, self.block_size) + 1
             groups.append(CacheGroup(window=window, max_blocks=max_blocks))
         return groups
 
@@ -231,13 +232,13 @@ class Sizing:
 
     def state_blocks(self, itemsize: int) -> int:
         largest = max(total_bytes(self._state_regions(stage), itemsize) for stage in self.stages)
-        return -(-largest // self.block_bytes(itemsize))
+        return ceil_div(largest, self.block_bytes(itemsize))
 
     @property
     def inner_saves(self) -> int:
         """The spare recurrent states beside the sequences' own: one for each boundary in a whole chunk."""
         interval = self._state_interval_blocks * self.block_size
-        return min(-(-self.tokens // interval), 1 if self.is_tight else _MAX_INNER_SAVES)
+        return min(ceil_div(self.tokens, interval), 1 if self.is_tight else _MAX_INNER_SAVES)
 
     def capacity(self, room: int, itemsize: int) -> Capacity:
         """Sizes the cache from the bytes that are left for it."""
@@ -256,7 +257,7 @@ class Sizing:
             )
         if not self.on_gpu:
             # A host's memory is shared, so the default takes half, and no more than full sequences could use.
-            per_sequence = -(-self.length // self.block_size) + 2 * state_blocks
+            per_sequence = ceil_div(self.length, self.block_size) + 2 * state_blocks
             fitting = max(needed, min(fitting // 2, self.sequences * per_sequence))
         blocks = asked or fitting
         return Capacity(
@@ -279,7 +280,7 @@ class Sizing:
 
     @property
     def _state_interval_blocks(self) -> int:
-        return -(-self.config.kv_cache.state_interval // self.block_size)
+        return ceil_div(self.config.kv_cache.state_interval, self.block_size)
 
     @cached_property
     def _group_layouts(self) -> list[GroupLayout]:
@@ -291,7 +292,7 @@ class Sizing:
 
     def _longest_sequence(self, blocks: int) -> int:
         """Returns the longest sequence, in tokens, that fits a pool of that many blocks for each group."""
-        lengths = range(1, -(-self.length // self.block_size) + 1)
+        lengths = range(1, ceil_div(self.length, self.block_size) + 1)
         longest = bisect_right(lengths, blocks * len(self.cache_groups), key=self._pool_blocks_held)
         return min(self.length, longest * self.block_size)
 

@@ -4,6 +4,8 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple, Protocol
 
+from hostler_kernels.runtime.rounding import ceil_div
+
 Shape = tuple[int, ...]
 
 FLOATS = ("BF16", "F16", "F32")
@@ -38,7 +40,8 @@ class LayoutTensor(NamedTuple):
         if len(matrix) == 1:
             return [matrix]
         rows, columns = self.group
-        down, across = -(-matrix[-2] // rows), -(-matrix[-1] // columns)
+        down = ceil_div(matrix[-2], rows)
+        across = ceil_div(matrix[-1], columns)
         axes = (down, 1, across, 1) if self.keeps_block_axes else (down, across)
         return [(*matrix[:-2], *axes, *self.entry)]
 

@@ -18,6 +18,7 @@ from hostler_api.models.quantization_config import Recipe
 from hostler_api.models.spec import ModelSpec
 from hostler_api.models.weight import Weight
 from hostler_api.reasons import Reason
+from hostler_kernels.formats.weight_layout import exl3_tensors
 
 _EXL3_SUFFIXES = ("suh", "svh", "su", "sv", "mcg", "mul1")
 
@@ -65,9 +66,9 @@ def _checked_trellis(module: str, weight: Weight, tensors: Mapping[str, StoredTe
     """A trellis has tiles of 16 by 16, in a matrix that is padded to 128. Its last axis gives the bits."""
     name = f"{module}.trellis"
     shape = weight.shard_shape(weight.stored.slices) if weight.stored.slices else weight.stored.shape
-    output_tiles, input_tiles = (-(-size // 128) * 8 for size in shape[-2:])
+    trellis, *_ = exl3_tensors(half_bits=2, outputs=shape[-2], inputs=shape[-1])
     tile_words = tensors[name].shape[-1:] if name in tensors else ()
-    return _checked(name, weight, tensors, ("I16",), [(input_tiles, output_tiles, *tile_words)])
+    return _checked(name, weight, tensors, ("I16",), [(*trellis.shape[:2], *tile_words)])
 
 
 def _checked(

@@ -6,6 +6,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+from hostler_kernels.runtime.rounding import ceil_div
+
 # "output" is a projection that writes to the residual stream.
 Role = Literal["embedding", "norm", "bias", "projection", "output", "vector", "integers"]
 # How a GPU holds a weight. "stored" keeps a quantized format. "plain" and "host" take the engine's dtype.
@@ -120,7 +122,7 @@ class Weight:
     def shard_shape(self, tp_size: int) -> tuple[int, ...]:
         shape = list(self.shape)
         if self.split_axis is not None:
-            shape[self.split_axis] = -(-shape[self.split_axis] // self.num_shards(tp_size))
+            shape[self.split_axis] = ceil_div(shape[self.split_axis], self.num_shards(tp_size))
         for axis in self.padded_axes:
             shape[axis] += -shape[axis] % _PADDING_MULTIPLE
         return tuple(shape)

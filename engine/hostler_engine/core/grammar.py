@@ -14,6 +14,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from hostler_engine.core.output_watcher import OutputWatcher
 from hostler_engine.model_files import read_json
 from hostler_engine.protocol.messages import PARSER_LIMITS, Grammar
+from hostler_kernels.runtime.rounding import ceil_div
 
 log = logging.getLogger(__name__)
 
@@ -129,7 +130,7 @@ class GrammarState:
         """Returns a bit for each token that may come next, in whole 32-bit words, or None if any may."""
         if not self.is_active:
             return None
-        num_bytes = 4 * -(-self._vocab_size // 32)
+        num_bytes = 4 * ceil_div(self._vocab_size, 32)
         if (forced := self._watcher.forced_token) is not None:
             return (1 << forced).to_bytes(num_bytes, "little")
         tokenizer, _, spellings = self._compiled.result()

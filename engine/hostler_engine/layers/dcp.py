@@ -20,6 +20,7 @@ from hostler_kernels.ops.attention.indexer.op import INDEX_TOPK
 from hostler_kernels.ops.attention.indexer.reference import TopKProblem
 from hostler_kernels.ops.attention.mla.reference import MLAOutput
 from hostler_kernels.ops.collectives.op import MERGE
+from hostler_kernels.runtime.rounding import ceil_div
 
 
 def local_slots(batch: ForwardBatch, group: ProcessGroup) -> Tensor:
@@ -58,7 +59,7 @@ class DistributedTopK:
         self._pack_candidates = ctx.library.bind(PACK_CANDIDATES, distributed, max_tokens)
         self._global_topk = ctx.library.bind(GLOBAL_TOPK, distributed, max_tokens)
         # Through this block table of one request, an entry's slot is its own index.
-        num_blocks = -(-max_entries // ctx.block_size)
+        num_blocks = ceil_div(max_entries, ctx.block_size)
         self._identity_table = torch.arange(num_blocks, dtype=torch.int32, device=ctx.device.torch_device)[
             None
         ]

@@ -25,6 +25,7 @@ from hostler_kernels.ops.attention.indexer.op import INDEX_SCORES, INDEX_TOPK
 from hostler_kernels.ops.attention.indexer.reference import ScoringProblem, TopKProblem
 from hostler_kernels.ops.cache_write.op import CACHE_WRITE
 from hostler_kernels.ops.cache_write.reference import CacheWriteProblem
+from hostler_kernels.runtime.rounding import ceil_div
 
 # From the scores, a block table, and each token's request and visible entries, to the chosen slots.
 TopK = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -36,7 +37,7 @@ class Indexer:
         self._region = f"{prefix}index"
         self._ratio = spec.compress_ratio
         self._dcp_group = ctx.dcp_group
-        local_length = -(-ctx.max_length // ctx.dcp_group.world_size)
+        local_length = ceil_div(ctx.max_length, ctx.dcp_group.world_size)
         self._max_entries = max(1, local_length // spec.compress_ratio)
         self._tile_tokens = min(ctx.max_tokens, tokens_scored_at_once(self._max_entries))
 

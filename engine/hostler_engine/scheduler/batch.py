@@ -11,6 +11,7 @@ from hostler_engine.scheduler.kv_cache_manager import KVCacheManager
 from hostler_engine.scheduler.prefill_order import PrefillOrder
 from hostler_engine.scheduler.prefill_pacer import PrefillPacer
 from hostler_engine.scheduler.sequence import Sequence
+from hostler_kernels.runtime.rounding import ceil_div
 
 _STEPS_TO_DOUBLE_BUDGET = 64
 
@@ -155,6 +156,6 @@ def _microbatch(order: list[Sequence], num_running: int, num_stages: int) -> lis
     """
     ready = [each for each in order if each.num_pending_tokens and not each.num_inflight_tokens]
     decoding = sorted((each for each in ready if each.num_pending_tokens == 1), key=attrgetter("served_at"))
-    max_decodes = -(-num_running // num_stages)
+    max_decodes = ceil_div(num_running, num_stages)
     postponed = set(decoding[max_decodes:])
     return [sequence for sequence in ready if sequence not in postponed]

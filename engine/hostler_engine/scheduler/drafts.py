@@ -15,6 +15,7 @@ from hostler_engine.protocol.step import PastAnswer, StepResult
 from hostler_engine.scheduler.batch import Step
 from hostler_engine.scheduler.depth_policy import DepthPolicy
 from hostler_engine.scheduler.sequence import Sequence
+from hostler_kernels.runtime.rounding import ceil_div
 
 _MIN_ANSWER_TOKENS = 4
 _MAX_ANSWER_TOKENS = HISTORY_TOKENS // 8  # of a longer one, only the end is kept
@@ -43,7 +44,7 @@ class DraftPlanner:
         most = min(budget, depths.max_rows) // len(running) - 1
         choices = [depth for depth in depths.choices if depth <= most] or [depths.least]
         acceptances = [sequence.acceptance for sequence in running]
-        self._step_size = min(-(-len(running) // self._num_stages), depths.max_chunks)
+        self._step_size = min(ceil_div(len(running), self._num_stages), depths.max_chunks)
         wanted = self._policy.choose(acceptances, self._step_size, choices)
         if any(sequence.request.wants_all_drafts for sequence in running):
             wanted = choices[-1]

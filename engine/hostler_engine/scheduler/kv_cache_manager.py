@@ -24,6 +24,7 @@ from hostler_engine.protocol.step import BlockTableUpdate
 from hostler_engine.scheduler.block_table import BlockTable
 from hostler_engine.scheduler.prefix_cache import PrefixCache, PrefixHit
 from hostler_engine.scheduler.sequence import Allocation, Restore, Sequence
+from hostler_kernels.runtime.rounding import ceil_div
 
 
 class _CopyInFlight(NamedTuple):
@@ -265,7 +266,7 @@ class KVCacheManager:
 
     def _blocks_lacking(self, tables: list[BlockTable], num_tokens: int) -> list[int]:
         """Returns how many blocks each table lacks for that many tokens, within its group's bound."""
-        end = -(-num_tokens // self._block_size)
+        end = ceil_div(num_tokens, self._block_size)
         return [
             max(0, group.blocks_held(end - table.first) - len(table.blocks))
             for group, table in zip(self._groups, tables, strict=True)

@@ -17,6 +17,7 @@ from hostler_engine.scheduler.prefill_order import PrefillOrder
 from hostler_engine.scheduler.prefill_pacer import PrefillPacer
 from hostler_engine.scheduler.queues import RequestQueues
 from hostler_engine.scheduler.sequence import Constraint, Sequence
+from hostler_kernels.runtime.rounding import ceil_div
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ class Scheduler:
         self._awaiting_grammar: list[Sequence] = []
         self._outputs: list[Output] = []
         self._flush: CacheFlush | None = None
-        self._allow_all_mask = b"\xff" * 4 * -(-capacity.vocab_size // 32)
+        self._allow_all_mask = b"\xff" * 4 * ceil_div(capacity.vocab_size, 32)
 
         self._last_result = StepResult(())
         self._num_steps = 0

@@ -20,6 +20,7 @@ from hostler_engine.worker.worker import StepQueue
 from hostler_kernels.runtime.batch import REQUEST
 from hostler_kernels.runtime.device import Device
 from hostler_kernels.runtime.pdl import one_kernel_at_a_time
+from hostler_kernels.runtime.rounding import ceil_div
 
 PDL_ROUTE = "launch.pdl"
 REPEATS = 8
@@ -77,7 +78,7 @@ def _trial_plans(capacity: Capacity, seed: int) -> list[StepPlan]:
     growth = 3 * (1 + depth)  # two steps, and the drafts that follow them
     max_length = min(capacity.max_model_len, capacity.blocks // num_requests * capacity.block_size)
     length = max(1, min(_MAX_PROMPT_TOKENS, capacity.max_batch_tokens // num_requests, max_length - growth))
-    blocks_each = -(-min(max_length, length + growth) // capacity.block_size)
+    blocks_each = ceil_div(min(max_length, length + growth), capacity.block_size)
 
     generator = random.Random(seed)
     sampling = Sampling(temperature=1, top_p=0.9, seed=seed)

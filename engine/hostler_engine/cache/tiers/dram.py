@@ -9,6 +9,7 @@ from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
 from hostler_engine.cache.tiers.entry import PAGE_BYTES, EntryFormat
 from hostler_engine.cache.tiers.lmcache_backend import Arena, HostBuffer
+from hostler_kernels.runtime.rounding import ceil_div
 
 MIN_ENTRIES = 4
 
@@ -32,7 +33,7 @@ class DRAMTier:
             raise HostlerError(
                 Reason.INVALID_CONFIG,
                 f"kvCache.dram.size holds {self.max_entries} blocks of this model and needs at least"
-                f" {MIN_ENTRIES}; set it to {-(-enough // 2**20)}Mi or more",
+                f" {MIN_ENTRIES}; set it to {ceil_div(enough, 2**20)}Mi or more",
             )
         self.stored = 0
         self.evictions = 0

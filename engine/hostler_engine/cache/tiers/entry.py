@@ -9,6 +9,7 @@ import torch
 import xxhash
 
 from hostler_engine.cache.files import NAMESPACE_PREFIX
+from hostler_kernels.runtime.rounding import ceil_div
 
 FORMAT_VERSION = 1
 PAGE_BYTES = 4096  # direct I/O moves whole pages
@@ -23,7 +24,7 @@ class EntryFormat:
         )
         self.namespace = NAMESPACE_PREFIX + sha256(described.encode()).hexdigest()[:32]
         self._block_bytes = block_bytes
-        self.size = -(-self._block_bytes // PAGE_BYTES) * PAGE_BYTES + PAGE_BYTES
+        self.size = ceil_div(self._block_bytes, PAGE_BYTES) * PAGE_BYTES + PAGE_BYTES
 
     def write_checksum(self, key: bytes, entry: torch.Tensor) -> None:
         data = entry.numpy().data
