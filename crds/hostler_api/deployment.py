@@ -13,7 +13,7 @@ from hostler_api.server_settings import RestartPolicy, ServerSettings
 from hostler_api.spec.autoscaling import SLEEP_RULE, Autoscaling
 from hostler_api.spec.kv_cache import KVCacheSpec
 from hostler_api.spec.layout_rules import LAYOUT_RULES
-from hostler_api.spec.model import ModelSpec
+from hostler_api.spec.model import ModelSettings
 from hostler_api.spec.pod import PodSettings
 from hostler_api.spec.resources import EngineResources
 from hostler_api.spec.rollout import QualificationSpec, Remediation, RolloutSettings
@@ -42,7 +42,7 @@ class Auth(Schema):
 class DeploymentSpec(RuledSchema):
     """What to serve, and how. A change to what a pod runs makes a new revision."""
 
-    model: ModelSpec
+    model: ModelSettings
     """Where the model comes from and what it is called."""
     replicas: int = Field(default=1, ge=0, le=256)
     """How many copies of the model serve. With autoscaling, how many it begins with."""

@@ -21,7 +21,7 @@ from hostler_api.hub.client import COMMIT, HUB, Repository
 from hostler_api.hub.source import RemoteFiles, Source
 from hostler_api.hub.sources import open_store
 from hostler_api.hub.store import Store
-from hostler_api.spec.model import ModelSpec
+from hostler_api.spec.model import ModelSettings
 
 READ_SECONDS = 60
 _RESOLVE_SECONDS = 5
@@ -31,7 +31,7 @@ _facts_cache: dict[tuple[str, str, str, bool, str], ModelFacts] = {}  # A commit
 _log = logging.getLogger(__name__)
 
 
-def trusted_repository(model: ModelSpec, chart_mirror: str | None, seconds: float) -> Repository | None:
+def trusted_repository(model: ModelSettings, chart_mirror: str | None, seconds: float) -> Repository | None:
     """Returns the model's repository with a deadline, if it is on the hub or on the chart's mirror.
 
     The operator calls no address that a manifest gives it.
@@ -47,7 +47,7 @@ def trusted_repository(model: ModelSpec, chart_mirror: str | None, seconds: floa
     )
 
 
-async def trusted_store(model: ModelSpec, credentials: Mapping[str, str]) -> Source:
+async def trusted_store(model: ModelSettings, credentials: Mapping[str, str]) -> Source:
     """Opens a store that the chart lets the operator call. It gets none of the operator's credentials."""
     settings = {**model.model_copy(update={"endpoint": model.store_origin}).store_variables, **credentials}
     # The first call imports a library, which would hold up the event loop.
@@ -55,7 +55,7 @@ async def trusted_store(model: ModelSpec, credentials: Mapping[str, str]) -> Sou
 
 
 async def resolve_commit(
-    model: ModelSpec, chart_mirror: str | None, store: Source | None = None
+    model: ModelSettings, chart_mirror: str | None, store: Source | None = None
 ) -> str | None:
     """Returns the commit that `model.revision` names, so that all pods of a revision load the same weights.
 

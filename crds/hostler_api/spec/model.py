@@ -99,7 +99,7 @@ def _only_for(field: str, attribute: str, *schemes: str) -> Rule:
     )
 
 
-class ModelSpec(RuledSchema):
+class ModelSettings(RuledSchema):
     """Where the model comes from and what it is called."""
 
     source: str = Field(pattern=_SOURCE, max_length=1024)

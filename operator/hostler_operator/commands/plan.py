@@ -21,7 +21,7 @@ from hostler_api.parallelism import Parallelism
 from hostler_api.quantity import to_bytes
 from hostler_api.reasons import Reason
 from hostler_api.sizing import Sizing, gib
-from hostler_api.spec.model import REGISTRY_ENDPOINT, S3_ENDPOINT, ModelSpec
+from hostler_api.spec.model import REGISTRY_ENDPOINT, S3_ENDPOINT, ModelSettings
 from hostler_api.traffic import Link, decode_traffic, link_seconds, prefill_traffic, received_bytes
 from hostler_operator.engine_config import EngineEnvironment, engine_config
 from hostler_operator.manifests import read_deployments
@@ -176,7 +176,7 @@ def _table(fit: Fit) -> str:
     return "\n".join(f"  {label:<10}{gib(size):>12}  {note}".rstrip() for label, size, note in rows)
 
 
-def model_files(model: ModelSpec, model_dir: Path | None) -> Files:
+def model_files(model: ModelSettings, model_dir: Path | None) -> Files:
     from hostler_api.hub.client import HUB, Repository
     from hostler_api.hub.source import RemoteFiles
 
@@ -201,7 +201,7 @@ def model_files(model: ModelSpec, model_dir: Path | None) -> Files:
     return RemoteFiles(repository, model.revision or "main")
 
 
-def _open_store(model: ModelSpec) -> "Source":
+def _open_store(model: ModelSettings) -> "Source":
     """A manifest must not be able to collect credentials, so a server that only it names gets none."""
     from hostler_api.hub.sources import open_store, with_docker_login
 

@@ -10,7 +10,7 @@ from hostler_api.hub.source import Source
 from hostler_api.quantity import to_bytes
 from hostler_api.reasons import Reason
 from hostler_api.reports import FailureReport
-from hostler_api.spec.model import ModelSpec
+from hostler_api.spec.model import ModelSettings
 from hostler_api.spec.pod import PodSettings
 from hostler_operator.controller.writer import Writer
 from hostler_operator.model_hub import memory_refusal, resolve_commit, trusted_store
@@ -104,7 +104,7 @@ async def _with_gang(writer: Writer, revision: Revision) -> Revision:
     return revision.model_copy(update={"group": revision.group.model_copy(update={"gang": gang})})
 
 
-async def _open_store(writer: Writer, model: ModelSpec) -> Source:
+async def _open_store(writer: Writer, model: ModelSettings) -> Source:
     """Only a revision whose Secret the chart allows is stored. The preflight reports a missing one."""
     data: dict[str, str] = {}
     if reference := model.credentials_secret_ref:

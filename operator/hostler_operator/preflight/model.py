@@ -2,7 +2,7 @@
 """What a Job is to check of a revision's model, with the token, mirror and proxy of the revision's pods."""
 
 from hostler_api.engine_config import EngineConfig
-from hostler_api.spec.model import ModelSpec
+from hostler_api.spec.model import ModelSettings
 from hostler_operator.resources.model_cache import Download
 from hostler_operator.resources.revision import Revision
 
@@ -24,7 +24,7 @@ def check_only_download(revision: Revision, current: Revision, chart_mirror: str
     By then the old pod's copy has gone too, so a hub that refuses would leave nothing to roll back to. There
     is nothing to check where the same model loads today, and the operator itself has just pinned it.
     """
-    model = ModelSpec.model_validate(revision.spec["model"])
+    model = ModelSettings.model_validate(revision.spec["model"])
     variables = {variable["name"] for variable in revision.spec.get("pod", {}).get("env", [])}
     if not model.is_downloaded or "runtime" in revision.spec or variables & _OWN_HUB_CACHE:
         return None

@@ -7,7 +7,7 @@ from hostler_api.deployment import GROUP, DeploymentSpec
 from hostler_api.engine_config import EngineConfig
 from hostler_api.engine_settings import EngineSettings
 from hostler_api.schema import Schema
-from hostler_api.spec.model import ModelCache, ModelSpec
+from hostler_api.spec.model import ModelCache, ModelSettings
 from hostler_api.spec.resources import Resources
 from hostler_operator.resources.comparison import short_hash
 from hostler_operator.resources.metadata import Manifest, Owner, without_empty
@@ -37,7 +37,7 @@ class Download(Schema):
     with_weights: bool
 
     @classmethod
-    def of(cls, model: ModelSpec, commit: str | None, name: str, engine: EngineSettings) -> "Download":
+    def of(cls, model: ModelSettings, commit: str | None, name: str, engine: EngineSettings) -> "Download":
         is_on_hub = model.scheme == "hf"
         return cls(
             repository=model.location if is_on_hub else model.source,

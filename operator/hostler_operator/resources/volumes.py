@@ -9,7 +9,7 @@ from hostler_api.deployment import DeploymentSpec
 from hostler_api.quantity import to_bytes
 from hostler_api.references import KeyReference
 from hostler_api.schema import Schema
-from hostler_api.spec.model import ModelSpec
+from hostler_api.spec.model import ModelSettings
 from hostler_api.spec.pod import PodSettings
 from hostler_api.spec.volumes import OWN_VOLUME_PREFIX
 from hostler_operator.resources.metadata import Manifest
@@ -94,7 +94,7 @@ def lent_volumes(spec: DeploymentSpec) -> list[LentVolume]:
     return volumes
 
 
-def source_in_pod(model: ModelSpec) -> str:
+def source_in_pod(model: ModelSettings) -> str:
     match model.scheme:
         case "pvc":
             return f"file://{PurePosixPath(_MODEL_FOLDER, model.location.partition('/')[2])}"
@@ -108,7 +108,7 @@ def _with_room_for_the_file_system(size: float) -> str:
     return f"{math.ceil(size * 1.08 / 2**20) + 64}Mi"
 
 
-def _model_volume(model: ModelSpec) -> Manifest:
+def _model_volume(model: ModelSettings) -> Manifest:
     if model.scheme == "pvc":
         return {"persistentVolumeClaim": {"claimName": model.location.partition("/")[0], "readOnly": True}}
     return {"hostPath": {"path": model.location, "type": "Directory"}}

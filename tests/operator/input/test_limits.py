@@ -17,7 +17,7 @@ from huggingface_hub import utils
 
 from hostler_api.errors import HostlerError
 from hostler_api.hub.client import Repository
-from hostler_api.spec.model import ModelSpec
+from hostler_api.spec.model import ModelSettings
 from hostler_operator.health.diagnosis import failure_report
 from hostler_operator.model_hub import trusted_repository
 from hostler_operator.parsing.json_loader import load_json
@@ -168,7 +168,7 @@ def test_neither_a_pod_nor_the_hub_can_send_the_operator_to_another_plain_addres
     with answering(200, b"{}") as (elsewhere, requests), answering(307, Location=elsewhere) as (url, _):
         with pytest.raises(UnsupportedError, match="307"):
             ask(url)
-        repository = trusted_repository(ModelSpec(source="hf://a/b"), url, seconds=60)
+        repository = trusted_repository(ModelSettings(source="hf://a/b"), url, seconds=60)
         with pytest.raises(HostlerError, match="without TLS"):
             repository.read("main", "config.json", 0, 8)
         with pytest.raises(HostlerError, match="without TLS"):
