@@ -20,6 +20,9 @@ earlier tokens, so a decode is the same call as a prefill, with one token for ea
 list of cache slots (block x block size + offset), and so attention needs no block table. A layer with no
 indexer of its own reuses the choice of the layer before it.
 
+Under DCP each rank holds only some of the entries. The ranks then exchange their queries and merge their
+results (`dcp.py`), or a long prefill gathers the cache instead (`gathered_cache.py`).
+
 `heads` are this TP rank's. The lines for `k` and `latent` are the kernel operators `DENSE_MLA` and
 `SPARSE_MLA`, whose plain versions are in `hostler_kernels/ops/attention/mla/reference.py`.
 """

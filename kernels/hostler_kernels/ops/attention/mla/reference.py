@@ -35,6 +35,8 @@ class MLAWriteProblem(Problem):
 
 @dataclass(frozen=True)
 class MLAProblem(MLAWriteProblem):
+    """The sizes of sparse MLA."""
+
     heads: int
     top_k: int  # the most entries that are chosen for a token
     scale: float  # of the scores

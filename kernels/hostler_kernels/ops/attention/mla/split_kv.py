@@ -3,6 +3,8 @@
 
 A program reads each entry of its split once, and uses it as both key and value. A few tokens are bound by the
 latency of scattered reads, so their entries are split to fill the device. Many are bound by the tensor cores.
+
+DeepSeek V4 also attends to a sliding window, which lies in the request's state ring, and to a sink.
 """
 
 import math
