@@ -83,8 +83,7 @@ def _project(
     num_assignments = num_tokens * problem.top_k
     outputs = operands.weight[0].shape[1]
     out = by_expert.lists.new_empty(num_assignments, outputs, dtype=problem.dtype)
-    per_expert = next_power_of_two(num_tokens) * problem.top_k / problem.num_experts
-    block_m = 128 if per_expert > 64 else 64
+    block_m = 128 if problem.assignments_per_expert(num_tokens) > 64 else 64
     launch(
         _grouped_gemm,
         (ceil_div(outputs, BLOCK_N), max_tiles(num_assignments, problem.num_experts, block_m)),

@@ -25,7 +25,7 @@ from hostler_kernels.runtime.rounding import next_power_of_two
 
 def _choose_tile(problem: ExpertsProblem, num_tokens: int) -> tuple[int, Tile]:
     """Returns the number of assignments in a tile, and its other sizes."""
-    per_expert = next_power_of_two(num_tokens) * problem.top_k / problem.num_experts
+    per_expert = problem.assignments_per_expert(num_tokens)
     k = 128 // problem.dtype.itemsize
     if per_expert <= 8:
         return 16, streaming_tile(problem, num_tokens)

@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """Experts on Volta's tensor cores. One token's expert ids are read directly, and those of more are sorted."""
 
+import math
+
 from torch import Tensor
 
 from hostler_kernels.formats.base import Format, Packed
@@ -16,7 +18,7 @@ from hostler_kernels.ops.activation.fused import activation
 from hostler_kernels.ops.moe.experts.act_order import in_held_order
 from hostler_kernels.ops.moe.experts.reference import ExpertsProblem, padded_inputs
 from hostler_kernels.ops.moe.experts.tile_gemm import sum_assignments
-from hostler_kernels.runtime.rounding import ceil_div, next_power_of_two
+from hostler_kernels.runtime.rounding import next_power_of_two
 
 _Projection = tuple[Packed, Tensor | None]  # the experts' matrices, and their biases
 
@@ -46,7 +48,7 @@ def experts_qpn_grouped(
     down_bias: Tensor | None = None,
 ) -> Tensor:
     # A tile has room for twice the mean, since the kernel skips its empty eights.
-    tile_m = choose_tile_m(ceil_div(2 * next_power_of_two(len(x)) * problem.top_k, problem.num_experts))
+    tile_m = choose_tile_m(math.ceil(2 * problem.assignments_per_expert(len(x))))
     table = topk_ids.new_empty(tile_table_shape(topk_ids.numel(), problem.num_experts, tile_m))
     tiles = tiles_by_expert(problem.device, topk_ids, problem.num_experts, table)
     return _run_experts(problem, x, topk_ids, topk_weights, (gate_up, gate_up_bias), (down, down_bias), tiles)

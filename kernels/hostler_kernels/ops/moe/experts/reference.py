@@ -19,6 +19,7 @@ from hostler_kernels.formats.fp8_activations import quantize
 from hostler_kernels.formats.fp8_weights import decode_through_fp8, served_scheme
 from hostler_kernels.ops.activation.reference import ActivationProblem, activation
 from hostler_kernels.ops.linear.reference import plain_linear
+from hostler_kernels.runtime.rounding import next_power_of_two
 from hostler_kernels.runtime.routes import Problem
 
 UNSORTED_MAX_TOKENS = 16  # experts.unsorted holds every token in one tile
@@ -55,6 +56,10 @@ class ExpertsProblem(Problem):
     @property
     def sizes(self) -> tuple[int, int, int, int]:
         return self.num_experts, self.top_k, self.hidden_size, self.intermediate_size
+
+    def assignments_per_expert(self, num_tokens: int) -> float:
+        """The mean that tiles are chosen by. It rounds the tokens up, so that few sizes compile anew."""
+        return next_power_of_two(num_tokens) * self.top_k / self.num_experts
 
 
 def padded_inputs(problem: ExpertsProblem, x: Tensor) -> Tensor:
