@@ -62,7 +62,7 @@ class DecoderConfig(BaseModel):
         rotary_dim = int(head_dim * factor)
         if rotary_dim % 2 or not rotary_dim:
             raise unsupported_config(
-                f"partial_rotary_factor is {factor}, but must turn whole pairs of a head of {head_dim}"
+                f"partial_rotary_factor is {factor}, but must rotate whole pairs of a head of {head_dim}"
             )
         return self.rope_parameters.spec(rotary_dim)
 

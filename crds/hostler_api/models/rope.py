@@ -74,7 +74,7 @@ class RopeConfig(BaseModel):
             frequency = self.rope_theta ** (-2 * pair / rotary_dim)
             ramp = min(1.0, max(0.0, self._interpolation_ramp(pair, frequency, rotary_dim)))
             frequencies.append(frequency * (1 - ramp + ramp / self.factor))
-        if self.rope_type == "proportional":  # The slowest pairs do not turn at all.
+        if self.rope_type == "proportional":  # The slowest pairs do not rotate at all.
             num_turning = int(self.partial_rotary_factor * rotary_dim // 2)
             frequencies[num_turning:] = [0.0] * (len(frequencies) - num_turning)
         return RopeSpec(tuple(frequencies), self._amplitude())

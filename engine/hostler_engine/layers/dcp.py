@@ -66,7 +66,7 @@ class DistributedTopK:
         self._zeros = self._identity_table.new_zeros(max_tokens)
 
     def __call__(self, scores: Tensor, block_table: Tensor, requests: Tensor, num_visible: Tensor) -> Tensor:
-        """[tokens, max_entries] -> [tokens, topk]: the slots of this rank's winners, and then -1."""
+        """[tokens, max_entries] -> [tokens, topk]: this rank's slots among the global top-k, and then -1."""
         best = self._local_topk(scores, self._identity_table, self._zeros[: len(scores)], num_visible)
         candidates = self._group.all_gather(self._pack_candidates(scores, best))
         return self._global_topk(requests, candidates, block_table)

@@ -80,8 +80,8 @@ class GatheredPrefills:
     def own_tokens(self) -> Tensor:
         """Deals the prefills' tokens out, and returns this rank's. The last is repeated to even them."""
         world_size = self._group.world_size
-        turns = torch.arange(ceil_div(len(self.lengths), world_size), device=self.lengths.device)
-        return (turns * world_size + self._group.rank).clamp_(max=len(self.lengths) - 1)
+        rounds = torch.arange(ceil_div(len(self.lengths), world_size), device=self.lengths.device)
+        return (rounds * world_size + self._group.rank).clamp_(max=len(self.lengths) - 1)
 
     def join(self, own: Tensor) -> Tensor:
         """Takes a row for each of `own_tokens`, and returns one for each of the prefills' tokens."""

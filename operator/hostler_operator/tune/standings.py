@@ -71,7 +71,7 @@ class Candidate:
 
     @property
     def missed_bounds(self) -> dict[str, float]:
-        """By how many times it misses each bound that it does."""
+        """The bounds that the candidate misses, each with the factor by which it does."""
         ratios = {
             "first token": self.first_token / (self.goal.max_first_token or math.inf),
             "token gap": self.token_gap / (self.goal.max_token_gap or math.inf),

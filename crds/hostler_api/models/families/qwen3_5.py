@@ -70,7 +70,7 @@ class HybridConfig(DecoderConfig):
         )
 
     def checkpoint(self, ffn: FeedForwardSpec) -> CheckpointSpec:
-        """Of several draft layers, the first makes every draft."""
+        """Returns the tensors' names. The first draft layer makes every draft, so later ones are ignored."""
         later_drafts = (f"mtp.layers.{number}." for number in range(1, self.mtp_num_hidden_layers or 0))
         return CheckpointSpec(
             renames=TEXT_RENAMES,

@@ -40,7 +40,7 @@ class _Config(HybridConfig):
     def _check_indexer(self) -> Self:
         factor = self.rope_parameters.partial_rotary_factor
         if int(self.head_dim * factor) > self.indexer_head_dim:
-            raise ValueError(f"partial_rotary_factor is {factor}, which turns more than indexer_head_dim")
+            raise ValueError(f"partial_rotary_factor is {factor}, which rotates more than indexer_head_dim")
         if self.indexer_budget % self.indexer_compress_ratio:
             raise ValueError(
                 f"indexer_budget is {self.indexer_budget}, but indexer_compress_ratio must divide it"

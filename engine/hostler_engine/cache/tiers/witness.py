@@ -91,7 +91,7 @@ class Witness:
 
     @cached_property
     def _old_blocks(self) -> dict[str, torch.Tensor]:
-        """By the hex of each hash, [block_bytes]."""
+        """The stored blocks, each [block_bytes], by the hex of their hashes."""
         with contextlib.suppress(OSError, SafetensorError):
             blocks = load(self._file.read_bytes())
             expected = ((self._block_bytes,), torch.uint8)

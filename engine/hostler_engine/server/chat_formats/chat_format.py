@@ -144,7 +144,7 @@ class ChatFormat:
             schema = self._escaper.escape(conversation.answer_schema)
             turns = [{"role": "system", "content": "", "response_format": schema}, *turns]
         if tools and not style.lists_tools:
-            turns = style.with_lesson(turns, tools)
+            turns = style.with_tools_prompt(turns, tools)
             tools = []
         turns = shapes.fit(style.adapt(turns), continues=continues)
 

@@ -30,6 +30,6 @@ def template_variables(model_dir: Path) -> dict[str, Any]:
             "The model has no usable %s, so tools are described in other words", DEEPSEEK_V32_ENCODER
         )
         example = DEEPSEEK_V32.write([Call("the function's name", {"a parameter": "its value"})])
-        lesson = f"\n\nTo call one, write its name and its arguments like this:\n{example}\n"
-        return {"tools_prompt": ("You can call these functions:\n", lesson), "schema_prompt": None}
+        how_to_call = f"\n\nTo call one, write its name and its arguments like this:\n{example}\n"
+        return {"tools_prompt": ("You can call these functions:\n", how_to_call), "schema_prompt": None}
     return {"tools_prompt": (before, after), "schema_prompt": (before_schema, after_schema)}

@@ -32,7 +32,7 @@ PROBED_TOOL = {
     },
 }
 
-_LESSON = """You can call these functions:
+_TOOLS_PROMPT = """You can call these functions:
 {tools}
 
 To call one, write its name and its arguments like this, and wait for the result:
@@ -86,12 +86,12 @@ class ToolStyle:
             needs_short_ids=render(call_probe(call_id="call_" + "0" * 32)) is None,
         )
 
-    def with_lesson(self, turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:
+    def with_tools_prompt(self, turns: list[Turn], tools: list[dict[str, Any]]) -> list[Turn]:
         """Ends the system prompt with the tools and the way to call them."""
         listed = "\n".join(to_json(tool["function"]) for tool in tools)
-        lesson = _LESSON.format(tools=listed, example=self.syntax.write([_EXAMPLE_CALL]))
+        prompt = _TOOLS_PROMPT.format(tools=listed, example=self.syntax.write([_EXAMPLE_CALL]))
         opening, rest = split_opening(turns)
-        return [*opening, {"role": "system", "content": lesson}, *rest]
+        return [*opening, {"role": "system", "content": prompt}, *rest]
 
     def adapt(self, turns: list[Turn]) -> list[Turn]:
         """Returns the turns with the calls and results that the template cannot show written as text."""

@@ -16,7 +16,11 @@ from hostler_kernels.runtime.routes import Implementation, Operator, Route, need
 
 
 def _global_topk_contract(problem: DistributedTopKProblem) -> str | None:
-    return "needs at most 32,768 offers" if problem.world_size * problem.top_k > 2**15 else needs_gpu(problem)
+    return (
+        "needs at most 32,768 candidates"
+        if problem.world_size * problem.top_k > 2**15
+        else needs_gpu(problem)
+    )
 
 
 def _pack_example(problem: DistributedTopKProblem, tokens: int, rng: RandomInputs) -> tuple[Tensor, Tensor]:
