@@ -4,6 +4,7 @@
 A request's `cache_salt` says what to do with it, and the file `start` in the model's folder how to start.
 """
 
+import fcntl
 import os
 import select
 import signal
@@ -49,6 +50,8 @@ def main():
     while start == "wait" and (folder / "start").exists():
         if select.select([server], [], [], 0.02)[0]:
             return
+    with Path(sys.argv[sys.argv.index("--tokenizer") + 1]).open() as tokenizer:
+        fcntl.lockf(tokenizer, fcntl.LOCK_SH)
     server.sendall(encode(Ready(REPORT)))
     serve(server, folder)
 

@@ -2,6 +2,7 @@
 """Structured output in the core: llguidance compiles a request's grammar, and gives a mask for each token."""
 
 import copy
+import fcntl
 import functools
 import logging
 from collections.abc import Callable, Iterable
@@ -188,9 +189,12 @@ class GrammarState:
 
 
 def _read_tokenizer(model_dir: Path, tokenizer_file: Path | None) -> LLTokenizer:
-    if tokenizer_file is None:
+    tokenizer_json = ""
+    if tokenizer_file is not None:
+        with tokenizer_file.open("rb") as file:
+            fcntl.lockf(file, fcntl.LOCK_SH)  # The supervisor holds it until it has loaded the tokenizer.
+            file.seek(0)  # Outside Linux, a file in /dev/fd keeps the position of whoever used it last.
+            tokenizer_json = file.read().decode()
+    if not tokenizer_json:
         raise ValueError("the model has no tokenizer")
-    with tokenizer_file.open("rb") as file:
-        file.seek(0)  # Outside Linux, a file in /dev/fd keeps the position of whoever used it last.
-        tokenizer_json = file.read().decode()
     return LLTokenizer(tokenizer_json, eos_token=read_json(model_dir / "config.json").get("eos_token_id"))

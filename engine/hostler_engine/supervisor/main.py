@@ -2,6 +2,7 @@
 """What `hostler-engine serve` does: listen, fetch the model, keep a core alive, and drain at a signal."""
 
 import asyncio
+import fcntl
 import gc
 import logging
 import os
@@ -29,7 +30,7 @@ from hostler_engine.supervisor.garbage import space_full_collections
 from hostler_engine.supervisor.listener import InheritedListener, Listener, bind
 from hostler_engine.supervisor.reaper import kill_children
 from hostler_engine.supervisor.supervisor import Supervisor
-from hostler_engine.tokenizer_loader import SerializedTokenizer, load_tokenizer_in_subprocess
+from hostler_engine.tokenizer_loader import load_tokenizer_in_subprocess
 
 logger = logging.getLogger(__name__)
 
@@ -105,35 +106,36 @@ async def _run_engine(state: ServerState, supervisor: Supervisor, core_command: 
     def on_progress(progress: str) -> None:
         loop.call_soon_threadsafe(state.engine.on_download_progress, progress)
 
-    def load_model() -> list[str]:
-        """Gives the server its model, and returns the flags that give the core the same one."""
+    def fetch() -> Path:
         check_driver(state.config)
         logger.info("Fetching %s", state.config.model.source)
-        model_dir = fetch_model(state.config, on_progress, must_fit=True)
+        return fetch_model(state.config, on_progress, must_fit=True)
+
+    def load_model() -> bytes:
+        """Gives the server its model, and returns the tokenizer's JSON, so that the core has the same one."""
         tokenizer = load_tokenizer_in_subprocess(model_dir)
         state.model = ServedModel(model_dir, tokenizer, state.config.server, state.config.engine.hf_overrides)
         state.model.probe_chat_format()
-        flags = ["--model-dir", str(model_dir)]
-        if tokenizer is not None:
-            flags += ["--tokenizer", _inheritable_file(tokenizer)]
-        return flags
+        return tokenizer.tokenizer_json.encode() if tokenizer else b""
 
-    # The loop's own executor would hold up an exit until the download ends.
-    model_flags = await loop.run_in_executor(ThreadPoolExecutor(1), load_model)
-    gc.freeze()  # A full collection over the imports would pause every stream.
-    await supervisor.keep_alive([*core_command, *model_flags])
-
-
-def _inheritable_file(tokenizer: SerializedTokenizer) -> str:
-    """Writes the tokenizer to a file that every core inherits, and returns its path for them.
-
-    The file has no name on disk, so nothing is left behind however this process ends.
-    """
+    thread = ThreadPoolExecutor(1)  # The loop's own executor would hold up an exit until the download ends.
+    model_dir = await loop.run_in_executor(thread, fetch)
+    # The core starts while the tokenizer loads, and gets ready only once it can read this file. The file has
+    # no name on disk, so nothing is left behind however this process ends.
     with tempfile.TemporaryFile() as file:
-        file.write(tokenizer.tokenizer_json.encode())
-        descriptor = os.dup(file.fileno())
-    os.set_inheritable(descriptor, True)
-    return f"/dev/fd/{descriptor}"
+        fcntl.lockf(file, fcntl.LOCK_EX)
+        os.set_inheritable(file.fileno(), True)
+        flags = ["--model-dir", str(model_dir), "--tokenizer", f"/dev/fd/{file.fileno()}"]
+        cores = asyncio.create_task(supervisor.keep_alive([*core_command, *flags]))
+        try:
+            file.write(await loop.run_in_executor(thread, load_model))
+            file.flush()
+            fcntl.lockf(file, fcntl.LOCK_UN)
+            gc.freeze()  # A full collection over the imports would pause every stream.
+            await cores
+        finally:
+            cores.cancel()
+            await asyncio.gather(cores, return_exceptions=True)
 
 
 async def _drain_on_signal(state: ServerState) -> None:

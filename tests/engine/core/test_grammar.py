@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """Masks from real llguidance, over a tokenizer with one token for each byte."""
 
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -101,3 +103,21 @@ def test_in_the_loop_it_ends_its_request_and_a_failure_harms_no_other(state, is_
     assert [world.outputs[number][-1].finish for number in range(4)] == ["stop", "error", "error", "length"]
     assert world.outputs[1][-1].refused and world.outputs[2][-1].refused
     assert (world.tokens(0), world.tokens(3)) == ([A, B, C], answer_alone(free))
+
+
+def test_the_core_waits_for_a_tokenizer_that_is_still_being_written(state, tmp_path):
+    supervisor = """
+import fcntl, sys, time
+with open(sys.argv[1], "r+") as file:
+    fcntl.lockf(file, fcntl.LOCK_EX)
+    text = file.read()
+    file.truncate(0)
+    print(flush=True)
+    time.sleep(0.2)
+    file.seek(0)
+    file.write(text)
+"""
+    command = [sys.executable, "-c", supervisor, tmp_path / "tokenizer.json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as writer:
+        writer.stdout.readline()
+        assert state("a").error is None

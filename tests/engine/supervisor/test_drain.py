@@ -1,4 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
+import os
 import signal
 
 import psutil
@@ -78,11 +79,17 @@ def test_an_engine_that_is_still_loading_exits_at_once(tmp_path):
         assert not core.is_running()
 
 
-def test_a_stop_while_the_tokenizer_loads_leaves_no_process(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import time; time.sleep(30)")
+def test_the_core_starts_while_the_tokenizer_loads_and_a_stop_then_leaves_no_process(tmp_path):
+    stall = "import sys, time; time.sleep(300 * ('hostler_engine.tokenizer_loader' in sys.orig_argv))"
+    (tmp_path / "sitecustomize.py").write_text(stall)
     source = chat_model(tmp_path / "model").as_uri()
-    with EngineProcess(tmp_path, source, unruly=True, env={"PYTHONPATH": str(tmp_path)}) as engine:
-        [loader] = eventually(psutil.Process(engine.process.pid).children)
+    path = {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
+    with EngineProcess(tmp_path, source, unruly=True, env=path) as engine:
+        engine.connect()
+        eventually(lambda: "42" in engine.http.get("/ready").json()["detail"])
+        eventually(lambda: len(psutil.Process(engine.process.pid).children()) == 2)
+        core_and_loader = psutil.Process(engine.process.pid).children()
+        assert engine.http.get("/ready").status_code == 503
         engine.process.terminate()
         assert engine.process.wait(60) == 0
-        assert not loader.is_running()
+        assert not any(child.is_running() for child in core_and_loader)

@@ -16,6 +16,7 @@ from hostler_engine.supervisor.config import load_config
 from hostler_engine.supervisor.fetch import fetch_model
 from hostler_engine.supervisor.listener import bind
 from tests.support.chat_models import CONFIG, chat_model
+from tests.support.engine_process import EngineProcess
 
 GOOD = {"version": 1, "model": {"source": "hf://a/b", "names": ["b"]}}
 
@@ -103,3 +104,13 @@ template.render([{"role": "user"}], None, {}, add_generation_prompt=True, contin
 assert not {"torch", "transformers"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script, chat_model(tmp_path)], check=True)
+
+
+@pytest.mark.slow
+def test_a_damaged_tokenizer_is_the_reason_though_the_core_fails_first(tmp_path):
+    model = chat_model(tmp_path / "model")
+    (model / "tokenizer.json").write_text("{}")
+    (model / "start").write_text(Reason.INSUFFICIENT_MEMORY)
+    with EngineProcess(tmp_path, model.as_uri(), unruly=True) as engine:
+        assert "tokenizer.json" in engine.failure()["message"]
+        assert "Traceback" not in engine.log
