@@ -46,12 +46,13 @@ class ReplicaPool:
         self._resolving: asyncio.Task[None] | None = None
         self._in_flight: Counter[str] = Counter()
         self._ejected_at: dict[str, float] = {}
+        self._stranger_met_at = -math.inf
 
     def candidates(self, affinity: bytes | None) -> list[str]:
         """Returns the replicas in the order to try them. With no affinity, the order is random."""
-        if not self.token:
-            return []
         now = time.monotonic()
+        if not self.token or now - self._stranger_met_at < _EJECTION_SECONDS:
+            return []
         key = affinity or os.urandom(8)
         self._ejected_at = {
             address: since for address, since in self._ejected_at.items() if now - since < _EJECTION_SECONDS
@@ -76,6 +77,13 @@ class ReplicaPool:
     def eject(self, address: str) -> None:
         """Leaves a replica that could not be reached out of `candidates` for a few seconds."""
         self._ejected_at[address] = time.monotonic()
+
+    def note_stranger(self) -> None:
+        """Leaves all requests to the Service for a few seconds.
+
+        The address that gave no proof may be an older engine's, and the newer ones must not get its share.
+        """
+        self._stranger_met_at = time.monotonic()
 
     async def discover(self) -> NoReturn:
         """Keeps `addresses` up to date. DNS lists the serving replicas, so the proxy needs no API access."""

@@ -28,6 +28,10 @@ _MAX_REPLICAS_TRIED = 2
 _REPLICA_CONNECTION_SECONDS = 600
 SERVICE_CONNECTION_SECONDS = 1  # A kept connection must not long outlast a replica's place in the Service.
 _DRAIN_DELAY_SECONDS = 5  # kube-proxy and gateways need this long to learn of the pod's end.
+_NO_PROOF = (
+    "%s gives no proof of being a replica, so it is another pod or an engine of 0.1.0. "
+    "Requests go through %s meanwhile, with no prefix affinity"
+)
 _log = logging.getLogger(__name__)
 
 
@@ -92,9 +96,14 @@ class Proxy(ABC):
                         lifetime=lifetime,
                         token=None if is_last else pool.token,
                     )
+                except StrangerError:
+                    _log.warning(_NO_PROOF, address, pool.service)
+                    pool.note_stranger()
+                    continue
                 except OSError as error:
-                    cause = str(error) if isinstance(error, StrangerError) else type(error).__name__
-                    _log.warning("Cannot reach %s for request %s: %s", address, reply.id, cause)
+                    _log.warning(
+                        "Cannot reach %s for request %s: %s", address, reply.id, type(error).__name__
+                    )
                     pool.eject(address)
                     continue
                 try:

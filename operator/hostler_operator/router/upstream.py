@@ -300,7 +300,7 @@ async def _challenge(connection: Connection, token: str) -> None:
     if connection.header(PROOF_HEADER) != replica_proof(
         token, challenge, *host_and_port(connection.peer.address)
     ):
-        raise StrangerError("it gives no proof of being a replica, so it is another pod or an older engine")
+        raise StrangerError(connection.peer.address)
     await connection.read(_MAX_UNREAD_BYTES)
     if not connection.is_reusable:
         raise ConnectionResetError(f"{connection.peer.address} takes no further request")

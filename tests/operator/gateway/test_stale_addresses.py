@@ -4,6 +4,7 @@
 import contextlib
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -55,7 +56,7 @@ def test_another_pod_hears_only_a_challenge(start, locked, caplog, has_real_proo
         assert (gateway.chat("locked", "key-a").status_code, len(locked.submits)) == (200, 1)
     (request,) = heard
     assert request.startswith("GET /ready ") and "key-a" not in request and "token-of" not in request
-    assert f"Cannot reach {address}" in caplog.text and "no proof" in caplog.text
+    assert f"{address} gives no proof" in caplog.text
 
 
 def test_a_kept_connection_to_one_deployment_takes_no_request_for_another(start, small, locked):
@@ -71,9 +72,17 @@ def test_a_kept_connection_to_one_deployment_takes_no_request_for_another(start,
     assert (len(small.submits), len(locked.submits)) == (1, 1)
 
 
-def test_an_engine_that_has_no_token_is_served_through_its_service(start, engine_of):
-    with engine_of("older", token="") as older:
-        assert start(backend("older", older.port)).chat("older").status_code == 200
+def test_an_engine_with_no_token_keeps_its_share_of_the_service(start, engine_of, small, monkeypatch):
+    """The Service stands for an even spread, and here leads to the older one."""
+    with engine_of("small", token="") as older:
+        gateway = start(backend("small", older.port))
+        pool = gateway.gateway.models.by_name["small"].pool
+        assert gateway.chat("small").status_code == 200
+        monkeypatch.setattr("hostler_operator.router.balancer._EJECTION_SECONDS", 3600)
+        monkeypatch.setattr(pool, "refresh", AsyncMock())
+        pool.addresses = {f"127.0.0.1:{small.port}", f"127.0.0.1:{older.port}"}
+        assert gateway.chat("small").status_code == 200
+        assert (len(older.submits), small.submits) == (2, [])
 
 
 def test_with_no_token_no_address_is_tried(start, small):
