@@ -26,6 +26,10 @@ POLICY_HEADER = "x-hostler-access"
 TOKEN_VARIABLE = "HOSTLER_INTERNAL_TOKEN"
 CHALLENGE_HEADER = "x-hostler-challenge"
 PROOF_HEADER = "x-hostler-proof"
+NOT_SERVING = "not-serving"
+"""What a pod that is not in its Service, such as a candidate, gives in place of a proof."""
+SERVING_FILE = "serving"
+"""It lies beside the policy, and holds the label by which the Service selects the pod."""
 MISSING_KEY = "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' or in x-api-key."
 _DIGEST_ROUNDS = 1000  # They slow guessing down, yet a wrong key costs the server less than a millisecond.
 
@@ -125,7 +129,8 @@ class Keys:
         """Returns the headers that answer /ready, given the request's and the address that it came to."""
         answer = {POLICY_HEADER: self.policy_id}
         if (challenge := dict(headers).get(CHALLENGE_HEADER.encode())) and (token := self.token):
-            answer[PROOF_HEADER] = replica_proof(token, challenge.decode("latin-1"), *server)
+            proof = replica_proof(token, challenge.decode("latin-1"), *server)
+            answer[PROOF_HEADER] = proof if self._is_serving() else NOT_SERVING
         return [(name.encode(), value.encode()) for name, value in answer.items()]
 
     def identify(self, headers: Iterable[tuple[bytes, bytes]]) -> Caller | None:
@@ -142,6 +147,12 @@ class Keys:
                 self._hashes.add(key_hash)
                 return Caller(key_hash, self._policy.get("sharePrefixCache", False))
         return None
+
+    def _is_serving(self) -> bool:
+        if not self._policy_file:
+            return True
+        label = Path(self._policy_file).with_name(SERVING_FILE)
+        return not label.exists() or _read(str(label)) == b"true"
 
     def _has_digest_of(self, key: bytes) -> bool:
         digests = self._policy.get("digests")

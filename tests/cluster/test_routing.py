@@ -2,10 +2,14 @@
 """Routers come and go in front of a serving deployment, and an HTTPRoute with them."""
 
 import json
+from functools import partial
 
+import httpx
 import openai
 import pytest
 
+from hostler_api.api_keys import CHALLENGE_HEADER, PROOF_HEADER, replica_proof
+from hostler_operator.resources.metadata import Owner
 from tests.support.waiting import eventually
 
 KEY = "routing-key"
@@ -63,6 +67,11 @@ def test_no_request_fails_while_routers_come_follow_a_rollout_and_go(model):
             lambda: f'Replicas: {address}:8000"' in namespace.kubectl("logs", "deployment/routed-router")
         )
         assert "no proof" not in namespace.kubectl("logs", "deployment/routed-router")
+        proof = replica_proof(
+            Owner(model.name, namespace.name, model.read()["metadata"]["uid"]).token, "c", address, 8000
+        )
+        ready = partial(httpx.get, f"http://{address}:8000/ready", trust_env=False)
+        eventually(lambda: ready(headers={CHALLENGE_HEADER: "c"}).headers[PROOF_HEADER] == proof)
         model.change(routing=None)
         eventually(lambda: len(model.children("services,deployments")) == 1)
     print(f"{len(answers)} requests")

@@ -59,9 +59,9 @@ class Engine:
                     item["path"]: base64.b64decode(data.get(item["key"], "")) for item in source["items"]
                 }
             elif source := volume.get("downwardAPI"):
-                (item,) = source["items"]
-                key = item["fieldRef"]["fieldPath"].split("'")[1]
-                files = {item["path"]: pod["metadata"]["annotations"].get(key, "").encode()}
+                for item in source["items"]:
+                    field, key, _ = item["fieldRef"]["fieldPath"].removeprefix("metadata.").split("'")
+                    files[item["path"]] = pod["metadata"][field.removesuffix("[")].get(key, "").encode()
             self._files |= {f"{mount['mountPath']}/{name}": content for name, content in files.items()}
 
     def caller(self, key):

@@ -5,13 +5,13 @@ import copy
 import json
 from pathlib import PurePosixPath
 
-from hostler_api.api_keys import POLICY_VARIABLE, Policy, key_digest
+from hostler_api.api_keys import POLICY_VARIABLE, SERVING_FILE, Policy, key_digest
 from hostler_api.deployment import GROUP
 from hostler_api.references import KeyReference
 from hostler_api.spec.volumes import OWN_VOLUME_PREFIX
 from hostler_operator.policy import Access
 from hostler_operator.resources.comparison import short_hash
-from hostler_operator.resources.metadata import Manifest, annotations_of
+from hostler_operator.resources.metadata import SERVING_LABEL, Manifest, annotations_of
 from hostler_operator.resources.pod_template import engine_container
 from hostler_operator.resources.volumes import API_KEYS_FILE, CONFIG_FILE, Mount, auth_mount
 from hostler_operator.vllm.hostler_vllm.settings import SETTINGS_FILE
@@ -24,12 +24,19 @@ UNSUPPORTED = "Unsupported"
 """The pod can follow the spec only by being made anew."""
 
 _POLICY_FILE = PurePosixPath("/etc/hostler/access/policy")
-_POLICY_FIELD = {"apiVersion": "v1", "fieldPath": f"metadata.annotations['{POLICY_ANNOTATION}']"}
-# The kubelet rewrites this file as soon as the annotation changes, where a ConfigMap may take a minute.
+_POLICY_FIELDS = {
+    _POLICY_FILE.name: f"metadata.annotations['{POLICY_ANNOTATION}']",
+    SERVING_FILE: f"metadata.labels['{SERVING_LABEL}']",
+}
+_POLICY_ITEMS = [
+    {"path": name, "fieldRef": {"apiVersion": "v1", "fieldPath": field}}
+    for name, field in _POLICY_FIELDS.items()
+]
+# The kubelet rewrites these files as soon as the pod changes, where a ConfigMap may take a minute.
 _POLICY_MOUNT = Mount(
     "access",
     _POLICY_FILE.parent,
-    {"downwardAPI": {"items": [{"path": _POLICY_FILE.name, "fieldRef": _POLICY_FIELD}]}},
+    {"downwardAPI": {"items": _POLICY_ITEMS}},
     read_only=True,
 )
 _AUTH_VOLUME = f"{OWN_VOLUME_PREFIX}auth"

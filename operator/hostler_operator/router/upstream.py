@@ -13,7 +13,7 @@ from typing import NamedTuple, cast
 
 import httptools
 
-from hostler_api.api_keys import CHALLENGE_HEADER, PROOF_HEADER, replica_proof
+from hostler_api.api_keys import CHALLENGE_HEADER, NOT_SERVING, PROOF_HEADER, replica_proof
 
 Body = Sequence[bytes | bytearray | memoryview]
 
@@ -296,6 +296,8 @@ async def _challenge(connection: Connection, token: str) -> None:
     """A connection stays with the pod that accepted it, so one proof covers all of its requests."""
     challenge = secrets.token_hex(16)
     await connection.ask("GET", "/ready", [(CHALLENGE_HEADER, challenge)], ())
+    if connection.header(PROOF_HEADER) == NOT_SERVING:
+        raise ConnectionRefusedError(f"{connection.peer.address} is not in the Service")
     # A challenge serves once, so the time that the comparison takes tells nothing of use.
     if connection.header(PROOF_HEADER) != replica_proof(
         token, challenge, *host_and_port(connection.peer.address)

@@ -8,7 +8,7 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from hostler_api.api_keys import CHALLENGE_HEADER, PROOF_HEADER
+from hostler_api.api_keys import CHALLENGE_HEADER, POLICY_VARIABLE, PROOF_HEADER, SERVING_FILE
 from tests.support.gateway import backend
 from tests.support.ports import free_port
 
@@ -83,6 +83,20 @@ def test_an_engine_with_no_token_keeps_its_share_of_the_service(start, engine_of
         pool.addresses = {f"127.0.0.1:{small.port}", f"127.0.0.1:{older.port}"}
         assert gateway.chat("small").status_code == 200
         assert (len(older.submits), small.submits) == (2, [])
+
+
+def test_a_candidate_of_the_same_deployment_gets_nothing_until_it_is_admitted(
+    start, engine_of, small, tmp_path, monkeypatch
+):
+    (tmp_path / "policy").write_text('{"open": true, "token": "token-of-small"}')
+    (tmp_path / SERVING_FILE).write_text("")
+    monkeypatch.setenv(POLICY_VARIABLE, str(tmp_path / "policy"))
+    monkeypatch.setattr("hostler_operator.router.balancer._EJECTION_SECONDS", 0)
+    with engine_of("small", token="") as candidate:
+        gateway = start(backend("small", small.port, replicas=f"127.0.0.1:{candidate.port}"))
+        assert (gateway.chat("small").status_code, candidate.submits) == (200, [])
+        (tmp_path / SERVING_FILE).write_text("true")
+        assert (gateway.chat("small").status_code, len(candidate.submits)) == (200, 1)
 
 
 def test_with_no_token_no_address_is_tried(start, small):
