@@ -6,7 +6,8 @@ import copy
 import pytest
 
 from hostler_operator.kube.client import ApiError
-from hostler_operator.resources.metadata import name_of
+from hostler_operator.resources.access import POLICY_ANNOTATION
+from hostler_operator.resources.metadata import Owner, name_of
 from hostler_operator.resources.pod_settings import merge_env
 from hostler_operator.resources.revision import revision_name
 from tests.support.deployments import deployment
@@ -118,9 +119,15 @@ def orphan_children(store, manager="hostler"):
 def test_only_what_the_operator_wrote_is_adopted(manager, reason):
     store = Store().settle()
     orphan_children(store, manager)
-    written = store.reconcile()
+    before = copy.deepcopy(store.all("pods"))
+    store.reconcile()
     assert store.deployment["status"]["reason"] == reason
-    assert not [path for path in written if path.startswith("pods/")]
+    (pod,) = store.all("pods")
+    assert [(each["metadata"]["uid"], each["spec"]) for each in before] == [
+        (pod["metadata"]["uid"], pod["spec"])
+    ]
+    new_token = Owner("demo", "team", "another").token
+    assert (new_token in pod["metadata"]["annotations"][POLICY_ANNOTATION]) == (manager == "hostler")
 
 
 def test_a_claim_that_kubernetes_made_for_a_group_is_adopted_with_it():
