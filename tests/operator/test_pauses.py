@@ -72,6 +72,13 @@ def test_only_a_rise_past_its_tolerance_counts(new, reason):
     assert compared(Meter(1, **new), Meter(2)) == reason
 
 
+def test_refusals_are_no_rise_beside_a_revision_that_counts_none():
+    """Both refuse a fifth of the requests."""
+    old = Meter(2, failing=0.2, status="400")
+    old._registry.unregister(old._responses)
+    assert compared(Meter(1, failing=0.2, status="400"), old) is None
+
+
 def test_chance_is_no_rise():
     meters = ((Meter(seed, failing=0.1), Meter(-seed, failing=0.1)) for seed in range(100, 120))
     assert not any(compared(new, old, requests=5) for new, old in meters)

@@ -33,7 +33,8 @@ def parse_traffic(text: str) -> Counts:
     """Raises ValueError for text that is not Prometheus'."""
     counts: Counts = defaultdict(float)
     for sample in read_samples(text, [Metric.RESPONSES.exported]):
-        if sample.labels["path"].startswith("/v1/") and sample.labels["status"] not in _CLIENTS_OWN:
+        path = sample.labels.get("path", "/v1/")  # Under vLLM, responses are counted by status alone.
+        if path.startswith("/v1/") and sample.labels["status"] not in _CLIENTS_OWN:
             counts[sample.name, "all"] += sample.value
             counts[sample.name, "failed"] += sample.value if int(sample.labels["status"]) >= 400 else 0
     for sample in read_samples(text, [Metric.FINISHED.exported]):
@@ -74,6 +75,15 @@ class Traffic:
     def failures(self) -> int:
         return self._count("failed")
 
+    def comparable_with(self, other: "Traffic") -> "Traffic":
+        """Leaves out the responses if `other` counts none, as a vLLM pod of 0.1.0 does not."""
+        responses = Metric.RESPONSES.exported
+        if (responses, "all") in other._totals:
+            return self
+        sequences = Traffic()
+        sequences._totals = {key: value for key, value in self._totals.items() if key[0] != responses}
+        return sequences
+
     def timings(self, name: str) -> _Timings:
         """The mean is exact. For the variance, each bucket's values are taken to be evenly spread."""
         buckets = sorted(
@@ -100,6 +110,7 @@ class Traffic:
 
 def regression(new: Traffic, old: Traffic, tolerances: TrafficTolerances) -> Fault | None:
     """Returns how the new revision is worse than the old one, if it certainly is."""
+    new = new.comparable_with(old)
     if new.failures >= _MIN_FAILURES and old.requests:
         rise = new.failures / new.requests - old.failures / old.requests
         if rise > tolerances.error_percent / 100 and _are_failures_uneven(new, old):

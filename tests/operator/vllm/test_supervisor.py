@@ -21,6 +21,7 @@ from hostler_api.api_keys import (
 from hostler_api.metrics import QUALIFICATION_HEADER, Metric
 from hostler_api.reasons import Reason
 from hostler_operator.health.engine_metrics import parse_metrics
+from hostler_operator.health.traffic import parse_traffic
 from hostler_operator.vllm.hostler_vllm.child import CAUSES
 from hostler_operator.vllm.hostler_vllm.disk import disk_adapter
 from tests.support.vllm_pod import KEY, vllm_pod
@@ -98,10 +99,11 @@ def test_responses_are_counted_by_status_and_those_to_the_gates_apart(tmp_path):
         http.get("/arguments", headers={QUALIFICATION_HEADER: "1"})
         (tmp_path / "keys").write_text("another")
         http.get("/arguments")
-        families = text_string_to_metric_families(http.get("/metrics").text)
+        text = http.get("/metrics").text
+    assert parse_traffic(text)[Metric.RESPONSES.exported, "all"] == 2  # What a rollout's pause compares.
     counts = {
         (sample.name, sample.labels["status"]): sample.value
-        for family in families
+        for family in text_string_to_metric_families(text)
         for sample in family.samples
         if "status" in sample.labels and sample.value
     }
