@@ -121,7 +121,8 @@ def pod_refusal(spec: DeploymentSpec, defaults: Defaults, namespace: str) -> str
     # Repeating one of the chart's settings gains nothing. Its volumes, though, may be read-only,
     # and a toleration is more than its key.
     further = [item for item in spec.pod.tolerations if item not in defaults.pod.tolerations]
-    own = spec.pod.model_copy(update={"tolerations": further})
+    queue = spec.pod.queue_name or defaults.pod.queue_name  # A priority counts in the chart's queue too.
+    own = spec.pod.model_copy(update={"tolerations": further, "queue_name": queue})
     usages = [*_usages_of_spec(spec), *_usages_of_pod(own, namespace)]
     charts = defaults.pod.model_copy(update={"volumes": [], "env": [], "annotations": {}, "tolerations": []})
     granted = set(_usages_of_pod(charts, namespace))

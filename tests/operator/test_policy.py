@@ -86,6 +86,12 @@ def test_what_stays_inside_it_can_be_closed(allowance, value, spec):
     assert f"defaults.allow.{allowance}" in refusal(spec, allow={allowance: ["*", f"!{value}"]})
 
 
+def test_a_priority_in_the_charts_queue_needs_its_allowance():
+    spec, pod = {"pod": {"labels": {KUEUE_PRIORITY: "urgent"}}}, {"queueName": "shared"}
+    assert "'urgent' is not in the chart's defaults.allow.priorityClasses." in refusal(spec, pod=pod)
+    assert refusal(spec, pod=pod, allow={"priorityClasses": ["urgent"], "queues": []}) is None
+
+
 def test_every_allowance_is_tested_and_is_the_charts():
     assert {row[0] for row in CLOSED + OPEN} == NOTHING.keys() - {"modelStores"}  # It refuses no manifest.
     assert (
