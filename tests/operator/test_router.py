@@ -125,6 +125,45 @@ def answering(status):
     return answer
 
 
+@pytest.mark.parametrize(
+    ("service_is_ready", "expected"),
+    [(answering(200), "address"), (prove, "service"), (answering(503), "service")],
+    ids=["an old engine", "a new engine", "a sidecar's error"],
+)
+def test_an_address_needs_no_proof_only_while_the_service_leads_to_an_old_engine(
+    service_is_ready, expected, monkeypatch
+):
+    def pod(name, is_ready):
+        async def say_name(_):
+            return web.Response(text=name)
+
+        app = web.Application()
+        app.add_routes([web.get("/ready", is_ready), web.post("/tokenize", say_name)])
+        return Server(app, host="127.0.0.1")
+
+    async def scenario():
+        async with pod("address", answering(200)) as address, pod("service", service_is_ready) as service:
+            pool, port = ReplicaPool(f"127.0.0.1:{service.port}", token=TOKEN), free_port()
+            pool.addresses = {f"127.0.0.1:{address.port}"}
+            async with (
+                aclosing(PrefixRouter(pool)) as router,
+                listen(router.handle, "127.0.0.1", port),
+                aiohttp.ClientSession(f"http://127.0.0.1:{port}") as http,
+            ):
+
+                async def reached():
+                    return await (await http.post("/tokenize")).text()
+
+                monkeypatch.setattr("hostler_operator.router.balancer._EJECTION_SECONDS", 3600)
+                before = await reached()
+                await router.challenge_service()
+                meanwhile = await reached()
+                monkeypatch.setattr("hostler_operator.router.balancer._EJECTION_SECONDS", 0)
+                return before, meanwhile, await reached()
+
+    assert asyncio.run(scenario()) == ("service", expected, "service")
+
+
 def test_the_request_and_its_key_arrive_unchanged_and_so_does_a_refusal():
     async def echo(request):
         seen = [request.raw_path, request.headers["Authorization"], (await request.read()).decode()]

@@ -47,12 +47,22 @@ class ReplicaPool:
         self._in_flight: Counter[str] = Counter()
         self._ejected_at: dict[str, float] = {}
         self._stranger_met_at = -math.inf
+        self._old_engine_met_at = -math.inf
+
+    @property
+    def has_stranger(self) -> bool:
+        return time.monotonic() - self._stranger_met_at < _EJECTION_SECONDS
+
+    @property
+    def has_old_engine(self) -> bool:
+        """Whether the Service has lately led to an engine with no token. No proof is then asked for."""
+        return time.monotonic() - self._old_engine_met_at < _EJECTION_SECONDS
 
     def candidates(self, affinity: bytes | None) -> list[str]:
         """Returns the replicas in the order to try them. With no affinity, the order is random."""
-        now = time.monotonic()
-        if not self.token or now - self._stranger_met_at < _EJECTION_SECONDS:
+        if not self.token or (self.has_stranger and not self.has_old_engine):
             return []
+        now = time.monotonic()
         key = affinity or os.urandom(8)
         self._ejected_at = {
             address: since for address, since in self._ejected_at.items() if now - since < _EJECTION_SECONDS
@@ -84,6 +94,11 @@ class ReplicaPool:
         The address that gave no proof may be an older engine's, and the newer ones must not get its share.
         """
         self._stranger_met_at = time.monotonic()
+
+    def note_old_engine(self) -> None:
+        if not self.has_old_engine:
+            _log.info("%s leads to an engine of 0.1.0, so no proof is asked for while it does", self.service)
+        self._old_engine_met_at = time.monotonic()
 
     async def discover(self) -> NoReturn:
         """Keeps `addresses` up to date. DNS lists the serving replicas, so the proxy needs no API access."""

@@ -10,11 +10,12 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from http import HTTPStatus
+from typing import NoReturn
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from hostler_api.api_keys import TOKEN_VARIABLE
+from hostler_api.api_keys import CHALLENGE_HEADER, PROOF_HEADER, TOKEN_VARIABLE
 from hostler_api.errors import HostlerError
 from hostler_api.gateway_config import HEALTH_PATH
 from hostler_api.http_errors import HttpError
@@ -28,6 +29,8 @@ _MAX_REPLICAS_TRIED = 2
 _REPLICA_CONNECTION_SECONDS = 600
 SERVICE_CONNECTION_SECONDS = 1  # A kept connection must not long outlast a replica's place in the Service.
 _DRAIN_DELAY_SECONDS = 5  # kube-proxy and gateways need this long to learn of the pod's end.
+_PROBE_SECONDS = 1
+_PROBE_TIMEOUT_SECONDS = 3
 _NO_PROOF = (
     "%s gives no proof of being a replica, so it is another pod or an engine of 0.1.0. "
     "Requests go through %s meanwhile, with no prefix affinity"
@@ -94,7 +97,7 @@ class Proxy(ABC):
                         headers,
                         body,
                         lifetime=lifetime,
-                        token=None if is_last else pool.token,
+                        token=None if is_last or pool.has_old_engine else pool.token,
                     )
                 except StrangerError:
                     _log.warning(_NO_PROOF, address, pool.service)
@@ -148,6 +151,27 @@ class PrefixRouter(Proxy):
                 raise no_replica()
             await reply.relay(answer)
 
+    async def watch_for_old_engines(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_PROBE_SECONDS)
+            if self._pool.has_stranger or self._pool.has_old_engine:
+                await self.challenge_service()
+
+    async def challenge_service(self) -> None:
+        """Keeps the affinity of a deployment whose pods have outlasted an upgrade, and can give no proof.
+
+        The Service leads only to real replicas, so another pod cannot bring about that none is asked for.
+        """
+        with contextlib.suppress(OSError):
+            async with asyncio.timeout(_PROBE_TIMEOUT_SECONDS):
+                answer = await self.upstream.request(
+                    self._pool.service, "GET", "/ready", [(CHALLENGE_HEADER, "any")], lifetime=0
+                )
+            self.upstream.release(answer)
+            # An error may come from a mesh's sidecar.
+            if answer.status == HTTPStatus.OK and answer.header(PROOF_HEADER) is None:
+                self._pool.note_old_engine()
+
 
 def _is_no_fault_of_a_client(record: logging.LogRecord) -> bool:
     """aiohttp logs a malformed request with a traceback and the line at fault, which may hold a key."""
@@ -192,7 +216,8 @@ async def serve(replicas: str, fallback: str, port: int, token: str | None) -> N
     if not token:
         _log.warning("%s is not set, so every request goes to %s", TOKEN_VARIABLE, fallback)
     router = PrefixRouter(pool)
-    discovery = asyncio.create_task(pool.discover())
+    watches = [asyncio.create_task(pool.discover()), asyncio.create_task(router.watch_for_old_engines())]
     async with contextlib.aclosing(router), listen(router.handle, None, port):
         await router.drain_at_signal()
-    discovery.cancel()
+    for watch in watches:
+        watch.cancel()
