@@ -18,6 +18,8 @@ from hack.testcluster.commands import ClusterError, run, wait_until
 
 _PREFIX = f"{layout.NAME}-"
 _INIT = "catatonit"
+# The daemons are mostly idle, so Go's spinning threads and its collections would be much of their cost.
+_GO_RUNTIME = {"GOMAXPROCS": "1", "GOGC": "300"}
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,7 @@ class Machine:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env={"PATH": layout.PATH},
+                env={"PATH": layout.PATH, **_GO_RUNTIME},
                 check=True,
             )
 

@@ -125,27 +125,26 @@ class Node:
         self.machine.run("ctr", "--namespace=k8s.io", "images", "import", archive)
 
     def advertise(self, resource: str, count: int) -> None:
-        """Adds devices that the scheduler counts, but that never appear in a pod."""
-        self._patch_status({"capacity": {resource: str(count)}})
-        self._wait_until_allocatable(resource, count)
+        """Adds devices that the scheduler counts, but that never appear in a pod. No kubelet needs to run.
+
+        The kubelet would copy the capacity to `allocatable` itself, but up to ten seconds later.
+        """
+        devices = {resource: str(count)}
+        status = {"capacity": devices, "allocatable": devices}
+        patch = ("--subresource=status", "--type=merge", "--patch", json.dumps({"status": status}))
+        run("kubectl", "patch", "node", self.machine.name, *patch)
 
     def plug_in(self, resource: str, inventory: dict[str, list[str]]) -> None:
         """Offers real devices through a device plugin, until the kubelet next starts."""
         plugin = Path(__file__).with_name("device_plugin.py")
         self.machine.start(Path(sys.executable), plugin, resource=resource, inventory=json.dumps(inventory))
-        self._wait_until_allocatable(resource, len(inventory["cards"]))
-
-    def _wait_until_allocatable(self, resource: str, count: int) -> None:
+        count = len(inventory["cards"])
         allocatable = "jsonpath={.status.allocatable." + resource.replace(".", r"\.") + f"}}={count}"
         run("kubectl", "wait", f"node/{self.machine.name}", "--for", allocatable, "--timeout=90s")
 
     def withdraw(self, resource: str) -> None:
-        """Zeroes the devices, as a kubelet does that starts before its plugin. No kubelet needs to run."""
-        self._patch_status({"capacity": {resource: "0"}, "allocatable": {resource: "0"}})
-
-    def _patch_status(self, status: dict[str, dict[str, str]]) -> None:
-        patch = ("--subresource=status", "--type=merge", "--patch", json.dumps({"status": status}))
-        run("kubectl", "patch", "node", self.machine.name, *patch)
+        """Zeroes the devices, as a kubelet does that starts before its plugin."""
+        self.advertise(resource, 0)
 
     def destroy(self) -> None:
         self.machine.destroy()

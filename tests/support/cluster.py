@@ -39,6 +39,16 @@ _SHORT_TIMERS = {
     "taskRetryDelay": "1s",
     "maxBackoff": "5s",
 }
+# The API group and the resource, by the name that the tests give to kubectl.
+_POLLED = {
+    "pod": ("/api/v1", "pods"),
+    "pods": ("/api/v1", "pods"),
+    "pvc": ("/api/v1", "persistentvolumeclaims"),
+    "configmap": ("/api/v1", "configmaps"),
+    "jobs": ("/apis/batch/v1", "jobs"),
+    "lease": ("/apis/coordination.k8s.io/v1", "leases"),
+    "statefulsets": ("/apis/apps/v1", "statefulsets"),
+}
 _WAIT_SECONDS = 900  # A qualification takes minutes on cores that several clusters share.
 _KILL_CORE = """
 import psutil
@@ -75,8 +85,18 @@ class Namespace:
     def kubectl(self, *arguments, stdin=None):
         return run("kubectl", "--namespace", self.name, *arguments, stdin=stdin)
 
-    def get(self, *arguments):
-        found = json.loads(self.kubectl("get", *arguments, "--output=json"))
+    def get(self, kinds, *arguments):
+        """Takes the arguments of `kubectl get`. What the tests often poll is read without a process."""
+        if group := _POLLED.get(kinds):
+            path = f"{group[0]}/namespaces/{self.name}/{group[1]}"
+            match [part for argument in arguments for part in argument.split("=", 1)]:
+                case []:
+                    return fetch(path)
+                case [name] if not name.startswith("-"):
+                    return fetch(f"{path}/{name}")
+                case ["--selector", selector] if len(arguments) == 1:
+                    return fetch(path, labelSelector=selector)
+        found = json.loads(self.kubectl("get", kinds, *arguments, "--output=json"))
         return found.get("items", found)
 
     def fetch(self, path, **query):
@@ -192,10 +212,7 @@ class Deployed:
         self.namespace.kubectl("delete", "infd", self.name)
 
     def children(self, kinds):
-        selector = f"hostler.dev/deployment={self.name}"
-        if kinds == "pods":  # which the tests poll
-            return self.namespace.fetch("pods", labelSelector=selector)
-        return self.namespace.get(kinds, f"--selector={selector}")
+        return self.namespace.get(kinds, f"--selector=hostler.dev/deployment={self.name}")
 
     def pods(self):
         return [pod for pod in self.children("pods") if "deletionTimestamp" not in pod["metadata"]]
