@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The CPU's large float32 products, which go to oneDNN."""
+"""The CPU's large products: float32 goes to oneDNN, and float16 is widened."""
 
 import pytest
 import torch
@@ -31,3 +31,10 @@ def test_onednn_sees_few_shapes_whatever_the_token_counts(monkeypatch):
     for tokens in range(1, 600):
         assert len(plain_linear(torch.empty(tokens, 512), matrix)) == tokens
     assert len(seen) == 13
+
+
+def test_a_large_float16_product_is_rounded_once(monkeypatch):
+    monkeypatch.setattr("hostler_kernels.ops.linear.reference._WIDENED_WEIGHTS", 100_000)
+    rng = torch.Generator().manual_seed(0)
+    x, matrix = (torch.randint(-16, 17, (rows, 512), generator=rng).half() for rows in (17, 600))
+    assert plain_linear(x, matrix).equal((x.double() @ matrix.double().T).half())

@@ -18,6 +18,8 @@ from hostler_kernels.runtime.routes import Problem
 _ONEDNN_MIN_WEIGHTS = 2**18  # below this, oneDNN's overhead for each call outweighs its gain
 _ONEDNN_MAX_TOKENS = 256
 _ONEDNN_FEW_TOKENS = 32
+_WIDEN_MIN_TOKENS = 16  # with fewer, the conversion can cost more than it saves
+_WIDENED_WEIGHTS = 2**22  # at a time, which bounds the memory
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,18 @@ class LinearProblem(Problem):
 
 
 def plain_linear(x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
-    """torch's `linear`, but a large float32 matrix on a CPU goes to oneDNN, which is faster than BLAS."""
+    """torch's `linear`, but faster for a large matrix on a CPU.
+
+    float32 goes to oneDNN, which beats BLAS. float16 is widened, since few CPUs have products for it.
+    """
     is_large = matrix.numel() >= _ONEDNN_MIN_WEIGHTS and len(x) > 0
     if is_large and x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
         parts = [_onednn_linear(part, matrix, bias) for part in x.split(_ONEDNN_MAX_TOKENS)]
         return torch.cat(parts) if len(parts) > 1 else parts[0]
+    if is_large and x.is_cpu and x.dtype == torch.float16 and len(x) >= _WIDEN_MIN_TOKENS and bias is None:
+        wide = x.float()
+        slices = matrix.split(ceil_div(_WIDENED_WEIGHTS, matrix.shape[1]))
+        return torch.cat([linear(wide, part.float()).half() for part in slices], dim=-1)
     return linear(x, matrix, bias)
 
 
