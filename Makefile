@@ -22,7 +22,7 @@ FROM_SOURCE := PYTHONPATH="$(CURDIR)/crds:$(CURDIR)/engine:$(CURDIR)/kernels:$(C
 BENCH := $(FROM_SOURCE) $(PYTHON) -m benchmarks
 FROM_BUNDLE = HOSTLER_CLUSTER_BUNDLE='$(BUNDLE)' HF_HUB_CACHE='$(abspath $(BUNDLE))/models' HF_HUB_OFFLINE=1
 
-.PHONY: help demo test test-with-deadlines cluster-images test-local test-cluster test-kernels test-compile check lint \
+.PHONY: help demo test test-with-deadlines test-without-deadlines cluster-images test-local test-cluster test-kernels test-compile check lint \
   soak soak-engine soak-qualification fuzz bench-limits bench-streams bench-fairness bench-grammars test-tool-calls test-agents \
   test-layouts test-families test-published bench-fleet bench-routing bench-gateway test-vllm test-vllm-gpu test-exllamav3 test-producers test-fp8 test-gpu cuda-image gpu-bundle \
   test-gpu-pod test-gpu-miniatures test-upgrade sanitize bench bench-families bench-agent bench-load bench-gates \
@@ -35,9 +35,11 @@ demo: $(INSTALLED) ## Deploy a small model, stream an answer, and clean up
 	@hack/demo
 
 test: ## Run the linters and every test that needs no GPU
-	@# What has no deadline runs at a low priority from start to end, and takes the time that the rest leaves.
-	$(MAKE) --no-print-directory --jobs --keep-going LOW_PRIORITY='nice -n 10' \
-	  test-with-deadlines lint test-compile test-kernels
+	$(MAKE) --no-print-directory --jobs --keep-going test-with-deadlines test-without-deadlines
+
+# These take the time that the others leave. One at a time, they last into the local tests, which often wait.
+test-without-deadlines: $(INSTALLED)
+	$(MAKE) --no-print-directory --jobs=1 --keep-going LOW_PRIORITY='nice -n 10' lint test-compile test-kernels
 
 # One suite after the other, since each would make the other miss its deadlines.
 test-with-deadlines: $(INSTALLED) cluster-images

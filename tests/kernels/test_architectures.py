@@ -13,7 +13,7 @@ from hostler_kernels.library import ROUTE_NAMES
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(4800)  # It needs eight minutes of one core, and `make test` gives it only what is left.
+@pytest.mark.timeout(4800)  # It needs four minutes of one core, and `make test` gives it only what is left.
 def test_routes_compile_and_fit(pytestconfig):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.kernels.compile_for"]
