@@ -19,7 +19,11 @@ from tests.support.cluster import OPERATOR, Namespace, install_chart
 from tests.support.models import smollm2
 
 # These modules start first, in this order, so that no worker is left alone with a long one at the end.
-_LONGEST = ["qualification", "profile", "monitoring", "outages", "lifecycle", "recovery", "preflight"]
+# Those that compute most (monitoring, profile and qualification) do not start together.
+_LONGEST = [
+    *("monitoring", "outages", "gateway", "profile", "lifecycle", "recovery", "qualification"),
+    *("preflight", "nodes", "model_cache", "reboot", "health"),
+]
 
 
 def pytest_collection_modifyitems(items):

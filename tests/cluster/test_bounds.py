@@ -18,8 +18,6 @@ def model(privileged_namespace):
             qualification={"enabled": True},
             resources={"requests": {"cpu": "500m"}},
             server=NO_DRAIN_DELAY,
-            # On busy cores, the threads of so small a model spend their time waiting for each other.
-            pod={"env": [{"name": "OMP_NUM_THREADS", "value": "1"}]},
         )
 
         def has_verdict():

@@ -10,7 +10,7 @@ import pytest
 from hack.testcluster.commands import ClusterError, run
 from hack.testcluster.node import Node
 from tests.support.checkpoints import on_every_node, tiny_chat_model
-from tests.support.cluster import NO_DRAIN_DELAY, fake_core_env
+from tests.support.cluster import NO_DRAIN_DELAY, ONE_THREAD, fake_core_env
 from tests.support.deployments import merged
 from tests.support.gitops import argo_health, flux_health
 from tests.support.waiting import eventually
@@ -235,7 +235,7 @@ def test_a_group_keeps_both_of_its_nodes(deployed, rival):
     Node(2).advertise(DEVICE, 1)
     deployed.change(replicas=0)
     # Only real cores form a group.
-    deployed.change(parallelism={"pipeline": 2, "nodes": 2}, pod={"env": ENV})
+    deployed.change(parallelism={"pipeline": 2, "nodes": 2}, pod={"env": [*ENV, ONE_THREAD]})
     eventually(lambda: not deployed.children("pods"), seconds=60)
     deployed.change(replicas=1)
     deployed.wait_for("Progressing", "Settled", START_SECONDS)

@@ -14,7 +14,7 @@ from hack.testcluster import layout
 from hack.testcluster.commands import run
 from hack.testcluster.node import Node
 from hostler_operator.qualify.evidence import Evidence
-from tests.support.cluster import Deployed
+from tests.support.cluster import ONE_THREAD, Deployed
 from tests.support.deployments import CHECKOUT
 from tests.support.miniature import PROFILES, miniature_manifest, miniature_model
 from tests.support.waiting import eventually
@@ -31,6 +31,7 @@ def miniatures(privileged_namespace):
         deployed = {}
         for profile in PROFILES:
             document = miniature_manifest(miniature_model(Path(scratch) / profile, profile), profile)
+            document["spec"].setdefault("pod", {}).setdefault("env", []).append(ONE_THREAD)
             privileged_namespace.set_secret(document["spec"]["auth"]["secretRef"]["name"], apiKey=KEY)
             privileged_namespace.apply(document)
             deployed[profile] = Deployed(privileged_namespace, document["metadata"]["name"])

@@ -25,7 +25,10 @@ from tests.support.api_server import fetch
 from tests.support.deployments import manifest, merged
 from tests.support.waiting import eventually
 
+# On cores that others share, an engine's threads would spend their time waiting for each other.
+ONE_THREAD = {"name": "OMP_NUM_THREADS", "value": "1"}
 _SMALL = {
+    "pod": {"env": [ONE_THREAD]},
     "engine": {"maxModelLen": 1024, "maxSequences": 2, "maxBatchTokens": 128},
     "kvCache": {"blocks": 32},
     "qualification": {"enabled": False},
