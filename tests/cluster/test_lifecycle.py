@@ -12,6 +12,7 @@ import yaml
 from hack.testcluster.commands import run
 from hostler_api.defaults import Defaults
 from hostler_api.deployment import InferenceDeployment
+from hostler_operator.resources.access import POLICY_ANNOTATION
 from hostler_operator.resources.comparison import first_difference
 from hostler_operator.resources.rendering import render_objects
 from tests.support.cluster import OPERATOR, active_operator, fake_core_env, install_chart, kill_9
@@ -68,6 +69,11 @@ def test_render_prints_the_objects_that_the_operator_made(model):
                 key: re.sub(pin, lambda found: '"revision": "main", ' * (found[1] == "revision"), text)
                 for key, text in live["data"].items()
             }
+        if wanted["kind"] == "StatefulSet":  # Only the operator knows the deployment's internal token.
+            annotations = live["spec"]["template"]["metadata"]["annotations"]
+            policy = json.loads(annotations[POLICY_ANNOTATION])
+            assert policy.pop("token")
+            annotations[POLICY_ANNOTATION] = json.dumps(policy)
         if wanted["kind"] == "ControllerRevision":
             assert live["data"]["modelCommit"] == live["data"]["download"]["revision"] == model_commit
             live["data"]["download"]["revision"] = "main"
