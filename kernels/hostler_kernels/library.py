@@ -26,6 +26,14 @@ from hostler_kernels.ops.ngram_embedding.op import NGRAM_IDS
 from hostler_kernels.ops.norm_rope.op import NORM_ROPE, QKV_ROPE
 from hostler_kernels.ops.sampling.op import SAMPLING
 from hostler_kernels.ops.sandwich_norm.op import SANDWICH_NORM
+from hostler_kernels.ops.stages.op import (
+    EMBED,
+    GATED_LINEAR,
+    LOGITS,
+    NORM_LINEAR,
+    ROTARY_LINEAR,
+    ROUTED_EXPERTS,
+)
 from hostler_kernels.ops.state_ring.op import CAUSAL_CONV1D, POOL, RING_UPDATE
 from hostler_kernels.ops.step.op import COMMIT, GATHER, VERIFY
 from hostler_kernels.runtime.compilation import compile_in_parallel
@@ -66,6 +74,12 @@ OPERATORS: tuple[Operator[Any, ..., Any], ...] = (
     ROUTING,
     EXPERTS,
     EXL3_EXPERTS,
+    EMBED,
+    LOGITS,
+    NORM_LINEAR,
+    GATED_LINEAR,
+    ROTARY_LINEAR,
+    ROUTED_EXPERTS,
     SAMPLING,
     COMMIT,
     VERIFY,

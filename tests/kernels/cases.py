@@ -54,6 +54,22 @@ from hostler_kernels.ops.norm_rope.reference import Norm, NormRopeProblem, QKVRo
 from hostler_kernels.ops.sampling.op import SAMPLING
 from hostler_kernels.ops.sandwich_norm.op import SANDWICH_NORM
 from hostler_kernels.ops.sandwich_norm.reference import SandwichNormProblem
+from hostler_kernels.ops.stages.op import (
+    EMBED,
+    GATED_LINEAR,
+    LOGITS,
+    NORM_LINEAR,
+    ROTARY_LINEAR,
+    ROUTED_EXPERTS,
+)
+from hostler_kernels.ops.stages.reference import (
+    EmbedProblem,
+    GatedProblem,
+    InputNorm,
+    RotaryProblem,
+    RoutedExpertsProblem,
+    StageProblem,
+)
 from hostler_kernels.ops.state_ring.op import CAUSAL_CONV1D, POOL, RING_UPDATE
 from hostler_kernels.ops.state_ring.reference import ConvolutionProblem, PoolProblem, RingProblem
 from hostler_kernels.ops.step.op import COMMIT, GATHER, VERIFY
@@ -87,6 +103,33 @@ def mixed(experts, top_k, hidden, width, codebook, rates, window, arena_rows, sl
     return experts, top_k, hidden, width, formats, window, arena_rows
 
 
+def staged(device, dtype, outputs, inputs, has_bias, format, norm, out_dtype=None):
+    """`norm` is None, or the offset of its weights and the scale of the update."""
+    linear = problem_of(LinearProblem, (outputs, inputs, has_bias, out_dtype, format), device, dtype)
+    if norm:
+        norm = InputNorm(AddNormProblem(device, dtype, inputs, 1e-5, norm[0]), norm[1])
+    return StageProblem(device, dtype, linear, norm)
+
+
+def gated(device, dtype, size, activation, *rest):
+    stage = staged(device, dtype, 2 * size, *rest)
+    return GatedProblem(**vars(stage), activation=ActivationProblem(device, dtype, size, activation))
+
+
+def rotary(device, dtype, rope, *rest):
+    rope = QKVRopeProblem(device, dtype, *rope)
+    return RotaryProblem(
+        **vars(staged(device, dtype, sum(rope.input_heads) * rope.head_dim, *rest)), rope=rope
+    )
+
+
+def routed(device, dtype, routing, *experts):
+    experts = problem_of(ExpertsProblem, experts, device, dtype)
+    routing = RoutingProblem(device, dtype, experts.num_experts, experts.top_k, *routing)
+    return RoutedExpertsProblem(device, dtype, routing, experts)
+
+
+NORMED = (0.0, 1.0)
 # Operator, the problem's class and sizes, and row counts.
 SMALL = [
     (GATHER, StepProblem, (16, 100), (1, 7)),
@@ -258,6 +301,14 @@ SMALL = [
     (EXPERTS, ExpertsProblem, (3, 2, 32, 48, None, GELU_TANH, True), (2,)),
     (EXPERTS, ExpertsProblem, (3, 2, 128, 128, MXFP4(), *BIASED, 64), (3,)),
     (EXL3_EXPERTS, EXL3ExpertsProblem, (*mixed(3, 2, 128, 256, "mcg", [6] * 3, 4, 64, 2), *BIASED), (3,)),
+    (EMBED, EmbedProblem, (1100,), (3,)),
+    (LOGITS, staged, (50, 48, True, None, None), (3,)),
+    (NORM_LINEAR, staged, (21, 576, True, None, (1.0, 0.75), torch.float32), (1,)),
+    (GATED_LINEAR, gated, (21, CLAMPED, 96, True, RowFP8(), None), (7,)),
+    (GATED_LINEAR, gated, (12, SILU, 416, False, NVFP4(), NORMED), (2,)),
+    (ROTARY_LINEAR, rotary, ((2, 1, 32, 16, 1e-6, None, 1.0), 40, False, None, None), (7,)),
+    (ROTARY_LINEAR, rotary, ((2, 1, 16, 16, None, 12), 96, True, None, NORMED), (2,)),
+    (ROUTED_EXPERTS, routed, ((True, "sigmoid", 2.5), 70, 3, 32, 16, None, *BIASED), (1,)),
 ]
 REAL = [
     (GATHER, StepProblem, (64, 151936), (1, 49)),
@@ -363,6 +414,16 @@ REAL = [
     (EXPERTS, ExpertsProblem, (16, 2, 2048, 768, NVFP4()), (3, 7, 200, 1501)),
     (EXPERTS, ExpertsProblem, (32, 4, 2944, 2944, MXFP4(), *BIASED, 64), (3, 200, 1501)),
     (EXL3_EXPERTS, EXL3ExpertsProblem, (*mixed(8, 4, 2880, 768, "mcg", [6] * 8, 32, 1024), *BIASED), (25,)),
+    (EMBED, EmbedProblem, (5120,), (777,)),
+    (LOGITS, staged, (49155, 1024, False, None, None, torch.float32), (1,)),
+    (NORM_LINEAR, staged, (128, 2048, False, None, NORMED, torch.float32), (1, 2)),
+    (GATED_LINEAR, gated, (17408, SILU, 5120, False, FP8(), None), (1, 7)),
+    (GATED_LINEAR, gated, (3072, SILU, 1024, False, None, NORMED), (2,)),
+    (ROTARY_LINEAR, rotary, ((32, 4, 128, 64, 1e-6), 2048, False, NVFP4(), NORMED), (1,)),
+    (ROTARY_LINEAR, rotary, ((32, 8, 64, 64, None), 2048, False, None, NORMED), (2,)),
+    (ROTARY_LINEAR, rotary, ((32, 8, 64, 64, None), 2048, True, INT4, None), (3,)),
+    (ROTARY_LINEAR, rotary, ((40, 8, 128, 64, 1e-6), 5120, False, FP8(), None), (7,)),
+    (ROUTED_EXPERTS, routed, ((True,), 128, 8, 2048, 768, NVFP4()), (1,)),
 ]
 # These are slow to build for the emulator, so the mma routes have one case for each of their forms.
 SMALL_FOR_MMA = [

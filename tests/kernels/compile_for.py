@@ -77,7 +77,7 @@ def example(operator, case, dtype, rows):
     """The arguments of every card. They have no memory at all, unless drawing them needs values."""
     problem = problem_of(*case, device_of(HOPPER), dtype)
     rng = Undrawn(torch.device("cpu"), dtype, 0)
-    if hasattr(problem, "formats") or hasattr(problem, "out_features"):
+    if any(hasattr(problem, name) for name in ("formats", "out_features", "linear", "experts")):
         rng._device = torch.device("meta")
     return operator.example(problem, rows, rng)
 

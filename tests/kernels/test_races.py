@@ -24,7 +24,9 @@ IN_CUDA = (
     "delta.fused",
 )
 TRIALS = [
-    (trial, torch.bfloat16) for trial in trials(SMALL, torch.bfloat16) if trial[1].name.endswith(IN_CUDA)
+    (trial, torch.bfloat16)
+    for trial in trials(SMALL, torch.bfloat16)
+    if trial[1].name.endswith(IN_CUDA) or trial[0].is_stage
 ]
 TRIALS += [(trial, torch.float16) for trial in volta_trials(VOLTA_SMALL) if "expanded" not in trial[1].name]
 TRIALS += [(trial, torch.bfloat16) for trial in mma_trials(SMALL_FOR_MMA)]

@@ -18,10 +18,11 @@ from hostler_api.models.components.gqa import GQASpec
 from hostler_api.prefill_graphs import FEW_PREFILLS, GRAPHED_TOKENS
 from hostler_engine.layers.build_context import BuildContext
 from hostler_engine.layers.forward_batch import ForwardBatch
-from hostler_engine.layers.interfaces import MixerOutput
+from hostler_engine.layers.interfaces import MixerOutput, StartsWithStage
 from hostler_engine.layers.linear import Linear
 from hostler_engine.layers.norm import NormRope
 from hostler_engine.layers.rope import RotaryEmbedding, cos_sin_cache
+from hostler_engine.layers.stage import EpilogueStage, Stage, StageInput
 from hostler_kernels.formats.kv import KV_FORMATS
 from hostler_kernels.ops.attention.gqa.op import DECODE_ATTENTION, PREFILL_ATTENTION
 from hostler_kernels.ops.attention.gqa.reference import AttentionProblem
@@ -29,15 +30,22 @@ from hostler_kernels.ops.cache_write.op import CACHE_WRITE
 from hostler_kernels.ops.cache_write.reference import CacheWriteProblem
 from hostler_kernels.ops.norm_rope.op import QKV_ROPE
 from hostler_kernels.ops.norm_rope.reference import Norm, QKVRopeProblem
+from hostler_kernels.ops.stages.op import ROTARY_LINEAR
+from hostler_kernels.ops.stages.reference import RotaryProblem
 from hostler_kernels.runtime.batch import Batch
 
 
-class GQA:
+class GQA(StartsWithStage):
     def __init__(self, ctx: BuildContext, spec: GQASpec, prefix: str) -> None:
         self._region = f"{prefix}kv" if spec.kv_source is None else f"{spec.kv_source}.kv"
-        self._qkv_proj = Linear(ctx, *(prefix + name for name in spec.projections))
+        qkv_proj = Linear(ctx, *(prefix + name for name in spec.projections))
         self._o_proj = Linear(ctx, f"{prefix}o")
-        self._rope_and_cache = (_RopeAndCache if spec.kv_source is None else _QueryRope)(ctx, spec, prefix)
+        self._queries: _QueryRope | _RopeAndCache
+        if spec.kv_source is None:
+            self._queries = _RopeAndCache(ctx, spec, prefix, qkv_proj, self._o_proj)
+        else:
+            self._queries = _QueryRope(ctx, spec, prefix, qkv_proj)
+        self.stage = self._queries.stage
         self._sinks = ctx.parameters.register(f"{prefix}sinks") if spec.has_sinks else None
         self._output_gate: NormRope | None = None
         if spec.output_gate:
@@ -61,31 +69,32 @@ class GQA:
         self._decode_with_drafts = ctx.library.bind(DECODE_ATTENTION, with_drafts, ctx.max_decoding)
         self._prefill = ctx.library.bind(PREFILL_ATTENTION, problem, ctx.max_tokens)
 
-    def __call__(self, x: Tensor, batch: ForwardBatch, topk_indices: Tensor | None) -> MixerOutput:
+    def __call__(self, x: StageInput, batch: ForwardBatch, topk_indices: Tensor | None) -> MixerOutput:
         inputs = batch.attention_inputs(self._region)
         kv_cache = batch.caches[self._region]  # [blocks, 2, kv_heads, block_size, head_dim]
         num_decodes = inputs.num_decodes
         sinks = self._sinks.value if self._sinks else None
-        qkv = self._qkv_proj(x)
-        q = self._rope_and_cache(qkv, kv_cache, inputs)
+        q, qkv = self._queries(x, kv_cache, inputs)
         # Nothing is written for a graph's spare tokens, and leftovers would send them to every expert.
-        may_be_padded = num_decodes < len(x) <= GRAPHED_TOKENS
+        may_be_padded = num_decodes < len(q) <= GRAPHED_TOKENS
         out = torch.zeros_like(q) if may_be_padded else torch.empty_like(q)
         if num_decodes:
             decode = self._decode_with_drafts if batch.num_drafts else self._decode
             decode(q[:num_decodes], out[:num_decodes], kv_cache, inputs, sinks)
-        if num_decodes < len(x):
+        if num_decodes < len(q):
             self._prefill(q, out, kv_cache, inputs, sinks)
         if self._output_gate:
+            assert qkv is not None
             _, num_heads, head_dim = q.shape
             out = self._output_gate(out, gates=qkv.unflatten(1, (-1, head_dim))[:, 1 : 2 * num_heads : 2])
         return MixerOutput(self._o_proj(out.flatten(1)))
 
 
 class _QueryRope:
-    """Norms and rotates q, in a layer that writes no cache."""
+    """Projects, norms and rotates q, in a layer that writes no cache."""
 
-    def __init__(self, ctx: BuildContext, spec: GQASpec, prefix: str) -> None:
+    def __init__(self, ctx: BuildContext, spec: GQASpec, prefix: str, q_proj: Linear) -> None:
+        self.stage = Stage(ctx, q_proj)
         eps = spec.qk_norm_eps
         self._norm_rope = NormRope(
             ctx,
@@ -96,18 +105,22 @@ class _QueryRope:
             rope=RotaryEmbedding(ctx, spec.rope, interleaved=False),
         )
 
-    def __call__(self, q: Tensor, kv_cache: Tensor, inputs: Batch) -> Tensor:
-        return self._norm_rope(q, inputs.positions)
+    def __call__(self, x: StageInput, kv_cache: Tensor, inputs: Batch) -> tuple[Tensor, Tensor | None]:
+        projected, _ = self.stage.project(x)
+        return self._norm_rope(projected, inputs.positions), projected
 
 
 class _RopeAndCache:
-    """Norms and rotates q and k, writes k and v to the cache, and returns q.
+    """Projects q, k and v, norms and rotates q and k, and writes k and v to the cache.
 
-    One operator does all that for a plain cache. For a quantized one, it writes to a staging cache that has a
+    One stage does all that for a plain cache. For a quantized one, it writes to a staging cache that has a
     block for each token of the step, and a second operator quantizes that into the real cache.
     """
 
-    def __init__(self, ctx: BuildContext, spec: GQASpec, prefix: str) -> None:
+    def __init__(
+        self, ctx: BuildContext, spec: GQASpec, prefix: str, qkv_proj: Linear, o_proj: Linear
+    ) -> None:
+        self._o_proj = o_proj
         has_norms = spec.qk_norm_eps is not None
         self._q_norm = ctx.parameters.register(f"{prefix}q_norm") if has_norms else None
         self._k_norm = ctx.parameters.register(f"{prefix}k_norm") if has_norms else None
@@ -129,6 +142,15 @@ class _RopeAndCache:
             values_from_keys=spec.values_from_keys,
         )
         self._qkv_rope = ctx.library.bind(QKV_ROPE, problem, ctx.max_tokens)
+        self.stage = Stage(ctx, qkv_proj)
+        if not spec.output_gate:  # The gates lie in the projection, which this stage does not keep.
+            self.stage = EpilogueStage(
+                ctx,
+                qkv_proj,
+                self._qkv_rope,
+                ROTARY_LINEAR,
+                lambda linear: RotaryProblem(ctx.device, ctx.dtype, linear, norm=None, rope=problem),
+            )
         if self._is_quantized:
             write = CacheWriteProblem(
                 ctx.device,
@@ -144,15 +166,24 @@ class _RopeAndCache:
                 ctx.max_tokens, dtype=torch.int32, device=ctx.device.torch_device
             )
 
-    def __call__(self, qkv: Tensor, kv_cache: Tensor, inputs: Batch) -> Tensor:
+    def __call__(self, x: StageInput, kv_cache: Tensor, inputs: Batch) -> tuple[Tensor, Tensor | None]:
+        """Returns q, and the projection if it has an output gate's logits."""
         if not self._is_quantized:
-            return self._rotate_into(qkv, kv_cache, inputs.positions, inputs.slots)
-        staging = qkv.new_empty(len(qkv), *self._staging_block)
-        q = self._rotate_into(qkv, staging, inputs.positions, self._staging_slots[: len(qkv)])
+            return self._project_into(x, kv_cache, inputs.positions, inputs.slots)
+        rows = x if isinstance(x, Tensor) else x.update
+        staging = rows.new_empty(len(rows), *self._staging_block)
+        q_and_qkv = self._project_into(x, staging, inputs.positions, self._staging_slots[: len(rows)])
         self._cache_write(staging[..., 0, :], kv_cache, inputs.slots)
-        return q
+        return q_and_qkv
 
-    def _rotate_into(self, qkv: Tensor, kv_cache: Tensor, positions: Tensor, slots: Tensor) -> Tensor:
+    def _project_into(
+        self, x: StageInput, kv_cache: Tensor, positions: Tensor, slots: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
         q_norm = self._q_norm.value if self._q_norm else None
         k_norm = self._k_norm.value if self._k_norm else None
-        return self._qkv_rope(qkv, kv_cache, positions, slots, self._cos_sin_cache, q_norm, k_norm)
+        arguments = (kv_cache, positions, slots, self._cos_sin_cache, q_norm, k_norm)
+        if isinstance(self.stage, EpilogueStage):
+            o_weight, _ = self._o_proj.operands
+            return self.stage(x, *arguments, upcoming=o_weight[0]), None
+        qkv, _ = self.stage.project(x)
+        return self._qkv_rope(qkv, *arguments), qkv

@@ -2,6 +2,7 @@
 """The two ends of a model: the embedding and the head. TP splits both by vocabulary where it can."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,9 @@ from torch import Tensor
 from hostler_api import logit_candidates
 from hostler_engine.layers.build_context import BuildContext
 from hostler_engine.layers.linear import Linear
+from hostler_kernels.ops.stages.op import EMBED, LOGITS
+from hostler_kernels.ops.stages.reference import EmbedProblem, StageProblem
+from hostler_kernels.runtime.kernel import Kernel
 
 
 def _index_select(ids: Tensor, table: Tensor) -> Tensor:
@@ -36,6 +40,19 @@ class Embedding:
         is_elsewhere = ids // rows_per_rank != self._tp_group.rank
         return self._tp_group.all_reduce(rows.masked_fill_(is_elsewhere[..., None], 0))
 
+    def beside_zeros(self, ctx: BuildContext) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+        """Builds the stage that turns [tokens] ids into an empty residual and their rows."""
+        problem = EmbedProblem(ctx.device, ctx.dtype, width=self._table.shape[1])
+        fused = None if self._tp_group else ctx.library.bind(EMBED, problem, ctx.max_tokens)
+
+        def embed(ids: Tensor) -> tuple[Tensor, Tensor]:
+            if fused and fused.has_route(ids.shape[0]):
+                return fused(ids, self._table.value)
+            rows = self(ids)
+            return torch.zeros_like(rows), rows
+
+        return embed
+
 
 class LMHead:
     """Every rank gets the same bits for every token of the vocabulary, so that all sample alike."""
@@ -47,6 +64,10 @@ class LMHead:
         self._vocab_size = vocab_size
         self._is_replicated = self._linear.out_features == vocab_size
         self._allows_candidates = ctx.exchanges_candidates and not self._is_replicated
+        self._into: Kernel[Any, ..., None] | None = None
+        if (linear := self._linear.problem) and ctx.tp_group.world_size == 1:
+            stage = StageProblem(ctx.device, ctx.dtype, linear, norm=None)
+            self._into = ctx.library.bind(LOGITS, stage, max_rows)
 
     def __call__(self, x: Tensor, linear: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         """[tokens, hidden_size] -> float32 [tokens, vocab_size]. `linear` stands in for this rank's part."""
@@ -56,6 +77,13 @@ class LMHead:
         if self._is_replicated:  # This all-reduce broadcasts rank 0's logits.
             return self._tp_group.all_reduce(logits.zero_() if self._tp_group.rank else logits)
         return self._tp_group.all_gather_columns(logits)
+
+    def fill(self, x: Tensor, out: Tensor) -> None:
+        """Writes the logits of [tokens, hidden_size] into a contiguous float32 [tokens, vocab_size]."""
+        if self._into and self._into.has_route(x.shape[0]):
+            self._into(x, *self._linear.operands, out)
+        else:
+            torch.mul(self(x), 1, out=out)  # a kernel, where `copy_` would be a graph's memcpy node
 
     def candidates_pay(self, rows: int) -> bool:
         """Whether `gather_best` is worth using for that many rows."""

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from hostler_api.models.components.residual import GatedHCSpec, MHCSpec, ResidualSpec
 from hostler_engine.layers.build_context import BuildContext
-from hostler_engine.layers.interfaces import Connection, Features, FinalNorm, Residual, ResidualStream
+from hostler_engine.layers.embedding import Embedding
+from hostler_engine.layers.interfaces import Connection, Features, FinalNorm, Residual, ResidualStream, Start
 from hostler_engine.layers.linear import Linear
 from hostler_engine.layers.norm import RMSNorm, stream_norm
 from hostler_kernels.ops.hyper_connections.op import HC_GATE, HC_POST, HC_PRE
@@ -31,8 +32,8 @@ class _HyperStream(ResidualStream):
     def shapes(self) -> list[tuple[int, ...]]:
         return [(self._num_streams, self._hidden_size)]
 
-    def from_embedding(self, embedding: Tensor) -> Residual:
-        return (embedding[:, None].repeat(1, self._num_streams, 1),)
+    def start(self, embedding: Embedding) -> Start:
+        return lambda token_ids: (embedding(token_ids)[:, None].repeat(1, self._num_streams, 1),)
 
     def from_hidden(self, hidden: Tensor) -> Residual:
         return (hidden,)

@@ -2,13 +2,15 @@
 """What a decoder layer asks of its parts: the mixer, the feed-forward network and the residual stream."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import ClassVar, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from torch import Tensor
 
+from hostler_engine.layers.embedding import Embedding
 from hostler_engine.layers.forward_batch import ForwardBatch
 from hostler_engine.layers.fp8_readers import FP8Reader
+from hostler_engine.layers.stage import Stage
 
 # The residual stream between two sublayers, in the form that its `ResidualStream` chooses.
 Residual = tuple[Tensor, ...]
@@ -29,6 +31,16 @@ class FeedForward(Protocol):
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor: ...
 
 
+class StartsWithStage:
+    """A mixer or feed-forward network whose `x` may be any `StageInput`."""
+
+    stage: Stage
+
+
+# `Connection.pre`, but the input is in whichever form its sublayer takes.
+Entry = Callable[[Residual], tuple[Any, tuple[Tensor, ...]]]
+
+
 class Connection(Protocol):
     """The residual connection around one sublayer."""
 
@@ -44,8 +56,7 @@ class Features(NamedTuple):
     for_draft: Tensor  # The hidden state that the draft layer starts from.
 
 
-class Start(Protocol):
-    def __call__(self, embedding: Tensor, token_ids: Tensor) -> Residual: ...
+Start = Callable[[Tensor], Residual]  # It takes the ids of [tokens].
 
 
 class FinalNorm(Protocol):
@@ -67,12 +78,9 @@ class ResidualStream(ABC):
     def shapes(self) -> list[tuple[int, ...]]:
         """One token's shape in each tensor of a `Residual`."""
 
-    def start(self) -> Start:
-        """Builds what makes the first layer's `Residual`."""
-        return lambda embedding, token_ids: self.from_embedding(embedding)
-
     @abstractmethod
-    def from_embedding(self, embedding: Tensor) -> Residual: ...
+    def start(self, embedding: Embedding) -> Start:
+        """Builds what makes the first layer's `Residual`."""
 
     @abstractmethod
     def from_hidden(self, hidden: Tensor) -> Residual:
@@ -82,12 +90,16 @@ class ResidualStream(ABC):
     def connection(self, name: str, *, follows_embedding: bool = False) -> Connection: ...
 
     def connection_after_sublayer(self, name: str) -> Connection:
-        """Builds a connection that is not the first since `from_embedding` or `from_hidden`."""
+        """Builds a connection that is not the first since `start` or `from_hidden`."""
         return self.connection(name)
 
     def feed(self, connection: Connection, readers: Sequence[FP8Reader]) -> None:
         """Tells a connection which products read its result. Unless it rounds to FP8 for them, they do."""
         return
+
+    def entry(self, connection: Connection, sublayer: Mixer | FeedForward) -> Entry:
+        """Returns what a layer calls in place of `connection.pre`, for that sublayer."""
+        return connection.pre
 
     @abstractmethod
     def final_norm(self, name: str) -> FinalNorm: ...

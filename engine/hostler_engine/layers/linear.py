@@ -9,6 +9,7 @@ from torch import Tensor
 from hostler_api.models.weight import INPUT_AXIS
 from hostler_engine.layers.build_context import BuildContext
 from hostler_engine.layers.fp8_readers import FP8Reader
+from hostler_kernels.formats.base import Packed
 from hostler_kernels.ops.linear.op import LINEAR
 from hostler_kernels.ops.linear.reference import LinearProblem
 
@@ -47,6 +48,13 @@ class Linear:
         self._grouped = grouped
         self.out_features = sum(gemm.out_features for gemm in self._gemms)
         self.fp8_readers = [gemm.fp8_reader for gemm in self._gemms]
+        # A stage can stand in for one GEMM whose result needs no collective.
+        self.problem = self._gemms[0].local_problem if len(self._gemms) == 1 else None
+
+    @property
+    def operands(self) -> tuple[Packed, Tensor | None]:
+        """The weight and the bias of its first GEMM."""
+        return self._gemms[0].operands
 
     def __call__(self, x: Tensor) -> Tensor:
         if len(self._gemms) == 1:
@@ -89,10 +97,15 @@ class _GEMM:
         )
         self._linear = ctx.library.bind(LINEAR, problem, max_rows)
         self._weight.layout = self._linear.problem.format
+        self.local_problem = None if self._reduce_group else self._linear.problem
         self.fp8_reader = FP8Reader(self._linear, in_features, problem.scheme)
         if not is_row_parallel and groups == 1:
             ctx.fp8_readers.append(self.fp8_reader)
 
+    @property
+    def operands(self) -> tuple[Packed, Tensor | None]:
+        return self._weight.packed, self._bias.value if self._bias else None
+
     def __call__(self, x: Tensor) -> Tensor:
-        out = self._linear(x, self._weight.packed, self._bias.value if self._bias else None)
+        out = self._linear(x, *self.operands)
         return self._reduce_group.all_reduce(out) if self._reduce_group else out

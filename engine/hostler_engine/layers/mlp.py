@@ -9,13 +9,19 @@ from hostler_api.models.components.mlp import MLPSpec
 from hostler_engine.layers.build_context import BuildContext
 from hostler_engine.layers.forward_batch import ForwardBatch
 from hostler_engine.layers.fp8_readers import FP8Readers
+from hostler_engine.layers.interfaces import StartsWithStage
 from hostler_engine.layers.linear import Linear
+from hostler_engine.layers.stage import EpilogueStage, StageInput
 from hostler_kernels.ops.activation.op import ACTIVATION
 from hostler_kernels.ops.activation.reference import ActivationProblem
+from hostler_kernels.ops.stages.op import GATED_LINEAR
+from hostler_kernels.ops.stages.reference import GatedProblem
 
 
-class MLP:
+class MLP(StartsWithStage):
     """down(activation(gate(x), up(x)))"""
+
+    stage: EpilogueStage
 
     def __init__(
         self,
@@ -25,7 +31,7 @@ class MLP:
         *,
         all_reduce: bool = True,
     ) -> None:
-        self._gate_up_proj = Linear(ctx, f"{prefix}gate", f"{prefix}up")
+        gate_up_proj = Linear(ctx, f"{prefix}gate", f"{prefix}up")
         self._down_proj = Linear(ctx, f"{prefix}down", all_reduce=all_reduce)
         problem = ActivationProblem(
             ctx.device, ctx.dtype, intermediate_size=spec.intermediate_size, activation=spec.activation
@@ -35,7 +41,17 @@ class MLP:
         self._fp8_activation = ctx.library.bind(
             ACTIVATION, replace(problem, fp8=self._readers.scheme), ctx.max_tokens
         )
+        self.stage = EpilogueStage(
+            ctx,
+            gate_up_proj,
+            self._activate,
+            GATED_LINEAR,
+            lambda linear: GatedProblem(ctx.device, ctx.dtype, linear, norm=None, activation=problem),
+        )
 
-    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
-        activation = self._fp8_activation if self._readers.read_fp8(x.shape[0]) else self._activation
-        return self._down_proj(activation(self._gate_up_proj(x)))
+    def __call__(self, x: StageInput, batch: ForwardBatch) -> Tensor:
+        return self._down_proj(self.stage(x))
+
+    def _activate(self, gate_up: Tensor) -> Tensor:
+        activation = self._fp8_activation if self._readers.read_fp8(gate_up.shape[0]) else self._activation
+        return activation(gate_up)

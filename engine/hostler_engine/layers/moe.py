@@ -17,8 +17,10 @@ from hostler_api.models.components.moe import MoESpec
 from hostler_engine.layers.build_context import BuildContext
 from hostler_engine.layers.forward_batch import ForwardBatch
 from hostler_engine.layers.fp8_readers import FP8Reader
+from hostler_engine.layers.interfaces import StartsWithStage
 from hostler_engine.layers.linear import Linear
 from hostler_engine.layers.mlp import MLP
+from hostler_engine.layers.stage import PendingNorm, Stage, StageInput
 from hostler_engine.weights.parameters import Parameter
 from hostler_engine.weights.shards import unsupported
 from hostler_kernels.formats.exl3 import MixedEXL3
@@ -30,11 +32,13 @@ from hostler_kernels.ops.moe.experts.op import EXPERTS
 from hostler_kernels.ops.moe.experts.reference import ExpertsProblem
 from hostler_kernels.ops.moe.routing.op import ROUTING
 from hostler_kernels.ops.moe.routing.reference import RoutingProblem
+from hostler_kernels.ops.stages.op import ROUTED_EXPERTS
+from hostler_kernels.ops.stages.reference import RoutedExpertsProblem
 from hostler_kernels.runtime.kernel import Kernel
 from hostler_kernels.runtime.side_stream import with_side_stream
 
 
-class MoE:
+class MoE(StartsWithStage):
     def __init__(self, ctx: BuildContext, spec: MoESpec, prefix: str) -> None:
         self._spec = spec
         self._device = ctx.device
@@ -42,6 +46,7 @@ class MoE:
         # The shared expert's gate is one more output of the router.
         gates = [f"{prefix}shared_share"] if spec.gates_shared_expert else []
         self._router = Linear(ctx, f"{prefix}router", *gates, out_dtype=torch.float32)
+        self.stage = Stage(ctx, self._router)
         self._expert_weights = _register_experts(ctx, prefix)
         self._expert_biases: list[Parameter | None] = (
             _register_biases(ctx, prefix) if spec.bias else [None, None]
@@ -62,6 +67,10 @@ class MoE:
         )
         self._select_experts = ctx.library.bind(ROUTING, routing, ctx.max_tokens)
         self._experts = _bind_experts(ctx, spec, self._expert_weights, self._expert_biases)
+        self._top_k_and_experts: Kernel[Any, ..., Tensor] | None = None
+        if isinstance(self._experts.problem, ExpertsProblem):
+            stage = RoutedExpertsProblem(ctx.device, ctx.dtype, routing, self._experts.problem)
+            self._top_k_and_experts = ctx.library.bind(ROUTED_EXPERTS, stage, ctx.max_tokens)
         register = ctx.parameters.register
         self._correction_bias = register(f"{prefix}expert_bias") if spec.has_correction_bias else None
         self._expert_scales = register(f"{prefix}expert_scales") if spec.scales_experts else None
@@ -81,34 +90,37 @@ class MoE:
             )
             self._gated_add = ctx.library.bind(HC_POST, gated_add, ctx.max_tokens)
 
-    def __call__(self, x: Tensor, batch: ForwardBatch, router_input: Tensor | None = None) -> Tensor:
-        for_router = x if router_input is None else router_input
+    def __call__(self, x: StageInput, batch: ForwardBatch, router_input: Tensor | None = None) -> Tensor:
+        logits = None
+        if isinstance(x, PendingNorm):  # The router's stage makes the experts' input, so it goes first.
+            logits, x = self.stage.project(x)
+
+        def routed_experts() -> tuple[Tensor, Tensor]:
+            own = self._router(x if router_input is None else router_input) if logits is None else logits
+            return self._routed_experts(x, own[:, : self._spec.num_experts], batch), own
+
         shared_expert = self._shared_expert
         if shared_expert is None:
-            routed, _ = self._routed_experts(x, for_router, batch)
-            return self._tp_group.all_reduce(routed)
-        routed_and_gate, shared = with_side_stream(
-            self._device, lambda: self._routed_experts(x, for_router, batch), lambda: shared_expert(x, batch)
+            return self._tp_group.all_reduce(routed_experts()[0])
+        routed_and_logits, shared = with_side_stream(
+            self._device, routed_experts, lambda: shared_expert(x, batch)
         )
-        routed, shared_gate = routed_and_gate
+        routed, all_logits = routed_and_logits
+        shared_gate = all_logits[:, self._spec.num_experts :] if self._spec.gates_shared_expert else None
         return self._tp_group.all_reduce(self._gated_add(routed[:, None], shared, shared_gate, None)[:, 0])
 
-    def _routed_experts(
-        self, x: Tensor, for_router: Tensor, batch: ForwardBatch
-    ) -> tuple[Tensor, Tensor | None]:
-        """Returns their weighted sum, and the logit of the shared expert's gate, [tokens, 1]."""
-        num_experts = self._spec.num_experts
+    def _routed_experts(self, x: Tensor, scores: Tensor, batch: ForwardBatch) -> Tensor:
+        """Returns their weighted sum. `scores` is [tokens, experts]."""
         if self._hash_table:
             ids_or_bias: Tensor | None = self._hash_table.value[batch.inputs.tokens].int()
         else:
             by_expert = self._correction_bias or self._expert_scales
             ids_or_bias = by_expert.value if by_expert else None
-        router_logits = self._router(for_router)
-        topk_ids, topk_weights = self._select_experts(router_logits[:, :num_experts], ids_or_bias)
         weights = (weight.packed for weight in self._expert_weights)
         biases = (bias.value if bias else None for bias in self._expert_biases)
-        routed = self._experts(x, topk_ids, topk_weights, *weights, *biases)
-        return routed, router_logits[:, num_experts:] if self._spec.gates_shared_expert else None
+        if self._top_k_and_experts and self._top_k_and_experts.has_route(x.shape[0]):
+            return self._top_k_and_experts(x, scores, ids_or_bias, *weights, *biases)
+        return self._experts(x, *self._select_experts(scores, ids_or_bias), *weights, *biases)
 
 
 def _register_experts(ctx: BuildContext, prefix: str) -> list[Parameter]:

@@ -10,6 +10,7 @@ from hostler_engine.distributed.collectives import ProcessGroup
 from hostler_engine.layers.build_context import BuildContext
 from hostler_engine.layers.fp8_readers import FP8Reader, FP8Readers
 from hostler_engine.layers.rope import RotaryEmbedding
+from hostler_engine.layers.stage import PendingNorm, Stage
 from hostler_kernels.ops.add_norm.op import ADD_NORM
 from hostler_kernels.ops.add_norm.reference import AddNormProblem
 from hostler_kernels.ops.collectives.op import ALL_REDUCE_NORM
@@ -17,6 +18,7 @@ from hostler_kernels.ops.norm_rope.op import NORM_ROPE
 from hostler_kernels.ops.norm_rope.reference import Norm, NormRopeProblem
 from hostler_kernels.ops.sandwich_norm.op import SANDWICH_NORM
 from hostler_kernels.ops.sandwich_norm.reference import SandwichNormProblem
+from hostler_kernels.ops.stages.reference import InputNorm, NormTensors
 
 
 class AddRMSNorm:
@@ -50,6 +52,17 @@ class AddRMSNorm:
         self._readers = FP8Readers(readers, problem.hidden_size)
         self._fp8_add_norm = ctx.library.bind(
             ADD_NORM, replace(problem, fp8=self._readers.scheme), ctx.max_tokens
+        )
+
+    def offer_to(self, stage: Stage) -> None:
+        """Lets the stage that reads its result do its work, unless that starts with a collective."""
+        if self._reduce_group.world_size == 1:
+            stage.take_over(InputNorm(self._add_norm.problem, self._scale))
+
+    def pending(self, residual: Tensor, update: Tensor) -> PendingNorm:
+        """Leaves the call to that stage, which puts the new residual in a tensor of its own."""
+        return PendingNorm(
+            update, NormTensors(residual, self._weight.value, residual.new_empty(residual.shape))
         )
 
     def __call__(self, residual: Tensor, update: Tensor) -> Tensor:

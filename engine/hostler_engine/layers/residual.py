@@ -3,6 +3,7 @@
 
 The add is fused into the next norm. So a `Residual` is two tensors of [tokens, hidden_size]: the stream, and
 an update that has yet to be added to it. Under TP a sublayer's update has yet to be all-reduced too.
+For a few tokens, both the add and the norm are left to the sublayer's first stage.
 """
 
 from collections.abc import Sequence
@@ -12,18 +13,32 @@ from torch import Tensor
 
 from hostler_api.models.components.residual import PreNormSpec
 from hostler_engine.layers.build_context import BuildContext
+from hostler_engine.layers.embedding import Embedding
 from hostler_engine.layers.fp8_readers import FP8Reader
-from hostler_engine.layers.interfaces import Connection, Features, FinalNorm, Residual, ResidualStream
+from hostler_engine.layers.interfaces import (
+    Connection,
+    Entry,
+    Features,
+    FeedForward,
+    FinalNorm,
+    Mixer,
+    Residual,
+    ResidualStream,
+    Start,
+    StartsWithStage,
+)
 from hostler_engine.layers.norm import AddRMSNorm
+from hostler_engine.layers.stage import StageInput
 
 
 class DeferredAddStream(ResidualStream):
     """A stream whose connections add the previous sublayer's output as they norm the next one's input."""
 
     can_drop_tokens = True
+    _ctx: BuildContext
 
-    def from_embedding(self, embedding: Tensor) -> Residual:
-        return self.from_hidden(embedding)
+    def start(self, embedding: Embedding) -> Start:
+        return embedding.beside_zeros(self._ctx)
 
     def from_hidden(self, hidden: Tensor) -> Residual:
         return torch.zeros_like(hidden), hidden
@@ -72,6 +87,22 @@ class PreNormStream(DeferredAddStream):
     def feed(self, connection: Connection, readers: Sequence[FP8Reader]) -> None:
         assert isinstance(connection, _PreNorm)
         connection.add_norm.feed(self._ctx, readers)
+
+    def entry(self, connection: Connection, sublayer: Mixer | FeedForward) -> Entry:
+        assert isinstance(connection, _PreNorm)
+        if not isinstance(sublayer, StartsWithStage):
+            return connection.pre
+        stage = sublayer.stage
+        connection.add_norm.offer_to(stage)
+
+        def pre(residual: Residual) -> tuple[StageInput, tuple[Tensor, ...]]:
+            stream, update = residual
+            if not stage.takes_pending_norm(update.shape[0]):
+                return connection.pre(residual)
+            pending = connection.add_norm.pending(stream, update)
+            return pending, (pending.tensors.summed,)
+
+        return pre
 
 
 class _PreNorm:

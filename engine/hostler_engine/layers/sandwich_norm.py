@@ -39,11 +39,17 @@ class SandwichNormStream(DeferredAddStream):
         ple = self._spec.ple
         return [(self._hidden_size,), (self._hidden_size,), *([(ple.num_layers, ple.size)] if ple else [])]
 
-    def start(self) -> Start:
+    def start(self, embedding: Embedding) -> Start:
+        without_ple = super().start(embedding)
         if not self._spec.ple:
-            return super().start()
+            return without_ple
         vectors = _PLEVectors(self._ctx, self._spec.ple, self._spec.norm_eps)
-        return lambda embedding, token_ids: (*self.from_embedding(embedding), vectors(embedding, token_ids))
+
+        def with_ple(token_ids: Tensor) -> Residual:
+            stream, rows = without_ple(token_ids)
+            return stream, rows, vectors(rows, token_ids)
+
+        return with_ple
 
     def connection(self, name: str, *, follows_embedding: bool = False) -> Connection:
         ctx, spec = self._ctx, self._spec

@@ -33,7 +33,7 @@ class Decoder:
         if layers.start == 0 or mtp:
             self._embedding = Embedding(ctx, "embedding")
         if layers.start == 0:
-            self._start = self._stream.start()
+            self._start = self._stream.start(self._embedding)
         if is_last:
             self.head = LMHead(
                 ctx,
@@ -48,7 +48,7 @@ class Decoder:
             self.mtp = MTPLayer(ctx, spec, mtp, self._embedding)
 
     def embed(self, token_ids: Tensor) -> HiddenStates:
-        return HiddenStates(self._start(self._embedding(token_ids), token_ids))
+        return HiddenStates(self._start(token_ids))
 
     def __call__(self, hidden: HiddenStates, batch: ForwardBatch) -> HiddenStates:
         for layer in self._layers:
@@ -60,6 +60,9 @@ class Decoder:
 
     def logits(self, features: Tensor, out: Tensor | None = None) -> Tensor:
         """[tokens, hidden_size] -> float32 [tokens, vocab_size], or the same numbers in the shape of `out`"""
+        if out is not None and self._spec.logit_scale == 1 and not self._spec.logit_cap:
+            self.head.fill(features, out.view(len(features), -1))
+            return out
         return self._scaled(self.head(features), out)
 
     def start_logits(self, features: Tensor, out: Tensor) -> Tensor | None:

@@ -105,19 +105,21 @@ class DecoderLayer:
         if not stream.registers_mixer_first:
             self._mixer = build_mixer(ctx, spec.mixer, prefix)
         stream.feed(self._mixer_connection, ctx.fp8_readers)
+        self._enter_mixer = stream.entry(self._mixer_connection, self._mixer)
         ctx.fp8_readers.clear()
         self._ffn_connection = stream.connection_after_sublayer(f"{prefix}feed_forward")
         if ctx.cache_gather:
             self._ffn_connection_after_sum = stream.connection(f"{prefix}feed_forward")
         self._ffn = FEED_FORWARDS[type(spec.ffn)](ctx, spec.ffn, prefix)
         stream.feed(self._ffn_connection, ctx.fp8_readers)
+        self._enter_ffn = stream.entry(self._ffn_connection, self._ffn)
 
     def __call__(self, hidden: HiddenStates, batch: ForwardBatch) -> HiddenStates:
         residual = hidden.residual
         if self._ngram_embedding:
             residual = (self._ngram_embedding(residual[0], batch),)
 
-        x, saved = self._mixer_connection.pre(residual)
+        x, saved = self._enter_mixer(residual)
         x, topk_indices, is_summed = self._mixer(x, batch, hidden.topk_indices)
         residual = self._mixer_connection.post(saved, x)
         if self._is_draft and self._passes_topk and topk_indices is not None:
@@ -128,7 +130,7 @@ class DecoderLayer:
             residual = tuple(tensor.index_select(0, batch.logits_indices) for tensor in residual)
 
         connection = self._ffn_connection_after_sum if is_summed else self._ffn_connection
-        x, saved = connection.pre(residual)
+        x, saved = connection.pre(residual) if is_summed else self._enter_ffn(residual)
         x = self._ffn(x, batch)
         residual = connection.post(saved, x)
         return HiddenStates(residual, topk_indices if self._passes_topk else None)

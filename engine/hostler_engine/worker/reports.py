@@ -33,6 +33,8 @@ def report_routes(library: Library) -> list[RouteReport]:
     reports: list[RouteReport] = []
     for kernel in library.kernels:
         by_preference = [*(route.name for route in kernel.operator.routes), REFERENCE]
+        if kernel.operator.is_stage and not kernel.has_route(1):
+            log.debug("No route for %s, so its parts run in turn: %s", kernel.operator.name, kernel.refusals)
         for served in kernel.route_ranges():
             preferred = by_preference[: by_preference.index(served.route)]
             report = RouteReport(

@@ -47,6 +47,8 @@ class Kernel(Generic[P, Arguments, Result]):
         def refusal(route: Route[P]) -> str | None:
             if route.name in disabled:
                 return "disabled by name"
+            if base := next((name for name in route.builds_on if name in disabled), None):
+                return f"disabled with {base}"
             if reason := route.contract(self.problem):
                 return reason
             return "lossy, and not enabled by name" if route.lossy and route.name not in enabled else None
@@ -67,6 +69,7 @@ class Kernel(Generic[P, Arguments, Result]):
         self._bucket_ends = sorted({min(end, max_rows) for end in ends})
         self._functions: list[Callable[Concatenate[P, Tensor, Arguments], Result]] = []
         self._rounds_to_fp8: list[bool] = []
+        self._has_route = [route is not None for route in self._preferred_routes()]
 
     def __call__(self, first: Tensor, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         return self._functions[self._bucket(first.shape[0])](self.problem, first, *args, **kwargs)
@@ -95,6 +98,11 @@ class Kernel(Generic[P, Arguments, Result]):
             route.load() if route else self.operator.reference for route in self._preferred_routes()
         ]
         self._rounds_to_fp8 = [bool(route and route.rounds_to_fp8) for route in self._preferred_routes()]
+        self._has_route = [route is not None for route in self._preferred_routes()]
+
+    def has_route(self, rows: int) -> bool:
+        """Whether a route serves this many rows. Until the screen has run, it asks only the contracts."""
+        return self._has_route[self._bucket(rows)]
 
     @property
     def may_round_to_fp8(self) -> bool:
@@ -112,7 +120,7 @@ class Kernel(Generic[P, Arguments, Result]):
             if route:
                 plan = route.plan(self.problem) if route.plan else None
                 yield RouteRange(route.name, served + 1, last, route.batch_invariant, plan)
-            else:
+            elif not self.operator.is_stage:
                 yield RouteRange(REFERENCE, served + 1, last)
             served = last
 

@@ -57,6 +57,8 @@ class Route(Generic[P]):
     rounds_to_fp8: bool = False
     # Runs the route for the screen, where the operator's reference alone does not define its result.
     compare: Comparison | None = None
+    # The routes whose code it shares. Disabling one of them disables this one too.
+    builds_on: tuple[str, ...] = ()
 
     def row_limit(self, problem: P) -> int | None:
         return self.max_rows(problem) if callable(self.max_rows) else self.max_rows
@@ -79,6 +81,8 @@ class Operator(Generic[P, Arguments, Result]):
     writes: tuple[int, ...] = ()
     # The reference never waits for the device, so a CUDA graph can hold it.
     reference_captures: bool = True
+    # It composes other operators. Where it has no route, their kernels serve, and never its reference.
+    is_stage: bool = False
 
 
 def needs_gpu(problem: Problem) -> str | None:

@@ -60,6 +60,8 @@ def _wait_for_arguments(problem: Problem) -> None:
 
 
 def _copy(value: Any) -> Any:
+    if value is None:
+        return None
     return value.clone() if isinstance(value, Tensor) else value._make(map(_copy, value))
 
 

@@ -33,6 +33,7 @@ struct Fiber {
 std::vector<Fiber> fibers;
 jmp_buf scheduler;
 std::function<void()> body;
+int passes;
 
 Fiber& self() { return fibers[threadIdx.x]; }
 
@@ -85,6 +86,8 @@ void run_block(bool backwards) {
 
 }  // namespace
 
+void run_twice() { passes = 2; }
+
 void wait_at_barrier() { self().state = Fiber::AT_BARRIER, pause(); }
 
 void wait_until(std::function<bool()> holds) {
@@ -111,11 +114,12 @@ int run_blocks(std::function<void()> thread, int threads, Index grid) {
   if (threads > 1024 || !grid.x || !grid.y || !grid.z || grid.y > 65535 || grid.z > 65535) return -1;
   fibers.resize(threads);
   for (Fiber& fiber : fibers) getcontext(&fiber.start);
-  body = thread, gridDim = grid, faults = 0;
+  body = thread, gridDim = grid, faults = 0, passes = 1;
   bool backwards = false;
-  for (blockIdx.z = 0; blockIdx.z < grid.z; ++blockIdx.z)
-    for (blockIdx.y = 0; blockIdx.y < grid.y; ++blockIdx.y)
-      for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x) run_block(backwards = !backwards);
+  for (int pass = 0; pass < passes; ++pass)
+    for (blockIdx.z = 0; blockIdx.z < grid.z; ++blockIdx.z)
+      for (blockIdx.y = 0; blockIdx.y < grid.y; ++blockIdx.y)
+        for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x) run_block(backwards = !backwards);
   return faults;
 }
 

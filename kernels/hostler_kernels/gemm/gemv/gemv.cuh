@@ -24,6 +24,7 @@ constexpr int TURNS = SCALAR ? 1 : HALF / TOKENS;
 constexpr int STEP_VECS = 4 * K_PARTS;
 constexpr int ROUND_VECS = STEP_VECS * STEPS * K_WARPS;
 constexpr int ROUND_RUNS = STEPS * Weights::RUNS;
+constexpr int LANE_VECS = (ROUND_RUNS + TURNS - 1) / TURNS;  // of inputs, in a round
 constexpr int ROUNDS = (Weights::VECS + ROUND_VECS - 1) / ROUND_VECS;
 
 // Loads overlap arithmetic only between thread blocks, so several must fit.
@@ -41,11 +42,30 @@ struct Lane {
   float sums[4] = {};
   float quadpair_sums[2][8] = {};
 
+  static INLINE bool exists(int vec) { return Weights::VECS % ROUND_VECS == 0 || vec < Weights::VECS; }
+  INLINE int first_vec() const { return threadIdx.x / 32 % K_WARPS * STEP_VECS * STEPS + 4 * part + thread_id() % 4; }
+  INLINE int own_turn() const { return SCALAR ? 0 : row / TOKENS; }
+
+  // Tells `visit` of each of the lane's LANE_VECS: its index, whether it exists, and which eight inputs it is.
+  template <class Visit> INLINE void for_each_input(int round, Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < ROUND_RUNS; i += TURNS) {
+      const u32 run = i + own_turn();
+      const u32 vec = round * ROUND_VECS + first_vec() + run / Weights::RUNS * STEP_VECS;
+      visit(i / TURNS, run < ROUND_RUNS && exists(vec), Weights::inputs_of(vec, run % Weights::RUNS));
+    }
+  }
+
   // `inputs` gives each eight of the token's inputs.
   template <class Inputs> INLINE void multiply(const Weights& weights, i64 first_row, i64 second_row, Inputs inputs) {
-    const int first = threadIdx.x / 32 % K_WARPS * STEP_VECS * STEPS + 4 * part + thread_id() % 4;
-    const int turn = SCALAR ? 0 : row / TOKENS;
-    const auto exists = [](int vec) { return Weights::VECS % ROUND_VECS == 0 || vec < Weights::VECS; };
+    multiply(weights, first_row, second_row, inputs, [](Vec (&)[LANE_VECS]) {});
+  }
+
+  // `prologue` may change each round's inputs, once they are loaded.
+  template <class Inputs, class Prologue>
+  INLINE void multiply(const Weights& weights, i64 first_row, i64 second_row, Inputs inputs, Prologue prologue) {
+    const int first = first_vec();
+    const int turn = own_turn();
     Piece pieces[STEPS][2];
     const auto fetch = [&](int round) {
 #pragma unroll
@@ -60,14 +80,9 @@ struct Lane {
     pdl_wait();
 #pragma unroll 1
     for (int round = 0; round < ROUNDS; ++round) {
-      Vec values[(ROUND_RUNS + TURNS - 1) / TURNS];
-#pragma unroll
-      for (int i = 0; i < ROUND_RUNS; i += TURNS) {
-        const u32 run = i + turn;
-        const u32 vec = round * ROUND_VECS + first + run / Weights::RUNS * STEP_VECS;
-        values[i / TURNS] =
-            run < ROUND_RUNS && exists(vec) ? inputs(Weights::inputs_of(vec, run % Weights::RUNS)) : Vec{};
-      }
+      Vec values[LANE_VECS];
+      for_each_input(round, [&](int i, bool exists, int vec) { values[i] = exists ? inputs(vec) : Vec{}; });
+      prologue(values);
 #pragma unroll
       for (int i = 0; i < ROUND_RUNS; ++i)
         accumulate(pieces[i / Weights::RUNS], i % Weights::RUNS, values[i / TURNS], i % TURNS == turn);
@@ -128,5 +143,16 @@ struct CtaSums {
 #pragma unroll
     for (int warp = 0; warp < WARPS; ++warp) sum += sums[warp][token][row];
     return sum;
+  }
+
+  // The epilogue of a linear layer, whose `out` is [num_tokens, COLUMNS]. `bias` may be null.
+  template <int COLUMNS, class Out> INLINE void store(Out* out, const Value* bias, int first, int num_tokens) const {
+#pragma unroll 1
+    for (int output = threadIdx.x; output < ROWS * num_tokens; output += THREADS) {
+      const int token = output / ROWS;
+      const int column = first + output % ROWS;
+      if (column < COLUMNS)
+        round_to(out[token * COLUMNS + column], total(token, output % ROWS) + (bias ? to_float(bias[column]) : 0));
+    }
   }
 };

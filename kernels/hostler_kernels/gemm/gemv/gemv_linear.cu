@@ -14,12 +14,5 @@ GEMV_KERNEL gemv_linear(const Vec* x, const Vec* codes, const u8* scales, const 
   lane.multiply({codes, scales, factors}, min(row, OUTPUTS - 1), min(row + HALF, OUTPUTS - 1),
                 [=](int vec) { return token[vec]; });
   cta_sums.gather(lane);
-#pragma unroll 1
-  for (int output = threadIdx.x; output < ROWS * num_tokens; output += THREADS) {
-    const int token_id = output / ROWS;
-    const int column = first + output % ROWS;
-    if (column < OUTPUTS)
-      round_to(out[token_id * OUTPUTS + column],
-               cta_sums.total(token_id, output % ROWS) + (bias ? to_float(bias[column]) : 0));
-  }
+  cta_sums.store<OUTPUTS>(out, bias, first, num_tokens);
 }

@@ -11,6 +11,8 @@ from hostler_kernels.runtime.rounding import ceil_div
 from hostler_kernels.runtime.routes import Problem, needs_gpu
 
 MAX_WARPS = 16
+WARP_STEPS = 4  # that a warp loads at once, until a thread block has all its warps
+MAX_STEPS = 5  # before a warp takes another round
 # The weights of one row that a warp loads in a step: 16 bytes for each of four lanes.
 STEP_WEIGHTS = {
     "plain": 32,
@@ -43,29 +45,81 @@ def gemv_contract(problem: Problem, format: Format, *k_sizes: int) -> str | None
     return needs_gpu(problem)
 
 
-class _KSplit(NamedTuple):
-    """How a thread block divides the K axis."""
+class Tile(NamedTuple):
+    """How a thread block divides the K axis, for a number of tokens that is a power of two."""
 
+    tokens: int
     parts: int  # within one warp
     warps: int  # that share the axis
     steps: int  # that each warp loads at once
+    rounds: int  # of such loads
+
+    @property
+    def rows(self) -> int:
+        """Those of the weights that a thread block takes."""
+        return 16 // self.parts
+
+    def lane_vecs(self, format: Format) -> int:
+        """The vectors of eight inputs that a lane loads in a round."""
+        turns = self.rows // 2 // self.tokens
+        return ceil_div(self.steps * STEP_WEIGHTS[format.name] // 32, turns)
 
 
-def _split_k(problem: Problem, *, steps: int, tiles: int, warp_sets: int, max_parts: int) -> _KSplit:
+def choose_tile(
+    problem: Problem,
+    format: Format,
+    *,
+    n: int,
+    k: int,
+    tokens: int = 1,
+    matrices: int = 1,
+    warp_sets: int = 1,
+    min_rows: int = 2,
+    warp_steps: int = WARP_STEPS,
+    max_steps: int = MAX_STEPS,
+) -> Tile:
     """Lets a thread block load all of its weights at once, and gives each SM a few thread blocks."""
+    steps = ceil_div(k, STEP_WEIGHTS[format.name])
+    tiles = matrices * ceil_div(n, 16)
     max_warps = MAX_WARPS // warp_sets
     enough_ctas = 2 * problem.device.num_sms
     parts = 1
-    while parts < max_parts:
-        is_too_long = steps > 5 * max_warps * parts
+    while parts < 8 // max(tokens, min_rows // 2):
+        is_too_long = steps > max_steps * max_warps * parts
         leaves_sms_idle = tiles * parts < enough_ctas and steps > 4 * parts
         if not (is_too_long or leaves_sms_idle):
             break
         parts *= 2
     steps_per_part = ceil_div(steps, parts)
-    warps = min(max_warps, ceil_div(steps_per_part, 4))
-    rounds = ceil_div(steps_per_part, 5 * warps)
-    return _KSplit(parts, warps, steps=ceil_div(steps_per_part, warps * rounds))
+    warps = min(max_warps, ceil_div(steps_per_part, warp_steps))
+    rounds = ceil_div(steps_per_part, max_steps * warps)
+    if max_steps == warp_steps:  # There is no step to spare, so fewer warps take whole rounds.
+        warps = ceil_div(steps_per_part, rounds * max_steps)
+    return Tile(tokens, parts, warps, steps=ceil_div(steps_per_part, warps * rounds), rounds=rounds)
+
+
+def gemv_program(
+    source: str,
+    problem: Problem,
+    format: Format,
+    tile: Tile,
+    k: int,
+    warp_sets: int = 1,
+    /,
+    **constants: Constant,
+) -> Program:
+    settings = {
+        "Format": format_type(format, k),
+        "Value": problem.dtype,
+        "K": k,
+        "TOKENS": tile.tokens,
+        "K_PARTS": tile.parts,
+        "K_WARPS": tile.warps,
+        "STEPS": tile.steps,
+        "VOLTA": problem.device.capability < 80,
+        **constants,
+    }
+    return Program(source, threads=32 * tile.warps * warp_sets, constants=tuple(settings.items()))
 
 
 @functools.cache
@@ -87,23 +141,7 @@ def plan_gemv(
     `tokens` is a power of two. The launch reads `matrices` matrices in separate thread blocks, or `warp_sets`
     of them in each. A thread block takes at least `min_rows` rows.
     """
-    split = _split_k(
-        problem,
-        steps=ceil_div(k, STEP_WEIGHTS[format.name]),
-        tiles=matrices * ceil_div(n, 16),
-        warp_sets=warp_sets,
-        max_parts=8 // max(tokens, min_rows // 2),
+    tile = choose_tile(
+        problem, format, n=n, k=k, tokens=tokens, matrices=matrices, warp_sets=warp_sets, min_rows=min_rows
     )
-    settings = {
-        "Format": format_type(format, k),
-        "Value": problem.dtype,
-        "K": k,
-        "TOKENS": tokens,
-        "K_PARTS": split.parts,
-        "K_WARPS": split.warps,
-        "STEPS": split.steps,
-        "VOLTA": problem.device.capability < 80,
-        **constants,
-    }
-    program = Program(source, threads=32 * split.warps * warp_sets, constants=tuple(settings.items()))
-    return program, ceil_div(n * split.parts, 16)
+    return gemv_program(source, problem, format, tile, k, warp_sets, **constants), ceil_div(n, tile.rows)

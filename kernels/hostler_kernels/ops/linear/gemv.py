@@ -14,6 +14,14 @@ from hostler_kernels.runtime.rounding import next_power_of_two
 
 
 def linear_gemv(problem: LinearProblem, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+    out = x.new_empty(len(x), problem.out_features, dtype=problem.out_dtype)
+    launch_linear(problem, x, weight, bias, out)
+    return out
+
+
+def launch_linear(
+    problem: LinearProblem, x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor
+) -> None:
     problem, x, weight = in_held_order(problem, x, weight)
     num_tokens = len(x)
     program, num_ctas = plan_gemv(
@@ -27,7 +35,6 @@ def linear_gemv(problem: LinearProblem, x: Tensor, weight: Packed, bias: Tensor 
         OUTPUTS=problem.out_features,
         GROUPS=problem.groups,
     )
-    out = x.new_empty(num_tokens, problem.out_features, dtype=problem.out_dtype)
     launch_program(
         program,
         (num_ctas,),
@@ -38,4 +45,3 @@ def linear_gemv(problem: LinearProblem, x: Tensor, weight: Packed, bias: Tensor 
         out,
         num_tokens,
     )
-    return out

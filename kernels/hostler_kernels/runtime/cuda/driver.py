@@ -11,7 +11,7 @@ from hostler_kernels.runtime.cuda.nvrtc import cubin
 from hostler_kernels.runtime.cuda.program import Argument, Program
 from hostler_kernels.runtime.device import Device
 
-_MAX_ARGUMENTS = 16
+_MAX_ARGUMENTS = 24
 
 
 class Function:
@@ -33,12 +33,22 @@ class Function:
         config.blockDimY = 1
         config.blockDimZ = 1
         config.sharedMemBytes = program.shared_bytes
+        attributes = []
         if device.uses_pdl:
             pdl = driver.CUlaunchAttribute()
             pdl.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             pdl.value.programmaticStreamSerializationAllowed = 1
-            config.attrs = [pdl]
-            config.numAttrs = 1
+            attributes.append(pdl)
+        if program.cluster > 1:
+            cluster = driver.CUlaunchAttribute()
+            cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            cluster.value.clusterDim.x = program.cluster
+            cluster.value.clusterDim.y = 1
+            cluster.value.clusterDim.z = 1
+            attributes.append(cluster)
+        if attributes:
+            config.attrs = attributes
+            config.numAttrs = len(attributes)
 
     def launch(self, grid: tuple[int, ...], arguments: tuple[Argument, ...]) -> None:
         config = self._config

@@ -35,6 +35,7 @@ class Program:
     threads: int
     constants: tuple[tuple[str, Constant], ...]
     shared_bytes: int = 0  # dynamic shared memory, beyond what the source declares
+    cluster: int = 1  # the neighbouring thread blocks that run at once; see cluster.cuh
 
     @classmethod
     def of(cls, source: str, threads: int, shared_bytes: int = 0, **constants: Constant) -> Self:

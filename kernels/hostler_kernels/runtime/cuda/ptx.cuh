@@ -95,6 +95,13 @@ INLINE Vec load_streaming(const Vec* global) {
   return vec;
 }
 
+// Starts to bring that many vectors into the L2 cache, on the cards where one instruction can.
+INLINE void prefetch_to_l2(const Vec* global, int vecs) {
+#if CARD_ARCH >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(16 * vecs));
+#endif
+}
+
 // The rest need sm_80.
 INLINE void mma_m16n8k16(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   asm volatile(

@@ -182,11 +182,12 @@ def _load_qpn_grouped() -> Implementation:
 
 _fp8_route = partial(Route[ExpertsProblem], rounds_to_fp8=True, compare=_compare_fp8)
 
+THIN_EXPERTS = Route("experts.thin", _load_gemv, _gemv_contract, max_rows=_gemv_max_tokens)
 EXPERTS = Operator(
     "experts",
     reference.experts,
     routes=(
-        Route("experts.thin", _load_gemv, _gemv_contract, max_rows=_gemv_max_tokens),
+        THIN_EXPERTS,
         Route("experts.unsorted", _load_unsorted, _triton_contract, max_rows=_unsorted_max_tokens),
         _fp8_route(
             "experts.fp8-lossy",

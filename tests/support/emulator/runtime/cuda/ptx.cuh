@@ -16,6 +16,7 @@
 #define __expf std::exp
 #define rsqrtf(value) (1 / std::sqrt(value))
 #define __fdividef(a, b) ((a) / (b))
+#define __fadd_rn(a, b) ((a) + (b))
 #include <runtime/cuda/types.cuh>
 
 using std::max;
@@ -80,6 +81,11 @@ inline u32 __ballot_sync(u32, u32 vote) {
   for (int lane = 0; lane < 32; ++lane) votes |= u32(*emulator::offered_by(lane) != 0) << lane;
   return votes;
 }
+inline int __reduce_max_sync(u32, int value) {
+  emulator::offer(&value, sizeof value);
+  for (int lane = 0; lane < 32; ++lane) value = max(value, int(*emulator::offered_by(lane)));
+  return value;
+}
 inline int __popc(u32 bits) { return std::popcount(bits); }
 
 template <bool B_BY_ROWS = false> void mma_m8n8k4(float (&d)[8], u32 a0, u32 a1, u32 b0, u32 b1) {
@@ -127,6 +133,7 @@ inline u32 multiply_bfloats(u32 a, u32 b) {
 constexpr auto mma_m16n8k16_bfloat = mma_m16n8k16<bfloat_of>;
 
 inline Vec load_streaming(const Vec* global) { return *global; }
+inline void prefetch_to_l2(const Vec* global, int) { emulator::faults += i64(global) % 16 != 0; }
 
 inline u32 shared_address(const void* pointer) { return i64(pointer); }
 

@@ -1,0 +1,84 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Which stages a model gets, and that its layers hand them the right tensors."""
+
+from collections import Counter
+
+import pytest
+import torch
+
+from benchmarks.cases import CASES
+from hostler_kernels.ops.stages import op
+from hostler_kernels.runtime.kernel import Kernel
+from tests.support.logits import check_against_transformers
+from tests.support.meta_build import POSED, check_no_reference_serves, sizing_of
+from tests.support.models import tiny_model
+from tests.support.sparse_models import randomized
+
+ENDS = {"stage.embed", "stage.logits"}
+OF_MOE = ENDS | {"stage.norm", "stage.norm-rotary", "stage.rotary", "stage.top-k"}
+
+
+def stages_of(case, card="sm_90", tensor=1, disable=()):
+    """The most rows that each stage's route serves, in two layers of a benchmark's model."""
+    engine = {"max_model_len": 4096, "dtype": "float16", "kernels": {"disable": list(disable)}}
+    config = CASES[case].config | {"num_hidden_layers": 2}
+    sizing = sizing_of(config, engine=engine, parallelism={"tensor": tensor})
+    library = check_no_reference_serves(sizing, POSED[card]).library
+    assert library.captures(8) and not any(kernel.fallbacks for kernel in library.kernels)
+    ranges = [served for kernel in library.kernels for served in kernel.route_ranges()]
+    return {served.route: served.max_rows for served in ranges if served.route.startswith("stage.")}
+
+
+@pytest.mark.parametrize(
+    ("case", "settings", "expected"),
+    [
+        ("moe-nvfp4", {}, OF_MOE),
+        ("moe-nvfp4", {"card": "sm_120"}, OF_MOE),
+        ("moe-nvfp4", {"card": "sm_80"}, OF_MOE - {"stage.norm-rotary", "stage.rotary"}),
+        ("moe-nvfp4", {"card": "sm_70"}, {"stage.embed"}),
+        ("moe-nvfp4", {"disable": ["stage.norm"]}, OF_MOE - {"stage.norm", "stage.norm-rotary"}),
+        ("moe-nvfp4", {"disable": ["linear.thin", "experts.thin"]}, {"stage.embed"}),
+        ("14b-fp8", {}, ENDS | {"stage.rotary", "stage.gated"}),
+    ],
+    ids=lambda value: "" if isinstance(value, set) else str(value),
+)
+def test_the_stages_of_a_model(case, settings, expected):
+    assert set(stages_of(case, **settings)) == expected
+
+
+def test_a_norm_stays_with_the_all_reduce_before_it():
+    """Only the first layer's first norm follows none, and that feeds the projection of attention."""
+    assert set(stages_of("moe-nvfp4", tensor=2)) == {"stage.norm-rotary", "stage.rotary", "stage.top-k"}
+
+
+def test_no_stage_serves_more_rows_than_the_gemv():
+    rows = stages_of("moe-nvfp4")
+    assert (rows["stage.rotary"], rows["stage.norm"]) == (8, op.NORM_MAX_ROWS)
+
+
+@pytest.mark.parametrize(
+    ("family", "stages"),
+    [
+        ("llama", {"rotary_linear", "gated_linear", "logits"}),
+        ("granitemoe", {"rotary_linear", "norm_linear", "routed_experts"}),
+        ("qwen3_5_moe_text", {"norm_linear", "gated_linear", "routed_experts", "logits"}),
+    ],
+)
+def test_logits_through_the_stages_are_those_of_transformers(family, stages, tmp_path, monkeypatch):
+    """The stages' references stand in for their routes, in steps of a few rows."""
+    calls = Counter()
+    call = Kernel.__call__
+
+    def counted(kernel, *arguments, **keywords):
+        calls[kernel.operator.name] += kernel.operator.is_stage
+        return call(kernel, *arguments, **keywords)
+
+    monkeypatch.setattr(Kernel, "has_route", lambda kernel, rows: rows <= 8)
+    monkeypatch.setattr(Kernel, "__call__", counted)
+    if family == "qwen3_5_moe_text":  # It has an output gate, a shared expert and zero-centered norms.
+        randomized(family).save_pretrained(tmp_path)
+    else:
+        tiny_model(family, tmp_path)
+    tokens = torch.randint(64, (100,), generator=torch.Generator().manual_seed(1)).tolist()
+    check_against_transformers(tmp_path, tokens)
+    assert set(+calls) == {"embed", *stages}
