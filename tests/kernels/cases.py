@@ -305,9 +305,9 @@ SMALL = [
     (LOGITS, staged, (50, 48, True, None, None), (3,)),
     (NORM_LINEAR, staged, (21, 576, True, None, (1.0, 0.75), torch.float32), (1,)),
     (GATED_LINEAR, gated, (21, CLAMPED, 96, True, RowFP8(), None), (7,)),
-    (GATED_LINEAR, gated, (12, SILU, 416, False, NVFP4(), NORMED), (2,)),
+    (GATED_LINEAR, gated, (12, SILU, 416, False, NVFP4(), NORMED), (1, 2)),
     (ROTARY_LINEAR, rotary, ((2, 1, 32, 16, 1e-6, None, 1.0), 40, False, None, None), (7,)),
-    (ROTARY_LINEAR, rotary, ((2, 1, 16, 16, None, 12), 96, True, None, NORMED), (2,)),
+    (ROTARY_LINEAR, rotary, ((2, 1, 16, 16, None, 12), 96, True, None, NORMED), (1, 2)),
     (ROUTED_EXPERTS, routed, ((True, "sigmoid", 2.5), 70, 3, 32, 16, None, *BIASED), (1,)),
 ]
 REAL = [
@@ -418,11 +418,11 @@ REAL = [
     (LOGITS, staged, (49155, 1024, False, None, None, torch.float32), (1,)),
     (NORM_LINEAR, staged, (128, 2048, False, None, NORMED, torch.float32), (1, 2)),
     (GATED_LINEAR, gated, (17408, SILU, 5120, False, FP8(), None), (1, 7)),
-    (GATED_LINEAR, gated, (3072, SILU, 1024, False, None, NORMED), (2,)),
+    (GATED_LINEAR, gated, (3072, SILU, 1024, False, None, NORMED), (1,)),
     (ROTARY_LINEAR, rotary, ((32, 4, 128, 64, 1e-6), 2048, False, NVFP4(), NORMED), (1,)),
     (ROTARY_LINEAR, rotary, ((32, 8, 64, 64, None), 2048, False, None, NORMED), (2,)),
     (ROTARY_LINEAR, rotary, ((32, 8, 64, 64, None), 2048, True, INT4, None), (3,)),
-    (ROTARY_LINEAR, rotary, ((40, 8, 128, 64, 1e-6), 5120, False, FP8(), None), (7,)),
+    (ROTARY_LINEAR, rotary, ((40, 8, 128, 64, 1e-6), 4096, False, FP8(), None), (1, 7)),
     (ROUTED_EXPERTS, routed, ((True,), 128, 8, 2048, 768, NVFP4()), (1,)),
 ]
 # These are slow to build for the emulator, so the mma routes have one case for each of their forms.

@@ -38,7 +38,7 @@ def stages_of(case, card="sm_90", tensor=1, disable=()):
         ("moe-nvfp4", {"card": "sm_70"}, {"stage.embed"}),
         ("moe-nvfp4", {"disable": ["stage.norm"]}, OF_MOE - {"stage.norm", "stage.norm-rotary"}),
         ("moe-nvfp4", {"disable": ["linear.thin", "experts.thin"]}, {"stage.embed"}),
-        ("14b-fp8", {}, ENDS | {"stage.rotary", "stage.gated"}),
+        ("dense-bf16", {"card": "sm_80"}, ENDS | {"stage.gated"}),  # Its matrices are too large for a norm.
     ],
     ids=lambda value: "" if isinstance(value, set) else str(value),
 )
@@ -51,9 +51,9 @@ def test_a_norm_stays_with_the_all_reduce_before_it():
     assert set(stages_of("moe-nvfp4", tensor=2)) == {"stage.norm-rotary", "stage.rotary", "stage.top-k"}
 
 
-def test_no_stage_serves_more_rows_than_the_gemv():
+def test_a_prologue_and_an_epilogue_each_stop_at_their_own_rows():
     rows = stages_of("moe-nvfp4")
-    assert (rows["stage.rotary"], rows["stage.norm"]) == (8, op.NORM_MAX_ROWS)
+    assert (rows["stage.rotary"], rows["stage.norm"]) == (op.ROTARY_MAX_ROWS, op.NORM_MAX_ROWS)
 
 
 @pytest.mark.parametrize(

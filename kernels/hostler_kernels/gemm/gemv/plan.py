@@ -11,8 +11,6 @@ from hostler_kernels.runtime.rounding import ceil_div
 from hostler_kernels.runtime.routes import Problem, needs_gpu
 
 MAX_WARPS = 16
-WARP_STEPS = 4  # that a warp loads at once, until a thread block has all its warps
-MAX_STEPS = 5  # before a warp takes another round
 # The weights of one row that a warp loads in a step: 16 bytes for each of four lanes.
 STEP_WEIGHTS = {
     "plain": 32,
@@ -65,9 +63,30 @@ class Tile(NamedTuple):
         return ceil_div(self.steps * STEP_WEIGHTS[format.name] // 32, turns)
 
 
+class Limits(NamedTuple):
+    """Bounds on a tile. Small thread blocks overlap their loads with each other's arithmetic."""
+
+    max_warps: int = MAX_WARPS
+    warp_steps: int = 4  # that a warp loads at once, until a thread block has all its warps
+    max_steps: int = 5  # that a warp loads at once even then
+    takes_rounds: bool = False  # on a long row, where it would otherwise take fewer rows
+
+
+# Where other limits are faster on sm_90: by the bits of a weight, and by "experts" or 1, 4 or 8 tokens.
+TUNED_LIMITS: dict[tuple[int, int | str], Limits] = {}
+
+
+def limits_for(problem: Problem, format: Format, tokens: int, *, of_experts: bool = False) -> Limits:
+    if problem.device.capability != 90:
+        return Limits()
+    bits = 512 // STEP_WEIGHTS[format.name]
+    return TUNED_LIMITS.get((bits, "experts" if of_experts else 4 if tokens == 2 else tokens), Limits())
+
+
 def choose_tile(
     problem: Problem,
     format: Format,
+    limits: Limits,
     *,
     n: int,
     k: int,
@@ -75,26 +94,24 @@ def choose_tile(
     matrices: int = 1,
     warp_sets: int = 1,
     min_rows: int = 2,
-    warp_steps: int = WARP_STEPS,
-    max_steps: int = MAX_STEPS,
 ) -> Tile:
     """Lets a thread block load all of its weights at once, and gives each SM a few thread blocks."""
     steps = ceil_div(k, STEP_WEIGHTS[format.name])
     tiles = matrices * ceil_div(n, 16)
-    max_warps = MAX_WARPS // warp_sets
+    max_warps = min(limits.max_warps, MAX_WARPS // warp_sets)
     enough_ctas = 2 * problem.device.num_sms
     parts = 1
     while parts < 8 // max(tokens, min_rows // 2):
-        is_too_long = steps > max_steps * max_warps * parts
+        is_too_long = steps > limits.max_steps * max_warps * parts and not limits.takes_rounds
         leaves_sms_idle = tiles * parts < enough_ctas and steps > 4 * parts
         if not (is_too_long or leaves_sms_idle):
             break
         parts *= 2
     steps_per_part = ceil_div(steps, parts)
-    warps = min(max_warps, ceil_div(steps_per_part, warp_steps))
-    rounds = ceil_div(steps_per_part, max_steps * warps)
-    if max_steps == warp_steps:  # There is no step to spare, so fewer warps take whole rounds.
-        warps = ceil_div(steps_per_part, rounds * max_steps)
+    warps = min(max_warps, ceil_div(steps_per_part, limits.warp_steps))
+    rounds = ceil_div(steps_per_part, limits.max_steps * warps)
+    if limits.max_steps == limits.warp_steps:  # There is no step to spare, so fewer warps take whole rounds.
+        warps = ceil_div(steps_per_part, rounds * limits.max_steps)
     return Tile(tokens, parts, warps, steps=ceil_div(steps_per_part, warps * rounds), rounds=rounds)
 
 
@@ -141,7 +158,16 @@ def plan_gemv(
     `tokens` is a power of two. The launch reads `matrices` matrices in separate thread blocks, or `warp_sets`
     of them in each. A thread block takes at least `min_rows` rows.
     """
+    limits = limits_for(problem, format, tokens, of_experts=matrices * warp_sets > 1)
     tile = choose_tile(
-        problem, format, n=n, k=k, tokens=tokens, matrices=matrices, warp_sets=warp_sets, min_rows=min_rows
+        problem,
+        format,
+        limits,
+        n=n,
+        k=k,
+        tokens=tokens,
+        matrices=matrices,
+        warp_sets=warp_sets,
+        min_rows=min_rows,
     )
     return gemv_program(source, problem, format, tile, k, warp_sets, **constants), ceil_div(n, tile.rows)

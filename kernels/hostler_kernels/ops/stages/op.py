@@ -26,16 +26,24 @@ from hostler_kernels.runtime.random_inputs import RandomInputs
 from hostler_kernels.runtime.routes import Implementation, Operator, Problem, Route, needs_gpu
 
 # An epilogue costs next to nothing, so it serves all the rows of a GEMV.
-EPILOGUE_MAX_ROWS = 8
+GATED_MAX_ROWS = 8
+ROTARY_MAX_ROWS = 8
+_LOGITS_MAX_ROWS = 8
+# The heads' norms need clusters, which wait for room together once a grid is more than the SMs hold.
+CLUSTER_MAX_BYTES = 32 << 20
 # Every thread block repeats a prologue, so its cost grows with the rows and with the matrix.
 NORM_MAX_ROWS = 2
 NORM_MAX_BYTES = 32 << 20
 ROUTING_MAX_ROWS = 1
-_ROUTING_MAX_EXPERTS = 512  # one warp holds their scores in registers
+ROUTING_MAX_EXPERTS = 512  # one warp holds their scores in registers
 
 
 def _needs_sm_80(problem: Problem) -> str | None:
     return "needs sm_80" if problem.device.capability < 80 else None
+
+
+def _weight_bytes(problem: StageProblem) -> int:
+    return problem.linear.format.bytes((problem.linear.out_features, problem.linear.in_features))
 
 
 def _product_contract(problem: StageProblem) -> str | None:
@@ -54,8 +62,7 @@ def _norm_contract(problem: StageProblem) -> str | None:
         return "is for inputs that are yet to be normed"
     if reason := _product_contract(problem):
         return reason
-    linear = problem.linear
-    if linear.format.bytes((linear.out_features, linear.in_features)) > NORM_MAX_BYTES:
+    if _weight_bytes(problem) > NORM_MAX_BYTES:
         return f"needs a matrix of at most {NORM_MAX_BYTES >> 20} MiB"
     return None if stage_tile(problem, 1) else "needs inputs that a thread block can hold"
 
@@ -69,6 +76,8 @@ def _norm_max_rows(problem: StageProblem) -> int:
 
 def _rotary_contract(inputs: Callable[[StageProblem], str | None], problem: RotaryProblem) -> str | None:
     rope = problem.rope
+    if reason := inputs(problem):
+        return reason
     if rope.gated or rope.norms_values or rope.values_from_keys:
         return "needs plain values, and no output gate"
     if rope.head_dim % 16:
@@ -78,7 +87,9 @@ def _rotary_contract(inputs: Callable[[StageProblem], str | None], problem: Rota
             return "needs sm_90 or later for the heads' norms"
         if (16 * MAX_CLUSTER) % rope.head_dim:
             return f"needs a head size that divides {16 * MAX_CLUSTER} for the heads' norms"
-    return inputs(problem)
+        if _weight_bytes(problem) > CLUSTER_MAX_BYTES:
+            return f"needs a matrix of at most {CLUSTER_MAX_BYTES >> 20} MiB for the heads' norms"
+    return None
 
 
 def _routed_contract(problem: RoutedExpertsProblem) -> str | None:
@@ -86,8 +97,8 @@ def _routed_contract(problem: RoutedExpertsProblem) -> str | None:
     is_scaled = routing.scales_experts or routing.score_scale != 1
     if routing.scoring == "sqrtsoftplus" or routing.hashed or routing.limits_groups or is_scaled:
         return "needs a plain top-k of softmax or sigmoid scores"
-    if routing.num_experts > _ROUTING_MAX_EXPERTS:
-        return f"needs at most {_ROUTING_MAX_EXPERTS} experts"
+    if routing.num_experts > ROUTING_MAX_EXPERTS:
+        return f"needs at most {ROUTING_MAX_EXPERTS} experts"
     if any(format.gathers_inputs for format in problem.experts.formats):
         return "needs weights with no act-order"
     return THIN_EXPERTS.contract(problem.experts) or _needs_sm_80(problem)
@@ -175,9 +186,7 @@ LOGITS = Operator(
     "logits",
     reference.linear_into,
     routes=(
-        Route(
-            "stage.logits", _load_logits, _epilogue_contract, EPILOGUE_MAX_ROWS, builds_on=("linear.thin",)
-        ),
+        Route("stage.logits", _load_logits, _epilogue_contract, _LOGITS_MAX_ROWS, builds_on=("linear.thin",)),
     ),
     example=_logits_example,
     writes=(3,),
@@ -205,7 +214,7 @@ GATED_LINEAR = Operator(
             builds_on=("linear.thin", "stage.norm", "stage.gated"),
         ),
         Route[GatedProblem](
-            "stage.gated", _load_gated, _epilogue_contract, EPILOGUE_MAX_ROWS, builds_on=("linear.thin",)
+            "stage.gated", _load_gated, _epilogue_contract, GATED_MAX_ROWS, builds_on=("linear.thin",)
         ),
     ),
     example=_example,
@@ -227,7 +236,7 @@ ROTARY_LINEAR = Operator(
             "stage.rotary",
             _load_rotary,
             partial(_rotary_contract, _epilogue_contract),
-            EPILOGUE_MAX_ROWS,
+            ROTARY_MAX_ROWS,
             builds_on=("linear.thin",),
         ),
     ),
