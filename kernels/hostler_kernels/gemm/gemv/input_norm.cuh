@@ -12,7 +12,7 @@ static_assert(!NORMS || ROUNDS == 1);
 
 // A lane holds its weights. For a norm it holds three vectors for each of its inputs, and otherwise a few at a time,
 // beside what decoding takes.
-constexpr int INPUT_REGISTERS = NORMS ? 12 * LANE_VECS : 4 * (LANE_VECS < 6 ? LANE_VECS : 6) + Weights::RUNS / 4 * 16;
+constexpr int INPUT_REGISTERS = NORMS ? 12 * LANE_VECS : 4 * (LANE_VECS < 6 ? LANE_VECS : 6) + Weights::RUNS / 4 * 24;
 constexpr int HELD_REGISTERS = STEPS * (Weights::SCALE_BYTES ? 10 : 8) + INPUT_REGISTERS;
 // The threads that an SM holds, if each has that many more registers.
 template <int OTHERS> constexpr int FITTING_THREADS = 65536 / ((HELD_REGISTERS + OTHERS + 7) / 8 * 8) / 128 * 128;
