@@ -3,6 +3,9 @@
 
 Four kernels find the scores, their threshold, each tile's best token and the best of those.
 A tile is BLOCK tokens of the vocabulary. A greedy request is bound by two passes over memory.
+
+Where `threshold.py` leaves top-p open, the last kernel applies it by rejection. The best noisy score among
+some tokens is also the best among any part of them that has it, so the token is that of the reference.
 """
 
 import torch
@@ -10,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hostler_kernels.ops.sampling import reference
+from hostler_kernels.ops.sampling.threshold import GROUP, SCAN_BLOCK, find_thresholds, truncates
 from hostler_kernels.ops.step.reference import StepProblem
 from hostler_kernels.runtime import batch
 from hostler_kernels.runtime.batch import RequestTable
@@ -22,14 +26,11 @@ _BLOCK = 2048
 # A kernel can read a global only if it is a constexpr.
 _FLOAT_PARAMS_WIDTH = tl.constexpr(batch.FLOAT_PARAMS_WIDTH)
 _TEMPERATURE = tl.constexpr(batch.TEMPERATURE)
-_TOP_P = tl.constexpr(batch.TOP_P)
-_MIN_P = tl.constexpr(batch.MIN_P)
 _PRESENCE = tl.constexpr(batch.PRESENCE)
 _FREQUENCY = tl.constexpr(batch.FREQUENCY)
 _REPETITION = tl.constexpr(batch.REPETITION)
 _INT_PARAMS_WIDTH = tl.constexpr(batch.INT_PARAMS_WIDTH)
 _SEED = tl.constexpr(batch.SEED)
-_TOP_K = tl.constexpr(batch.TOP_K)
 _EARLIEST_STOP = tl.constexpr(batch.EARLIEST_STOP)
 _TABLES = tl.constexpr(batch.TABLES)
 _IN_PROMPT = tl.constexpr(batch.IN_PROMPT)
@@ -37,7 +38,6 @@ _STOPS = tl.constexpr(batch.STOPS)
 _GENERATED = tl.constexpr(batch.GENERATED)
 _NO_TOKEN = tl.constexpr(batch.NO_TOKEN)
 _SCORE_LIMIT = tl.constexpr(reference.SCORE_LIMIT)
-_NOISE_RANGE = tl.constexpr(reference.NOISE_RANGE)
 _STRIDE = tl.constexpr(reference.STRIDE)
 _FIRST_MIX = tl.constexpr(reference.FIRST_MIX)
 _SECOND_MIX = tl.constexpr(reference.SECOND_MIX)
@@ -47,6 +47,7 @@ _SECOND_MIX = tl.constexpr(reference.SECOND_MIX)
 def _score_tile(
     logits: tl.tensor,
     all_scores: tl.tensor,
+    all_maxima: tl.tensor,
     plan: tl.tensor,
     computed: tl.tensor,
     all_float_params: tl.tensor,
@@ -103,89 +104,11 @@ def _score_tile(
         words = tl.load(masks + mask_row * ((VOCAB + 31) // 32) + tokens // 32, mask, 0)
         scores = tl.where((words >> (tokens % 32)) & 1 != 0, scores, float("-inf"))
     tl.store(all_scores + chunk * VOCAB + tokens, scores, mask)
-
-
-@kernel()
-def _partition(
-    scores: tl.tensor,
-    pivot: tl.tensor,
-    best: tl.tensor,
-    BY_MASS: tl.constexpr,
-    VOCAB: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Returns the count or mass of the scores from `pivot` up, their least, and the greatest of the rest."""
-    weight = tl.zeros([BLOCK], tl.float32)
-    above = tl.full([BLOCK], float("inf"), tl.float32)
-    below = tl.full([BLOCK], float("-inf"), tl.float32)
-    for first in tl.range(0, VOCAB, BLOCK, num_stages=3):
-        tokens = first + tl.arange(0, BLOCK)
-        values = tl.load(scores + tokens, tokens < VOCAB, float("-inf"))
-        kept = values >= pivot
-        weight += tl.where(kept, tl.exp(values - best) if BY_MASS else 1.0, 0)
-        above = tl.where(kept, tl.minimum(above, values), above)
-        below = tl.where(kept, below, tl.maximum(below, values))
-    return tl.sum(weight), tl.min(above), tl.max(below)
-
-
-@kernel()
-def _raise_threshold(
-    scores: tl.tensor,
-    low: tl.tensor,
-    best: tl.tensor,
-    wanted: tl.tensor,
-    BY_MASS: tl.constexpr,
-    VOCAB: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """Bisects for the highest threshold that keeps `wanted`. Both ends snap to real scores."""
-    high = best
-    while low < high:
-        middle = 0.5 * (low + high)
-        weight, above, below = _partition(
-            scores, tl.where(middle > low, middle, high), best, BY_MASS, VOCAB, BLOCK
-        )
-        low = tl.where(weight >= wanted, above, low)
-        high = tl.where(weight >= wanted, high, below)
-    return low
-
-
-@kernel()
-def _find_threshold(
-    all_scores: tl.tensor,
-    thresholds: tl.tensor,
-    plan: tl.tensor,
-    all_float_params: tl.tensor,
-    all_int_params: tl.tensor,
-    VOCAB: tl.constexpr,
-    BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    """Finds the lowest score that min-p, top-k and top-p keep.
-
-    A program takes one chunk, and reads it from L2 once for each pass.
-    With none of the three set, it leaves at once.
-    """
-    chunk = tl.program_id(0).to(tl.int64)
-    pdl_wait(PDL)
-    request, _, _ = read_chunk(plan, chunk)
-    if request < 0:
-        return
-    scores = all_scores + chunk * VOCAB
-    float_params = all_float_params + request * _FLOAT_PARAMS_WIDTH
-    top_p = tl.load(float_params + _TOP_P)
-    min_p = tl.load(float_params + _MIN_P)
-    top_k = tl.load(all_int_params + request * _INT_PARAMS_WIDTH + _TOP_K).to(tl.float32)
-    low = tl.full([], float("-inf"), tl.float32)
-    if (tl.load(float_params + _TEMPERATURE) > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
-        _count, _least, best = _partition(scores, float("inf"), low, False, VOCAB, BLOCK)
-        low = best + tl.maximum(tl.log(tl.maximum(min_p, 1e-30)), -_NOISE_RANGE)
-        if top_k > 0:
-            low = _raise_threshold(scores, low, best, top_k, False, VOCAB, BLOCK)
-        if top_p < 1:
-            mass, _least, _greatest = _partition(scores, low, best, True, VOCAB, BLOCK)
-            low = _raise_threshold(scores, low, best, top_p * mass, True, VOCAB, BLOCK)
-    tl.store(thresholds + chunk, low)
+    if truncates(float_params, int_params):
+        GROUPS: tl.constexpr = BLOCK // GROUP
+        maxima = tl.max(tl.reshape(tl.where(mask, scores, float("-inf")), [GROUPS, GROUP]), 1)
+        tile = chunk * tl.num_programs(0) + tl.program_id(0)
+        tl.store(all_maxima + tile * GROUPS + tl.arange(0, GROUPS), maxima)
 
 
 @kernel()
@@ -203,6 +126,13 @@ def _noise(seed: tl.tensor, position: tl.tensor, tokens: tl.tensor) -> tl.tensor
     # -log(1 - u), by its series where the subtraction would lose u.
     series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform / 4)))
     return -tl.log(tl.where(uniform < 0.03, series, -tl.log(1 - uniform)))
+
+
+@kernel()
+def _best(scores: tl.tensor, tokens: tl.tensor, VOCAB: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the best score, and the first token that has it."""
+    best = tl.max(scores)
+    return best, tl.min(tl.where(scores == best, tokens, VOCAB - 1))
 
 
 @kernel()
@@ -229,29 +159,80 @@ def _draw_tile(
         seed = tl.load(all_int_params + request * _INT_PARAMS_WIDTH + _SEED)
         noisy = scores + _noise(seed, tl.load(computed + request) + count, tokens)
         scores = tl.where(scores >= tl.load(thresholds + chunk), noisy, float("-inf"))
-    best = tl.max(scores)
+    best, token = _best(scores, tokens, VOCAB)
     result = chunk * tl.num_programs(0) + tl.program_id(0)
     tl.store(tile_scores + result, best)
-    tl.store(tile_tokens + result, tl.min(tl.where(scores == best, tokens, VOCAB - 1)))
+    tl.store(tile_tokens + result, token)
+
+
+@kernel()
+def _masses(
+    scores: tl.tensor, threshold: tl.tensor, pivot: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the mass of the scores over `pivot` and of those from `threshold` up, where its own is 1."""
+    better = tl.zeros([BLOCK], tl.float32)
+    total = tl.zeros([BLOCK], tl.float32)
+    for first in tl.range(0, VOCAB, BLOCK, num_stages=3):
+        tokens = first + tl.arange(0, BLOCK)
+        values = tl.load(scores + tokens, tokens < VOCAB, float("-inf"))
+        masses = tl.exp(values - pivot)
+        better += tl.where(values > pivot, masses, 0)
+        total += tl.where(values >= threshold, masses, 0)
+    return tl.sum(better), tl.sum(total)
 
 
 @kernel()
 def _pick(
+    all_scores: tl.tensor,
+    thresholds: tl.tensor,
+    open_top_ps: tl.tensor,
+    plan: tl.tensor,
+    computed: tl.tensor,
+    all_int_params: tl.tensor,
     tile_scores: tl.tensor,
     tile_tokens: tl.tensor,
     sampled: tl.tensor,
-    TILES: tl.constexpr,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SCAN_BLOCK: tl.constexpr,
     BLOCK_TILES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Picks the best of a chunk's tiles."""
-    chunk = tl.program_id(0)
-    results = chunk * TILES + tl.minimum(tl.arange(0, BLOCK_TILES), TILES - 1)
+    """Picks the best of a chunk's tiles.
+
+    One pass over the scores says whether an open top-p keeps that token, which it does with a probability of
+    at least top-p. If not, no score up to the token's is kept, and a tile that offers one draws again.
+    """
+    TILES: tl.constexpr = (VOCAB + BLOCK - 1) // BLOCK
+    chunk = tl.program_id(0).to(tl.int64)
+    tiles = tl.minimum(tl.arange(0, BLOCK_TILES), TILES - 1)
     pdl_wait(PDL)
-    scores = tl.load(tile_scores + results)
-    tokens = tl.load(tile_tokens + results)
-    best = tl.max(scores)
-    token = tl.min(tl.where(scores == best, tokens, tl.max(tokens)))
+    top_p = tl.load(open_top_ps + chunk)
+    offers = tl.load(tile_scores + chunk * TILES + tiles)
+    offered = tl.load(tile_tokens + chunk * TILES + tiles)
+    best, token = _best(offers, offered, VOCAB)
+    if (top_p < 1) & (tl.abs(best) < float("inf")):
+        request, _, count = read_chunk(plan, chunk)
+        seed = tl.load(all_int_params + request * _INT_PARAMS_WIDTH + _SEED)
+        position = tl.load(computed + request) + count
+        scores = all_scores + chunk * VOCAB
+        threshold = tl.load(thresholds + chunk)
+        rejected = tl.full([], float("-inf"), tl.float32)
+        is_open = top_p < 1
+        while is_open:
+            score = tl.load(scores + token)
+            if score > rejected:
+                better, total = _masses(scores, threshold, score, VOCAB, SCAN_BLOCK)
+                is_open = (better > 0) & (better >= top_p * total)
+                rejected = score
+            if is_open:
+                tokens = token // BLOCK * BLOCK + tl.arange(0, BLOCK)
+                values = tl.load(scores + tokens, tokens < VOCAB, float("-inf"))
+                noisy = tl.where(values > rejected, values + _noise(seed, position, tokens), float("-inf"))
+                offer, own = _best(noisy, tokens, VOCAB)
+                offers = tl.where(tiles == token // BLOCK, offer, offers)
+                offered = tl.where(tiles == token // BLOCK, own, offered)
+                best, token = _best(offers, offered, VOCAB)
     tl.store(sampled + chunk, tl.where(best < float("inf"), token, _NO_TOKEN))
 
 
@@ -261,7 +242,7 @@ def sample(problem: StepProblem, logits: Tensor, plan: Tensor, table: RequestTab
     vocab = problem.vocab_size
     tiles = ceil_div(vocab, _BLOCK)
     scores = torch.empty_like(logits)
-    thresholds = logits.new_empty(chunks)
+    maxima = logits.new_empty(chunks, tiles * _BLOCK // GROUP.value)
     sampled = plan.new_empty(chunks)
     tile_scores = logits.new_empty(chunks, tiles)
     tile_tokens = plan.new_empty(chunks, tiles)
@@ -271,6 +252,7 @@ def sample(problem: StepProblem, logits: Tensor, plan: Tensor, table: RequestTab
         device,
         logits,
         all_scores=scores,
+        all_maxima=maxima,
         plan=plan,
         computed=table.computed,
         all_float_params=table.float_params,
@@ -283,19 +265,7 @@ def sample(problem: StepProblem, logits: Tensor, plan: Tensor, table: RequestTab
         VOCAB=vocab,
         BLOCK=_BLOCK,
     )
-    launch(
-        _find_threshold,
-        (chunks,),
-        device,
-        all_scores=scores,
-        thresholds=thresholds,
-        plan=plan,
-        all_float_params=table.float_params,
-        all_int_params=table.int_params,
-        VOCAB=vocab,
-        BLOCK=4096,
-        num_warps=16,
-    )
+    thresholds, open_top_ps = find_thresholds(device, scores, maxima, plan, table)
     launch(
         _draw_tile,
         (tiles, chunks),
@@ -315,11 +285,19 @@ def sample(problem: StepProblem, logits: Tensor, plan: Tensor, table: RequestTab
         _pick,
         (chunks,),
         device,
-        tile_scores,
-        tile_tokens,
-        sampled,
-        TILES=tiles,
+        all_scores=scores,
+        thresholds=thresholds,
+        open_top_ps=open_top_ps,
+        plan=plan,
+        computed=table.computed,
+        all_int_params=table.int_params,
+        tile_scores=tile_scores,
+        tile_tokens=tile_tokens,
+        sampled=sampled,
+        VOCAB=vocab,
+        BLOCK=_BLOCK,
+        SCAN_BLOCK=SCAN_BLOCK,
         BLOCK_TILES=next_power_of_two(tiles),
-        num_warps=1,
+        num_warps=16,
     )
     return sampled
