@@ -166,6 +166,7 @@ SMALL = [
     (PREFILL_ATTENTION, AttentionProblem, (4, 2, 32, 128, 0.2, 70, 4, NVFP4Entries()), (37,)),
     (DECODE_ATTENTION, AttentionProblem, (4, 2, 32, 128, 0.2, 70, 8, FP8Entries()), (3,)),
     (DECODE_ATTENTION, AttentionProblem, (3, 1, 48, 16, 0.2, 300, 8, NVFP4Entries()), (3,)),
+    (PREFILL_ATTENTION, AttentionProblem, (4, 2, 128, 16, 0.1, None, 4, FP8Entries()), (7,)),
     (EXL3_EXPERTS, EXL3ExpertsProblem, mixed(5, 2, 200, 96, "mcg", [6, 8, 6, 6, 8], 32, 64), (1, 13, 150)),
     (EXL3_EXPERTS, EXL3ExpertsProblem, mixed(3, 2, 128, 256, "3inst", [4, 12, 4], 4, 64, slices=2), (3,)),
     (ACTIVATION, ActivationProblem, (1100,), (1, 3)),
@@ -339,6 +340,7 @@ REAL = [
     (PREFILL_ATTENTION, AttentionProblem, (8, 2, 256, 16, 0.06, 500, 64, NVFP4Entries()), (777,)),
     (DECODE_ATTENTION, AttentionProblem, (8, 2, 256, 16, 0.06, 500, 64, FP8Entries()), (7,)),
     (DECODE_ATTENTION, AttentionProblem, (32, 8, 128, 64, 0.088, None, 64, NVFP4Entries()), (49,)),
+    (PREFILL_ATTENTION, AttentionProblem, (40, 8, 128, 16, 0.088, None, 64, NVFP4Entries()), (777,)),
     (
         EXL3_EXPERTS,
         EXL3ExpertsProblem,
@@ -430,6 +432,7 @@ SMALL_FOR_MMA = [
     (EXPERTS, ExpertsProblem, (3, 2, 256, 128, NVFP4(), *with_down(FP8())), (3, 170)),
     (EXL3_EXPERTS, EXL3ExpertsProblem, mixed(5, 2, 256, 256, "mcg", [6] * 5, 8, 96), (150,)),
     (PREFILL_ATTENTION, AttentionProblem, (3, 1, 128, 16, 0.1, None, 4), (1, 151)),
+    (PREFILL_ATTENTION, AttentionProblem, (4, 2, 128, 64, 0.1, None, 4, NVFP4Entries()), (7,)),
     (SPARSE_MLA, MLAProblem, (MLAEntry(512, 64, "nvfp4"), 16, 16, 170, 0.06, 0, 0, True), (3,)),
     (SPARSE_MLA, MLAProblem, (MLAEntry(512, 0, "fp8"), 16, 64, 70, 0.06), (3,)),
     (DENSE_MLA, DenseMLAProblem, (MLAEntry(512, 64), 16, 10, 0.06, False, True), (5,)),

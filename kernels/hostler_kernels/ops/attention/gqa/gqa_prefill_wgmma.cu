@@ -4,19 +4,83 @@
 // A thread block takes 128 rows, which are tokens times the heads that share a KV head, and 128 keys at a time. One
 // consumer warpgroup's wgmma runs while the other takes its softmax. The queries lie after the pipeline's stages.
 // With mma it takes 64 keys at a time, and each consumer warp keeps the queries of its 16 rows in registers.
-//   queries, out [tokens, KV_HEADS, GROUP, 128]    cache [blocks, 2, KV_HEADS, PAGE_SIZE, 128]
+// The producers dequantize a quantized cache on its way into the stages.
+//   queries, out [tokens, KV_HEADS, GROUP, 128]    cache [blocks, 2, KV_HEADS, PAGE_SIZE, entry]
+#include <formats/kv.cuh>
 #include <ops/attention/warp_softmax.cuh>
 #include <runtime/cuda/pipeline.cuh>
 #include <runtime/cuda/warp.cuh>
 
 constexpr int TOKENS = 128 / GROUP;
 constexpr int KEYS = WGMMA ? 128 : 64;
-constexpr int HEAD_VECS = 16;
+constexpr int HEAD_VECS = DIM / 8;
+constexpr bool QUANTIZED = !is_same<Format, Plain>;
 constexpr int PANEL_VECS = 8 * KEYS;
 static_assert(STAGE_VECS == 2 * PANEL_VECS);  // stages hold keys and values by turns
 
 // A row's index among all heads, counted from the first head of the tile's first token.
 INLINE int head_of(u32 row) { return row / GROUP * KV_HEADS * GROUP + row % GROUP; }
+
+// A producer warp's quarter of a stage's keys or values. Four lanes, 8 apart, share an entry, so a pass takes eight.
+struct QuantizedEntries {
+  using Part = EntryPart<4>;
+  static constexpr int PASSES = KEYS / 32;
+  static constexpr int PAGES = (8 * PASSES + PAGE_SIZE - 1) / PAGE_SIZE;
+  Part parts[PASSES];
+  float scales[PASSES];
+
+  static INLINE u32 line() { return threadIdx.x / 32 * 8 * PASSES + threadIdx.x % 8; }
+  static INLINE u32 quarter() { return threadIdx.x % 32 / 8; }
+
+  // Past the end, the last page stands in.
+  static INLINE void find(int (&pages)[PAGES], const int* blocks, u32 first, int end) {
+#pragma unroll
+    for (int i = 0; i < PAGES; ++i) pages[i] = blocks[min(first + line() + i * PAGE_SIZE, end - 1u) / PAGE_SIZE];
+  }
+
+  INLINE void read(const Vec* cache, const int (&pages)[PAGES], int page_vecs, u32 first) {
+#pragma unroll
+    for (int pass = 0; pass < PASSES; ++pass) {
+      const u8* page = reinterpret_cast<const u8*>(cache + i64(pages[8 * pass / PAGE_SIZE]) * page_vecs);
+      const i64 offset = i64((first + line()) % PAGE_SIZE) + 8 * pass % PAGE_SIZE;
+      parts[pass].read(page, offset, quarter());
+      scales[pass] = load_as<float>(scale_of(page, offset));
+    }
+  }
+
+  // Slots past the `count` that are left hold stale values, and a NaN would survive a probability of zero.
+  INLINE void write(Vec* stage, int count) const {
+    const auto place = [=](int i) {
+      const u32 vec = Part::place(quarter(), i % Part::RUNS);
+      return stage + (vec / 8 * PANEL_VECS + swizzled(line(), vec % 8)) + i / Part::RUNS * 64;
+    };
+#pragma unroll
+    for (int i = 0; i < PASSES * Part::RUNS; ++i)
+      *place(i) = parts[i / Part::RUNS].dequantized(i % Part::RUNS, scales[i / Part::RUNS]);
+    if (count >= KEYS) return;
+#pragma unroll
+    for (int i = 0; i < PASSES * Part::RUNS; ++i)
+      if (int(line()) + i / Part::RUNS * 8 >= count) *place(i) = Vec{};
+  }
+};
+
+// Values load while keys are dequantized, and the next keys while values are.
+INLINE void dequantize_pages(Pipeline& pipeline, const Vec* cache, const int* blocks, int page_vecs, int end) {
+  QuantizedEntries keys, values;
+  int pages[QuantizedEntries::PAGES];
+  QuantizedEntries::find(pages, blocks, 0, end);
+  keys.read(cache, pages, page_vecs, 0);
+#pragma unroll 1
+  for (int first = 0, iteration = 0; first < end; first += KEYS, iteration += 2) {
+    values.read(cache + KV_HEADS * Layout::PAGE_BYTES / 16, pages, page_vecs, first);
+    QuantizedEntries::find(pages, blocks, first + KEYS, end);
+    keys.write(pipeline.acquire(iteration), KEYS);  // A stale key's scores are masked.
+    pipeline.publish_stores(iteration);
+    keys.read(cache, pages, page_vecs, first + KEYS);
+    values.write(pipeline.acquire(iteration + 1), end - first);
+    pipeline.publish_stores(iteration + 1);
+  }
+}
 
 // `cache` points at the KV head.
 INLINE void produce(Pipeline& pipeline, const Vec* queries, const Vec* cache, const int* blocks, int page_vecs,
@@ -29,6 +93,7 @@ INLINE void produce(Pipeline& pipeline, const Vec* queries, const Vec* cache, co
     cp_async_or_zero(Pipeline::after_stages() + offset + 8 * row,
                      queries + head_of(row + line) * HEAD_VECS + threadIdx.x % HEAD_VECS,
                      row + line < tokens * GROUP);
+  if constexpr (QUANTIZED) return dequantize_pages(pipeline, cache, blocks, page_vecs, end);
 #pragma unroll 1
   for (u32 first = 0, iteration = 0; first < end; first += KEYS) {
     const Vec* runs[KEYS / RUN];
@@ -159,11 +224,11 @@ BOUNDED_KERNEL(THREADS) gqa_prefill_wgmma(const Vec* queries, u32* out, const Ve
   const i64 first_head = (i64(chunk[FIRST] + skipped) * KV_HEADS + kv_head) * GROUP;
 
   if (is_producer()) {
-    keep_registers<56>();
-    produce(pipeline, queries + first_head * HEAD_VECS, cache + kv_head * PAGE_SIZE * HEAD_VECS,
+    keep_registers<QUANTIZED ? 104 : 56>();
+    produce(pipeline, queries + first_head * HEAD_VECS, cache + kv_head * (Layout::PAGE_BYTES / 16),
          block_table + i64(chunk[REQUEST]) * table_stride, page_vecs, end - first_position, end);
   } else {
-    keep_registers<224>();
+    keep_registers<QUANTIZED ? 200 : 224>();
     consume(pipeline, queries + first_head * HEAD_VECS, out + first_head * 64, first_position, end);
   }
 }

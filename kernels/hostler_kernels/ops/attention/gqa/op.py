@@ -40,8 +40,8 @@ def _drafts_contract(problem: AttentionProblem) -> str | None:
 
 
 def _pipeline_contract(problem: AttentionProblem) -> str | None:
-    if problem.head_dim != 128 or problem.window or problem.format:
-        return "needs a head size of 128, no window and a cache that is not quantized"
+    if problem.head_dim != 128 or problem.window:
+        return "needs a head size of 128 and no window"
     if problem.has_sinks:
         return "needs a softmax with no sinks"
     if problem.block_size < 8 or problem.block_size.bit_count() > 1:

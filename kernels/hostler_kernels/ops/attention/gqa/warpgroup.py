@@ -10,7 +10,7 @@ from hostler_kernels.ops.attention.gqa.prefill import prefill_grid
 from hostler_kernels.ops.attention.gqa.reference import AttentionProblem
 from hostler_kernels.runtime.batch import COUNT, FIRST, PLAN_WIDTH, REQUEST, Batch
 from hostler_kernels.runtime.cuda.launcher import launch_program
-from hostler_kernels.runtime.cuda.program import Program, float_bits
+from hostler_kernels.runtime.cuda.program import FORMAT_TYPES, Program, float_bits
 
 _TILE_ROWS = 128
 _HEAD_BYTES = 256
@@ -25,6 +25,8 @@ def _program(problem: AttentionProblem, wgmma: bool) -> Program:
         other_bytes=_TILE_ROWS * _HEAD_BYTES if wgmma else 0,  # for the queries
         wgmma=wgmma,
         Value=problem.dtype,
+        Format=FORMAT_TYPES[problem.format.name if problem.format else "plain"],
+        DIM=problem.head_dim,
         KV_HEADS=problem.kv_heads,
         GROUP=problem.group,
         PAGE_SIZE=problem.block_size,
@@ -46,7 +48,7 @@ def _prefill_attention(
     sinks: Tensor | None,
 ) -> None:
     grid = prefill_grid(problem, queries, batch, _TILE_ROWS)
-    page_vecs = cache.stride(0) // 8
+    page_vecs = cache.stride(0) * cache.itemsize // 16
     launch_program(
         _program(problem, wgmma),
         grid,
