@@ -17,7 +17,7 @@ static_assert(CODES + STRIPS * STRIP_VECS <= STAGE_VECS);
 // `inputs` and `matrix` point at the slice's start.
 INLINE void produce(Pipeline& pipeline, u32& iteration, const Tile& tile, const Vec* inputs, const Vec* matrix) {
   constexpr int THREADS_PER_STRIP = PRODUCER_THREADS / STRIPS;
-  const InputLoader<1> sources(tile);
+  const InputLoader sources = tile.inputs<1>();
   const int strip = threadIdx.x / THREADS_PER_STRIP;
   const int vec = threadIdx.x % THREADS_PER_STRIP;
   matrix += strip * WHOLE_STRIP + tile.column % SLICE_TILES * STRIP_VECS + vec;

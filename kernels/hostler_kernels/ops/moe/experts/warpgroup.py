@@ -8,31 +8,18 @@ from torch import Tensor
 
 from hostler_kernels.formats.base import Format, Packed
 from hostler_kernels.formats.integer import Integers
-from hostler_kernels.formats.scaled import FP8, RowFP8
 from hostler_kernels.formats.scaled_triton import weight_arguments
 from hostler_kernels.gemm.activation import activation_bits
 from hostler_kernels.gemm.align.expert_lists import sort_by_expert
 from hostler_kernels.gemm.gemv.plan import format_type
+from hostler_kernels.gemm.wgmma.packed_weights import packed_stage
 from hostler_kernels.gemm.wgmma.plan import WgmmaTile, plan_wgmma
 from hostler_kernels.ops.moe.experts.act_order import in_held_order
 from hostler_kernels.ops.moe.experts.reference import ExpertsProblem, padded_inputs
 from hostler_kernels.ops.moe.experts.tile_gemm import sum_assignments
 from hostler_kernels.runtime.cuda.launcher import launch_program
 from hostler_kernels.runtime.cuda.program import Program, aligned_contiguous
-from hostler_kernels.runtime.rounding import ceil_div, next_power_of_two
-
-# For each format: the panels of 64 inputs that give a row 128 bytes of codes, and a panel's bytes of scales.
-_PANELS = {"fp8": (2, 2), "fp8-rows": (2, 2), "mxfp8": (2, 2), "nvfp4": (4, 4), "mxfp4": (4, 2)}
-_MAX_LINE_SCALES = 16  # bytes, which one cp.async copies
-
-
-def _panels(format: Format) -> tuple[int, int, int]:
-    """Returns the most panels in a stage, and a panel's bytes of codes and of scales for each row."""
-    if not isinstance(format, Integers):
-        max_panels, scale_bytes = _PANELS[format.name]
-        return max_panels, 128 // max_panels, scale_bytes
-    scale_bytes = ceil_div(64 * format.groups.scale_bytes, min(format.groups.size or 128, 128))
-    return min(16 // format.bits, _MAX_LINE_SCALES // scale_bytes), 8 * format.bits, scale_bytes
+from hostler_kernels.runtime.rounding import next_power_of_two
 
 
 def _choose_tile(problem: ExpertsProblem, num_tokens: int) -> WgmmaTile:
@@ -54,28 +41,18 @@ def _choose_mma_tile(problem: ExpertsProblem, num_tokens: int) -> WgmmaTile:
         largest = WgmmaTile(tile_m=64, n_tiles=2, ctas_per_sm=1, wgmma=False)
 
     def fits(tile: WgmmaTile) -> bool:
-        sizes = (tile.stage_bytes(*_stage(tile, format, k=128)[1:]) for format in problem.formats)
+        sizes = (tile.stage_bytes(*packed_stage(tile, format, k=128)[1:]) for format in problem.formats)
         return tile.stages(problem.device, problem.num_experts, max(sizes)) >= 2
 
     alone = largest._replace(ctas_per_sm=1)
     return next(filter(fits, (largest, alone)), alone._replace(n_tiles=1))
 
 
-def _stage(tile: WgmmaTile, format: Format, k: int) -> tuple[int, int, int]:
-    """Returns a stage's panels, and its bytes for each assignment and for each row of weights."""
-    max_panels, code_bytes, scale_bytes = _panels(format)
-    if not tile.wgmma and tile.tile_m > 16 and isinstance(format, FP8 | RowFP8):
-        return 1, 128, code_bytes + 4  # A float32 scale serves this panel and the next.
-    is_long = tile.wgmma and tile.tile_m <= 16 and k % (64 * max_panels) == 0
-    panels = max_panels if is_long else min(max_panels, 2)
-    return panels, 128 * panels, (code_bytes + scale_bytes) * panels
-
-
 def _plan(
     problem: ExpertsProblem, tile: WgmmaTile, format: Format, *, is_up: bool, k: int, fan_out: int
 ) -> tuple[Program, tuple[int]]:
     outputs = problem.intermediate_size if is_up else problem.hidden_size
-    panels, input_bytes, weight_bytes = _stage(tile, format, k)
+    panels, input_bytes, weight_bytes = packed_stage(tile, format, k)
     return plan_wgmma(
         "ops/moe/experts/moe_wgmma.cu",
         problem.device,
