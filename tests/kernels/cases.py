@@ -326,7 +326,7 @@ REAL = [
     (LINEAR, LinearProblem, (4096, 4096, False, None, INT4), (3001,)),
     (EXPERTS, ExpertsProblem, (16, 2, 2048, 768, FP8(), *with_down(None), PER_GROUP), (1501,)),
     (LINEAR, LinearProblem, (49155, 1024, False, torch.float32, None), (1, 49)),
-    (LINEAR, LinearProblem, (5120, 2048, False, None, FP8()), (1, 97)),
+    (LINEAR, LinearProblem, (5120, 2048, False, None, FP8()), (1, 13, 25, 97)),
     (LINEAR, LinearProblem, (2048, 4096, False, None, NVFP4()), (7, 49)),
     (LINEAR, LinearProblem, (5120, 17408, False, None, INT4), (1, 7, 49)),
     (LINEAR, LinearProblem, (4096, 2048, False, None, ACT_ORDER.of_shard(4096, 2048)), (3,)),

@@ -99,7 +99,7 @@ def test_an_h100_expands_no_fp8_matrix_and_rounds_in_the_kernels_before(config):
         sizing_of(config | {"num_hidden_layers": 4, "quantization_config": BLOCKS})
     )
     routes = {each.route for kernel in ctx.library.kernels for each in kernel.route_ranges()}
-    assert routes >= {"linear.thin", "linear.split-k", "linear.fp8-cublas", "norm.fp8", "activation.fp8"}
+    assert routes >= {"linear.thin", "linear.warpgroup", "linear.fp8-cublas", "norm.fp8", "activation.fp8"}
     assert routes.isdisjoint({"linear.expanded", "experts.fp8"})
 
 

@@ -279,7 +279,7 @@ def test_an_h100_has_its_fastest_routes_at_published_sizes(config, name, dtype):
     ctx = built(DummyWeights(model), tp_size=2, dtype=dtype)
     routes = {each.route for kernel in ctx.library.kernels for each in kernel.route_ranges()}
     assert "reference" not in routes
-    assert routes >= {"linear.thin", "linear.split-k", "linear.expanded"}
+    assert routes >= {"linear.thin", "linear.warpgroup", "linear.expanded"}
     assert config is DENSE or routes >= {"experts.thin", "experts.warpgroup"}
     # The plan counts an order of the inputs for each matrix, where fused ones hold one together.
     fused = ("0.k", "0.v", "0.up") if name == "gptq-act-order" else ()

@@ -26,6 +26,7 @@ from hostler_kernels.runtime.routes import (
     needs_exl3_kernels,
     needs_gpu,
     needs_tensor_cores,
+    needs_wgmma,
 )
 
 
@@ -79,6 +80,18 @@ def _qpn8_dequantize_contract(problem: LinearProblem) -> str | None:
 
 def _split_k_contract(problem: LinearProblem) -> str | None:
     return _needs_scaled_weights(problem) or _tiles_within_groups(problem, 64) or needs_tensor_cores(problem)
+
+
+def _pipeline_contract(problem: LinearProblem) -> str | None:
+    if reason := _needs_scaled_weights(problem):
+        return reason
+    if problem.in_features % 128 or problem.out_features % 128:
+        return "needs sizes that are multiples of 128"
+    return _tiles_within_groups(problem, 128)
+
+
+def _warpgroup_contract(problem: LinearProblem) -> str | None:
+    return _pipeline_contract(problem) or needs_wgmma(problem)
 
 
 def _dequantize_contract(problem: LinearProblem) -> str | None:
@@ -166,6 +179,12 @@ def _load_qpn8_dequantize() -> Implementation:
     return linear_qpn8_dequantize
 
 
+def _load_warpgroup() -> Implementation:
+    from hostler_kernels.ops.linear.stream_k import linear_warpgroup
+
+    return linear_warpgroup
+
+
 def _load_split_k() -> Implementation:
     from hostler_kernels.ops.linear.split_k import linear_split_k
 
@@ -202,6 +221,7 @@ LINEAR = Operator(
         Route("linear.exl3-expanded", _load_exl3_dequantize, _exl3_contract),
         Route("linear.qpn8", _load_qpn8, _qpn8_contract, max_rows=8, lossy=True, prepack=_in_qpn8_layout),
         Route("linear.qpn8-expanded", _load_qpn8_dequantize, _qpn8_dequantize_contract),
+        Route("linear.warpgroup", _load_warpgroup, _warpgroup_contract, max_rows=128),
         Route("linear.split-k", _load_split_k, _split_k_contract, max_rows=128),
         Route("linear.qpn", _load_qpn, _qpn_contract, max_rows=128),
         _fp8_route("linear.fp8-cublas", _load_fp8_cublas, _fp8_cublas_contract),
