@@ -3,6 +3,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -84,6 +85,7 @@ def _operations(device: Device) -> Iterator[tuple[str, Operator[Any, ..., Any], 
     yield "GQA prefill, heads of 128", PREFILL_ATTENTION, gqa
     yield "GQA prefill, heads of 256", PREFILL_ATTENTION, AttentionProblem(*on, 8, 2, 256, 64, 0.1, None, 64)
     yield "GQA decode", DECODE_ATTENTION, gqa
+    yield "GQA decode, FP8 cache", DECODE_ATTENTION, replace(gqa, format=FP8Entries())
     yield "Block-sparse GQA", BLOCK_SPARSE_ATTENTION, BlockSparseProblem(*on, 24, 2, 256, 64, 4, 512, None)
     yield "Dense MLA", DENSE_MLA, DenseMLAProblem(*on, MLAEntry(512, 64), 64, 128, 0.1, False)
     yield "Sparse MLA", SPARSE_MLA, MLAProblem(*on, MLAEntry(512, 64, "nvfp4"), 64, 64, 2048, 0.1)

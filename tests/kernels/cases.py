@@ -166,6 +166,8 @@ SMALL = [
     (PREFILL_ATTENTION, AttentionProblem, (4, 2, 32, 128, 0.2, 70, 4, NVFP4Entries()), (37,)),
     (DECODE_ATTENTION, AttentionProblem, (4, 2, 32, 128, 0.2, 70, 8, FP8Entries()), (3,)),
     (DECODE_ATTENTION, AttentionProblem, (3, 1, 48, 16, 0.2, 300, 8, NVFP4Entries()), (3,)),
+    (DECODE_ATTENTION, AttentionProblem, (10, 2, 128, 32, 0.1, 300, 8, FP8Entries(), True), (3,)),
+    (DECODE_ATTENTION, AttentionProblem, (11, 1, 64, 16, 0.1, 90, 8, NVFP4Entries()), (2,)),
     (PREFILL_ATTENTION, AttentionProblem, (4, 2, 128, 16, 0.1, None, 4, FP8Entries()), (7,)),
     (EXL3_EXPERTS, EXL3ExpertsProblem, mixed(5, 2, 200, 96, "mcg", [6, 8, 6, 6, 8], 32, 64), (1, 13, 150)),
     (EXL3_EXPERTS, EXL3ExpertsProblem, mixed(3, 2, 128, 256, "3inst", [4, 12, 4], 4, 64, slices=2), (3,)),
@@ -340,6 +342,7 @@ REAL = [
     (PREFILL_ATTENTION, AttentionProblem, (8, 2, 256, 16, 0.06, 500, 64, NVFP4Entries()), (777,)),
     (DECODE_ATTENTION, AttentionProblem, (8, 2, 256, 16, 0.06, 500, 64, FP8Entries()), (7,)),
     (DECODE_ATTENTION, AttentionProblem, (32, 8, 128, 64, 0.088, None, 64, NVFP4Entries()), (49,)),
+    (DECODE_ATTENTION, AttentionProblem, (32, 2, 128, 64, 0.088, None, 64, FP8Entries(), True), (1,)),
     (PREFILL_ATTENTION, AttentionProblem, (40, 8, 128, 16, 0.088, None, 64, NVFP4Entries()), (777,)),
     (
         EXL3_EXPERTS,

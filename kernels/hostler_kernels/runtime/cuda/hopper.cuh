@@ -52,8 +52,6 @@ template <int BYTES> INLINE void cp_async_prefetch(void* shared, const void* glo
   else asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2;" ::"r"(address), "l"(global), "n"(BYTES) : "memory");
 }
 
-INLINE void prefetch_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
-
 INLINE float exp2_approx(float exponent) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
   return exponent;

@@ -39,6 +39,17 @@ def _drafts_contract(problem: AttentionProblem) -> str | None:
     return _triton_contract(problem)
 
 
+def _quantized_contract(problem: AttentionProblem) -> str | None:
+    if not problem.format or problem.dtype.itemsize > 2:
+        return "needs a quantized cache and 16-bit activations"
+    if problem.head_dim not in (64, 128, 256) or problem.block_size % 16:
+        return "needs a head size of 64, 128 or 256, and a block size that is a multiple of 16"
+    max_group = 8 if problem.head_dim == 256 else 16
+    if problem.group > max_group:
+        return f"needs at most {max_group} heads for each KV head"
+    return "needs sm_80" if problem.device.capability < 80 else None
+
+
 def _pipeline_contract(problem: AttentionProblem) -> str | None:
     if problem.head_dim != 128 or problem.window:
         return "needs a head size of 128 and no window"
@@ -136,6 +147,12 @@ def _load_drafts() -> Implementation:
     return decode_attention
 
 
+def _load_quantized() -> Implementation:
+    from hostler_kernels.ops.attention.gqa.quantized_decode import decode_attention
+
+    return decode_attention
+
+
 def _load_split_kv() -> Implementation:
     from hostler_kernels.ops.attention.gqa.split_kv import decode_attention
 
@@ -171,6 +188,7 @@ DECODE_ATTENTION = Operator(
     "decode_attention",
     reference.decode_attention,
     routes=(
+        Route("attention.quantized", _load_quantized, _quantized_contract),
         Route("attention.drafts", _load_drafts, _drafts_contract),
         Route("attention.split-kv", _load_split_kv, _triton_contract),
         Route("attention.qpn-decode", _load_quadpair_decode, _quadpair_contract),

@@ -5,6 +5,8 @@ A second kernel merges the splits. Bound by memory. The grid depends on the batc
 can hold it: the device sizes the splits from each length, and programs with no keys leave at once.
 """
 
+from typing import NamedTuple, Self
+
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -98,22 +100,43 @@ def _attend_split(
     tl.store(lse + result_ids, row_max + tl.log2(row_sum), tile_rows < GROUP)
 
 
+class KeySplits(NamedTuple):
+    """How a batch's keys are split, and room for each split's result."""
+
+    num_splits: int
+    by_length: SplitsByLength
+    partials: Tensor  # [tokens, heads, splits, head_dim]
+    lse: Tensor  # [tokens, heads, splits]
+
+    @classmethod
+    def of(cls, problem: AttentionProblem, queries: Tensor, batch: Batch, block_keys: int) -> Self:
+        num_splits, min_size = _choose_splits(problem, len(queries))
+        by_length = SplitsByLength(batch.lengths, problem.window, min_size, block_keys)
+        lse = queries.new_empty(len(queries), problem.heads, num_splits, dtype=torch.float32)
+        return cls(num_splits, by_length, lse.new_empty(*lse.shape, problem.head_dim), lse)
+
+    def merge(self, problem: AttentionProblem, out: Tensor) -> None:
+        dims = min(next_power_of_two(problem.head_dim), _MERGED_VALUES // next_power_of_two(self.num_splits))
+        merge_by_lse(
+            problem.device,
+            self.partials,
+            self.lse,
+            out,
+            block_dim=dims,
+            num_warps=1,
+            by_length=self.by_length,
+        )
+
+
 def decode_attention(
     problem: AttentionProblem, queries: Tensor, out: Tensor, cache: Tensor, batch: Batch, sinks: Tensor | None
 ) -> None:
     num_tokens = queries.shape[0]
-    splits, min_split_size = _choose_splits(problem, num_tokens)
     is_wide = problem.head_dim > 256  # Such heads need half the keys in a tile, and twice the warps.
-    split_constants = {
-        "NUM_SPLITS": splits,
-        "MIN_SPLIT_SIZE": min_split_size,
-        "BLOCK_KEYS": 16 if is_wide else 32,
-    }
-    partials = queries.new_empty(num_tokens, problem.heads, splits, problem.head_dim, dtype=torch.float32)
-    lse = partials.new_empty(num_tokens, problem.heads, splits)
+    splits = KeySplits.of(problem, queries, batch, block_keys=16 if is_wide else 32)
     launch(
         _attend_split,
-        (problem.kv_heads, num_tokens, splits),
+        (problem.kv_heads, num_tokens, splits.num_splits),
         problem.device,
         queries,
         cache,
@@ -121,16 +144,16 @@ def decode_attention(
         lengths=batch.lengths,
         block_table=batch.block_table,
         sinks=sinks,
-        partials=partials,
-        lse=lse,
+        partials=splits.partials,
+        lse=splits.lse,
         page_stride=cache.stride(0),
         table_stride=batch.block_table.stride(0),
         **shape_constants(problem),
-        **split_constants,
+        NUM_SPLITS=splits.num_splits,
+        MIN_SPLIT_SIZE=splits.by_length.min_size,
+        BLOCK_KEYS=splits.by_length.block_keys,
         BLOCK_ROWS=max(16, next_power_of_two(problem.group)),
         num_warps=(2 if problem.group <= 16 else 4) * (2 if is_wide else 1),
         num_stages=_choose_stages(problem, num_tokens),
     )
-    merged_dims = min(next_power_of_two(problem.head_dim), _MERGED_VALUES // next_power_of_two(splits))
-    by_length = SplitsByLength(batch.lengths, problem.window, min_split_size, split_constants["BLOCK_KEYS"])
-    merge_by_lse(problem.device, partials, lse, out, block_dim=merged_dims, num_warps=1, by_length=by_length)
+    splits.merge(problem, out)

@@ -21,7 +21,6 @@ inline void cp_async_or_zero(Vec* shared, const Vec* global, bool exists) {
   cp_async(shared, exists ? global : &zeros);
 }
 template <int BYTES> void cp_async_prefetch(void* shared, const void* global) { cp_async<BYTES>(shared, global); }
-inline void prefetch_l2(const void*) {}
 
 inline float exp2_approx(float exponent) { return std::exp2(exponent); }
 
