@@ -1,7 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Reads and writes the pages of kv.py in Triton, bit for bit as it does. No instruction needs sm_89."""
+"""Reads and writes the pages of kv.py in Triton, bit for bit as it does."""
 
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 from hostler_kernels.formats.scaled_triton import decode_top_code
 from hostler_kernels.runtime.jit import kernel
@@ -26,6 +27,15 @@ def _plane_pointers(
 
 
 @kernel()
+def _decode_e4m3(codes: tl.tensor) -> tl.tensor:
+    if cuda_capability_geq(8, 9):
+        values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
+    else:
+        values = decode_top_code(codes.to(tl.int32) << 8, 8)
+    return values
+
+
+@kernel()
 def read_vectors(
     codes: tl.tensor,
     group_scales: tl.tensor,
@@ -38,10 +48,11 @@ def read_vectors(
     """Dequantizes one vector for each pointer, as [vectors, BLOCK_DIM] in float32."""
     CODE_BYTES: tl.constexpr = HEAD_DIM if FORMAT == "fp8" else HEAD_DIM // 2
     columns = tl.arange(0, BLOCK_DIM if FORMAT == "fp8" else BLOCK_DIM // 2)[None, :]
-    words = tl.load(codes[:, None] + columns, mask[:, None] & (columns < CODE_BYTES), 0).to(tl.int32)
+    words = tl.load(codes[:, None] + columns, mask[:, None] & (columns < CODE_BYTES), 0)
     if FORMAT == "fp8":
-        values = decode_top_code(words << 8, 8)
+        values = _decode_e4m3(words)
     else:
+        words = words.to(tl.int32)
         groups = tl.arange(0, BLOCK_DIM // 16)[None, :]
         factors = tl.load(group_scales[:, None] + groups, mask[:, None] & (groups < HEAD_DIM // 16), 0).to(
             tl.int32
