@@ -76,7 +76,7 @@ BOUNDED_KERNEL(CTAS_PER_SM * THREADS) exl3_wgmma(const Vec* inputs, const Vec* f
     return entry(projection, expert)[1] == HALF_BITS ? counts[expert] : 0;
   });
   tiles.run(
-      lists, tokens,
+      [=](i64 expert) { return lists + expert * tokens; },
       [&](Pipeline& pipeline, u32& iteration, const Tile& tile) {
         const i64 earlier = *entry(tile.projection, tile.expert) * SLICES + tile.column / SLICE_TILES * HALF_BITS;
         const Vec* matrix = (tile.projection ? second_words : first_words) + earlier * (K / 16) * (N / 16);

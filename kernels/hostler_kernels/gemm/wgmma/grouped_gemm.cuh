@@ -46,36 +46,39 @@ template <int MATRICES, int TILES_PER_MATRIX> struct TileScheduler {
     pipeline.prepare();
   }
 
-  template <class Produce, class Consume>
-  INLINE void run(const int* lists, int tokens, Produce produce, Consume consume) {
+  // `list_of` gives an expert's assignments.
+  template <class Lists, class Produce, class Consume> INLINE void run(Lists list_of, Produce produce, Consume consume) {
     if (is_producer()) {
       if constexpr (CTAS_PER_SM == 1) keep_registers<56>();
-      for_each_tile(lists, tokens, produce);
+      for_each_tile(list_of, produce);
       pipeline.finish();
     } else {
       if constexpr (CTAS_PER_SM == 1) keep_registers<224>();
-      for_each_tile(lists, tokens, consume);
+      for_each_tile(list_of, consume);
     }
   }
 
-  template <class Work> INLINE void for_each_tile(const int* lists, int tokens, Work work) {
+  template <class Lists, class Work> INLINE void for_each_tile(Lists list_of, Work work) {
 #pragma unroll 1
-    for (u32 tile_id = blockIdx.x, iteration = 0; tile_id < ends[ALL_MATRICES - 1] * TILES_PER_MATRIX;
-         tile_id += gridDim.x) {
-      const int tile = tile_id / TILES_PER_MATRIX;
-      const int matrix = warp_count(ALL_MATRICES, [&](int other) { return ends[other] <= tile; });
-      // A matrix's tiles divide its assignments evenly, in whole units.
-      const u32 size = counts[matrix];
-      const u32 num_tiles = (size + TILE_M - 1) / TILE_M;
-      const u32 index = num_tiles - (ends[matrix] - tile);
-      const u32 units = (size + UNIT - 1) / UNIT;
-      const u32 begin = units * index / num_tiles * UNIT;
-      const int expert = matrix % EXPERTS;
-      const int num_rows = min(units * (index + 1) / num_tiles * UNIT, size) - begin;
-      work(pipeline, iteration,
-           Tile{matrix / EXPERTS, expert, int(tile_id % TILES_PER_MATRIX), num_rows,
-                lists + i64(expert) * tokens + begin});
-    }
+    for (u32 tile_id = blockIdx.x, iteration = 0; has(tile_id); tile_id += gridDim.x)
+      work(pipeline, iteration, find(tile_id, list_of));
+  }
+
+  INLINE bool has(u32 tile_id) const { return tile_id < ends[ALL_MATRICES - 1] * TILES_PER_MATRIX; }
+
+  // A whole warp calls it.
+  template <class Lists> INLINE Tile find(u32 tile_id, Lists list_of) const {
+    const int tile = tile_id / TILES_PER_MATRIX;
+    const int matrix = warp_count(ALL_MATRICES, [&](int other) { return ends[other] <= tile; });
+    // A matrix's tiles divide its assignments evenly, in whole units.
+    const u32 size = counts[matrix];
+    const u32 num_tiles = (size + TILE_M - 1) / TILE_M;
+    const u32 index = num_tiles - (ends[matrix] - tile);
+    const u32 units = (size + UNIT - 1) / UNIT;
+    const u32 begin = units * index / num_tiles * UNIT;
+    const int expert = matrix % EXPERTS;
+    const int num_rows = min(units * (index + 1) / num_tiles * UNIT, size) - begin;
+    return {matrix / EXPERTS, expert, int(tile_id % TILES_PER_MATRIX), num_rows, list_of(expert) + begin};
   }
 };
 

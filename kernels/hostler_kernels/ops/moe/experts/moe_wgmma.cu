@@ -51,15 +51,34 @@ INLINE void consume(Pipeline& pipeline, u32& iteration, const Tile& tile, const 
   });
 }
 
+// Starts to bring a tile's codes, and the scales that its rows have to themselves, into the L2 cache.
+INLINE void prefetch(const Tile& tile, const Weights& weights) {
+  constexpr int ROWS = LINES / 8;  // The scales of this many are whole vectors.
+  if (threadIdx.x % 32 >= 8) return;
+  const i64 row = first_row(tile) + threadIdx.x % 32 * ROWS;
+  prefetch_to_l2(weights.codes + row * Weights::VECS, ROWS * Weights::VECS);
+  if constexpr (Weights::FOUR_BITS || GROUP_SIZE > 0)
+    prefetch_to_l2(reinterpret_cast<const Vec*>(weights.scales_of(row, 0)),
+                   (weights.scales_of(ROWS, 0) - weights.scales) / 16);
+}
+
 BOUNDED_KERNEL(CTAS_PER_SM * THREADS) moe_wgmma(const Vec* inputs, const Vec* codes, const u8* scales,
-                                                const float* factors, Value* out, const int* lists, const int* counts,
-                                                int tokens, const Value* biases) {
+                                                const float* factors, Value* out, const int* lists,
+                                                const volatile int* counts, int tokens, const Value* biases) {
   __shared__ TileScheduler<1, TILES_PER_MATRIX> tiles;
   const Weights weights = {codes, scales, factors};
-  pdl_wait();
+  const auto list_of = [=](i64 expert) { return lists + expert * tokens; };
+  // The up projection has waited for the routing. So as its thread blocks end, the down projection's can find their
+  // first tiles and ask for those weights, which keeps memory busy through its last wave.
+  if constexpr (UP) pdl_wait();
   tiles.count([=](int, int expert) { return counts[expert]; });
+  if constexpr (!UP) {
+    const u32 tile_id = blockIdx.x + threadIdx.x / 32 * gridDim.x;
+    if (int(threadIdx.x / 32) < EARLY_TILES && tiles.has(tile_id)) prefetch(tiles.find(tile_id, list_of), weights);
+    pdl_wait();
+  }
   tiles.run(
-      lists, tokens,
+      list_of,
       [&](Pipeline& pipeline, u32& iteration, const Tile& tile) { produce(pipeline, iteration, tile, inputs, weights); },
       [&](Pipeline& pipeline, u32& iteration, const Tile& tile) {
         consume(pipeline, iteration, tile, weights, biases, out);

@@ -21,6 +21,8 @@ from hostler_kernels.runtime.cuda.launcher import launch_program
 from hostler_kernels.runtime.cuda.program import Program, aligned_contiguous
 from hostler_kernels.runtime.rounding import next_power_of_two
 
+_EARLY_BYTES = 2**17  # of the down projection's weights, that an SM asks for while the up projection ends
+
 
 def _choose_tile(problem: ExpertsProblem, num_tokens: int) -> WgmmaTile:
     """Small tiles leave an SM room for a second thread block, which decodes while the first one waits."""
@@ -53,6 +55,7 @@ def _plan(
 ) -> tuple[Program, tuple[int]]:
     outputs = problem.intermediate_size if is_up else problem.hidden_size
     panels, input_bytes, weight_bytes = packed_stage(tile, format, k)
+    tile_bytes = 128 * tile.n_tiles * weight_bytes * k // (64 * panels)
     return plan_wgmma(
         "ops/moe/experts/moe_wgmma.cu",
         problem.device,
@@ -66,6 +69,7 @@ def _plan(
         Format=format_type(format, k),
         Value=problem.dtype,
         UP=is_up,
+        EARLY_TILES=0 if is_up or tile.ctas_per_sm == 1 else min(4, _EARLY_BYTES // (2 * tile_bytes)),
         OUTPUTS=outputs,
         TOP_K=fan_out,
         HAS_BIAS=problem.has_gate_up_bias if is_up else problem.has_down_bias,
