@@ -22,8 +22,10 @@ class WgmmaTile(NamedTuple):
         """A stage holds `input_bytes` for each assignment, and `weight_bytes` for each row of weights."""
         return ceil_div(self.tile_m * input_bytes + 128 * self.n_tiles * weight_bytes, 1024) * 1024
 
-    def stages(self, device: Device, num_experts: int, stage_bytes: int) -> int:
-        free_bytes = device.shared_memory // self.ctas_per_sm - _RESERVED_BYTES - 16 * num_experts
+    def stages(self, device: Device, num_experts: int, stage_bytes: int, other_bytes: int = 0) -> int:
+        free_bytes = (
+            device.shared_memory // self.ctas_per_sm - _RESERVED_BYTES - 16 * num_experts - other_bytes
+        )
         return min(8, free_bytes // stage_bytes)
 
 
@@ -47,15 +49,19 @@ def plan_wgmma(
     k: int,
     input_bytes: int,
     weight_bytes: int,
+    other_bytes: int = 0,
     **constants: Constant,
 ) -> tuple[Program, tuple[int]]:
-    """Returns the program and the grid for experts of [n, k]. The bytes are those of `stage_bytes`."""
+    """Returns the program and the grid for experts of [n, k].
+
+    The bytes are those of `stage_bytes`, and `other_bytes` is shared memory that the kernel declares.
+    """
     if n % (128 * tile.n_tiles):
         tile = tile._replace(n_tiles=1)
     stage_bytes = tile.stage_bytes(input_bytes, weight_bytes)
     program = Program.pipelined(
         source,
-        stages=tile.stages(device, num_experts, stage_bytes),
+        stages=tile.stages(device, num_experts, stage_bytes, other_bytes),
         stage_bytes=stage_bytes,
         other_bytes=0,
         wgmma=tile.wgmma,

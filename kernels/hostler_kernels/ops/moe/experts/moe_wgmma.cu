@@ -6,6 +6,7 @@
 #include <gemm/bias.cuh>
 #include <gemm/wgmma/grouped_gemm.cuh>
 #include <gemm/wgmma/packed_weights.cuh>
+#include <gemm/wgmma/small_sort.cuh>
 
 constexpr int TILES_PER_MATRIX = OUTPUTS / TILE_OUTPUTS;
 
@@ -62,16 +63,21 @@ INLINE void prefetch(const Tile& tile, const Weights& weights) {
                    (weights.scales_of(ROWS, 0) - weights.scales) / 16);
 }
 
+// With SORTED_TOKENS, a thread block sorts `topk_ids` by itself, and gets no `lists` and `counts`.
 BOUNDED_KERNEL(CTAS_PER_SM * THREADS) moe_wgmma(const Vec* inputs, const Vec* codes, const u8* scales,
                                                 const float* factors, Value* out, const int* lists,
-                                                const volatile int* counts, int tokens, const Value* biases) {
+                                                const volatile int* counts, int tokens, const Value* biases,
+                                                const volatile int* topk_ids) {
   __shared__ TileScheduler<1, TILES_PER_MATRIX> tiles;
+  __shared__ SmallSort<SORTED_TOKENS ? SORTED_TOKENS : 1, CHOICES> own;
   const Weights weights = {codes, scales, factors};
-  const auto list_of = [=](i64 expert) { return lists + expert * tokens; };
+  const auto list_of = [=](i64 expert) { return SORTED_TOKENS ? own.list(expert) : lists + expert * tokens; };
+  if constexpr (SORTED_TOKENS) own.clear();
   // The up projection has waited for the routing. So as its thread blocks end, the down projection's can find their
   // first tiles and ask for those weights, which keeps memory busy through its last wave.
   if constexpr (UP) pdl_wait();
-  tiles.count([=](int, int expert) { return counts[expert]; });
+  if constexpr (SORTED_TOKENS) own.sort(topk_ids, tokens);
+  tiles.count([=](int, int expert) { return SORTED_TOKENS ? own.count(expert) : counts[expert]; });
   if constexpr (!UP) {
     const u32 tile_id = blockIdx.x + threadIdx.x / 32 * gridDim.x;
     if (int(threadIdx.x / 32) < EARLY_TILES && tiles.has(tile_id)) prefetch(tiles.find(tile_id, list_of), weights);

@@ -22,6 +22,7 @@ from hostler_kernels.runtime.cuda.program import Program, aligned_contiguous
 from hostler_kernels.runtime.rounding import next_power_of_two
 
 _EARLY_BYTES = 2**17  # of the down projection's weights, that an SM asks for while the up projection ends
+_MAX_SORTED_TOKENS = 64  # Up to this many, the kernel sorts the assignments by itself.
 
 
 def _choose_tile(problem: ExpertsProblem, num_tokens: int) -> WgmmaTile:
@@ -50,8 +51,21 @@ def _choose_mma_tile(problem: ExpertsProblem, num_tokens: int) -> WgmmaTile:
     return next(filter(fits, (largest, alone)), alone._replace(n_tiles=1))
 
 
+def _sorted_tokens(problem: ExpertsProblem, tile: WgmmaTile, num_tokens: int) -> int:
+    """Returns the tokens that `small_sort.cuh` has room for, or 0 where a kernel of its own sorts."""
+    is_small = tile.wgmma and tile.tile_m == 16 and num_tokens <= _MAX_SORTED_TOKENS and problem.top_k <= 16
+    return _MAX_SORTED_TOKENS if is_small else 0
+
+
 def _plan(
-    problem: ExpertsProblem, tile: WgmmaTile, format: Format, *, is_up: bool, k: int, fan_out: int
+    problem: ExpertsProblem,
+    tile: WgmmaTile,
+    format: Format,
+    *,
+    is_up: bool,
+    k: int,
+    fan_out: int,
+    sorted_tokens: int = 0,
 ) -> tuple[Program, tuple[int]]:
     outputs = problem.intermediate_size if is_up else problem.hidden_size
     panels, input_bytes, weight_bytes = packed_stage(tile, format, k)
@@ -65,7 +79,11 @@ def _plan(
         k=k,
         input_bytes=input_bytes,
         weight_bytes=weight_bytes,
+        other_bytes=sorted_tokens
+        and 4 * (sorted_tokens * problem.top_k + sorted_tokens // 32 * problem.num_experts),
         PANELS=panels,
+        SORTED_TOKENS=sorted_tokens,
+        CHOICES=problem.top_k,
         Format=format_type(format, k),
         Value=problem.dtype,
         UP=is_up,
@@ -91,13 +109,22 @@ def _experts(
     num_tokens = x.shape[0]
     inputs = aligned_contiguous(padded_inputs(problem, x))
     tile = choose(problem, next_power_of_two(num_tokens))
-    by_expert = sort_by_expert(problem.device, topk_ids, problem.num_experts)
+    sorted_tokens = _sorted_tokens(problem, tile, num_tokens)
+    by_expert = (
+        (None, None) if sorted_tokens else sort_by_expert(problem.device, topk_ids, problem.num_experts)
+    )
     projections = zip((True, False), problem.formats, (gate_up, down), (gate_up_bias, down_bias), strict=True)
     for is_up, format, packed, bias in projections:
         inputs, weight = in_held_order(problem.device, format, inputs, packed, topk_ids)
         out = x.new_empty(topk_ids.numel(), problem.intermediate_size if is_up else problem.hidden_size)
         program, grid = _plan(
-            problem, tile, format, is_up=is_up, k=inputs.shape[1], fan_out=len(out) // len(inputs)
+            problem,
+            tile,
+            format,
+            is_up=is_up,
+            k=inputs.shape[1],
+            fan_out=len(out) // len(inputs),
+            sorted_tokens=sorted_tokens,
         )
         launch_program(
             program,
@@ -109,6 +136,7 @@ def _experts(
             *by_expert,
             num_tokens,
             bias,
+            topk_ids,
         )
         inputs = out
     return sum_assignments(problem, out, topk_weights)

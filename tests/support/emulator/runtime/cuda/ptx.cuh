@@ -25,6 +25,7 @@ using std::min;
 inline void pdl_wait() {}
 inline void __syncthreads() { emulator::wait_at_barrier(); }
 template <class T> T atomicAdd(T* place, T value) { return std::exchange(*place, *place + value); }
+template <class T> T atomicOr(T* place, T value) { return std::exchange(*place, *place | value); }
 template <class T> T atomicMin(T* place, T value) { return std::exchange(*place, min(*place, value)); }
 
 inline Vec* dynamic_shared() {
