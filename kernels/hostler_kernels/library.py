@@ -9,7 +9,7 @@ from hostler_kernels.ops.activation.op import ACTIVATION
 from hostler_kernels.ops.add_norm.op import ADD_NORM
 from hostler_kernels.ops.attention.block_sparse.op import BLOCK_SPARSE_ATTENTION
 from hostler_kernels.ops.attention.dcp.op import DCP_MERGE, GLOBAL_TOPK, PACK_CANDIDATES
-from hostler_kernels.ops.attention.gqa.op import DECODE_ATTENTION, PREFILL_ATTENTION
+from hostler_kernels.ops.attention.gqa.op import DECODE_ATTENTION, PREFILL_ATTENTION, WRITE_AND_DECODE
 from hostler_kernels.ops.attention.group_slots.op import GROUP_SLOTS
 from hostler_kernels.ops.attention.indexer.op import INDEX_SCORES, INDEX_TOPK
 from hostler_kernels.ops.attention.mla.op import DENSE_MLA, MLA_CACHE_WRITE, SPARSE_MLA
@@ -50,6 +50,7 @@ OPERATORS: tuple[Operator[Any, ..., Any], ...] = (
     CACHE_WRITE,
     PREFILL_ATTENTION,
     DECODE_ATTENTION,
+    WRITE_AND_DECODE,
     NORM_ROPE,
     MLA_CACHE_WRITE,
     DENSE_MLA,

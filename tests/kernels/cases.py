@@ -21,7 +21,7 @@ from hostler_kernels.ops.attention.block_sparse.op import BLOCK_SPARSE_ATTENTION
 from hostler_kernels.ops.attention.block_sparse.reference import BlockSparseProblem
 from hostler_kernels.ops.attention.dcp.op import DCP_MERGE, GLOBAL_TOPK, PACK_CANDIDATES
 from hostler_kernels.ops.attention.dcp.reference import DistributedTopKProblem, MergeProblem
-from hostler_kernels.ops.attention.gqa.op import DECODE_ATTENTION, PREFILL_ATTENTION
+from hostler_kernels.ops.attention.gqa.op import DECODE_ATTENTION, PREFILL_ATTENTION, WRITE_AND_DECODE
 from hostler_kernels.ops.attention.gqa.reference import AttentionProblem
 from hostler_kernels.ops.attention.group_slots.op import GROUP_SLOTS
 from hostler_kernels.ops.attention.group_slots.reference import GroupSlotsProblem
@@ -167,6 +167,8 @@ SMALL = [
     (DECODE_ATTENTION, AttentionProblem, (4, 2, 32, 128, 0.2, 70, 8, FP8Entries()), (3,)),
     (DECODE_ATTENTION, AttentionProblem, (3, 1, 48, 16, 0.2, 300, 8, NVFP4Entries()), (3,)),
     (DECODE_ATTENTION, AttentionProblem, (10, 2, 128, 32, 0.1, 300, 8, FP8Entries(), True), (3,)),
+    (WRITE_AND_DECODE, AttentionProblem, (4, 2, 64, 16, 0.1, 20, 8, FP8Entries()), (4,)),
+    (WRITE_AND_DECODE, AttentionProblem, (2, 2, 128, 16, 0.1, 20, 8, NVFP4Entries()), (4,)),
     (DECODE_ATTENTION, AttentionProblem, (11, 1, 64, 16, 0.1, 90, 8, NVFP4Entries()), (2,)),
     (PREFILL_ATTENTION, AttentionProblem, (4, 2, 128, 16, 0.1, None, 4, FP8Entries()), (7,)),
     (EXL3_EXPERTS, EXL3ExpertsProblem, mixed(5, 2, 200, 96, "mcg", [6, 8, 6, 6, 8], 32, 64), (1, 13, 150)),
@@ -343,6 +345,8 @@ REAL = [
     (DECODE_ATTENTION, AttentionProblem, (8, 2, 256, 16, 0.06, 500, 64, FP8Entries()), (7,)),
     (DECODE_ATTENTION, AttentionProblem, (32, 8, 128, 64, 0.088, None, 64, NVFP4Entries()), (49,)),
     (DECODE_ATTENTION, AttentionProblem, (32, 2, 128, 64, 0.088, None, 64, FP8Entries(), True), (1,)),
+    (WRITE_AND_DECODE, AttentionProblem, (32, 4, 128, 64, 0.088, None, 64, FP8Entries()), (1, 25)),
+    (WRITE_AND_DECODE, AttentionProblem, (16, 2, 256, 16, 0.06, None, 64, NVFP4Entries()), (7,)),
     (PREFILL_ATTENTION, AttentionProblem, (40, 8, 128, 16, 0.088, None, 64, NVFP4Entries()), (777,)),
     (
         EXL3_EXPERTS,

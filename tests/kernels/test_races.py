@@ -16,6 +16,7 @@ pytestmark = pytest.mark.gpu
 IN_CUDA = (
     ".thin",
     "warpgroup",
+    ".quantized",
     ".exl3",
     ".exl3-grid",
     ".exl3-serial",

@@ -10,6 +10,7 @@ A layer with a `kv_source` computes only q, and attends to that earlier layer's 
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,15 +25,20 @@ from hostler_engine.layers.norm import NormRope
 from hostler_engine.layers.rope import RotaryEmbedding, cos_sin_cache
 from hostler_engine.layers.stage import EpilogueStage, Stage, StageInput
 from hostler_kernels.formats.kv import KV_FORMATS
-from hostler_kernels.ops.attention.gqa.op import DECODE_ATTENTION, PREFILL_ATTENTION
+from hostler_kernels.ops.attention.gqa.op import DECODE_ATTENTION, PREFILL_ATTENTION, WRITE_AND_DECODE
 from hostler_kernels.ops.attention.gqa.reference import AttentionProblem
 from hostler_kernels.ops.cache_write.op import CACHE_WRITE
-from hostler_kernels.ops.cache_write.reference import CacheWriteProblem
 from hostler_kernels.ops.norm_rope.op import QKV_ROPE
 from hostler_kernels.ops.norm_rope.reference import Norm, QKVRopeProblem
 from hostler_kernels.ops.stages.op import ROTARY_LINEAR
 from hostler_kernels.ops.stages.reference import RotaryProblem
 from hostler_kernels.runtime.batch import Batch
+
+
+class _Projected(NamedTuple):
+    q: Tensor  # [tokens, heads, head_dim]
+    qkv: Tensor | None  # the projection, if it has an output gate's logits
+    entries: Tensor | None = None  # [tokens, 2, kv_heads, head_dim], which a quantized cache still lacks
 
 
 class GQA(StartsWithStage):
@@ -68,24 +74,36 @@ class GQA(StartsWithStage):
         with_drafts = replace(problem, draft_depth=ctx.draft_depth)
         self._decode_with_drafts = ctx.library.bind(DECODE_ATTENTION, with_drafts, ctx.max_decoding)
         self._prefill = ctx.library.bind(PREFILL_ATTENTION, problem, ctx.max_tokens)
+        if problem.format and spec.kv_source is None:
+            self._cache_write = ctx.library.bind(CACHE_WRITE, problem.write, ctx.max_tokens)
+            self._write_and_decode = ctx.library.bind(WRITE_AND_DECODE, problem, ctx.max_decoding)
 
     def __call__(self, x: StageInput, batch: ForwardBatch, topk_indices: Tensor | None) -> MixerOutput:
         inputs = batch.attention_inputs(self._region)
         kv_cache = batch.caches[self._region]  # [blocks, 2, kv_heads, block_size, head_dim]
         num_decodes = inputs.num_decodes
         sinks = self._sinks.value if self._sinks else None
-        q, qkv = self._queries(x, kv_cache, inputs)
+        q, qkv, entries = self._queries(x, kv_cache, inputs)
         # Nothing is written for a graph's spare tokens, and leftovers would send them to every expert.
         may_be_padded = num_decodes < len(q) <= GRAPHED_TOKENS
         out = torch.zeros_like(q) if may_be_padded else torch.empty_like(q)
+        if entries is not None:
+            only_decodes = num_decodes == len(q) and not batch.num_drafts
+            if only_decodes and self._write_and_decode.has_route(num_decodes):
+                self._write_and_decode(q, out, kv_cache, inputs, sinks, entries)
+                return self._output(out, qkv)
+            self._cache_write(entries, kv_cache, inputs.slots)
         if num_decodes:
             decode = self._decode_with_drafts if batch.num_drafts else self._decode
             decode(q[:num_decodes], out[:num_decodes], kv_cache, inputs, sinks)
         if num_decodes < len(q):
             self._prefill(q, out, kv_cache, inputs, sinks)
+        return self._output(out, qkv)
+
+    def _output(self, out: Tensor, qkv: Tensor | None) -> MixerOutput:
         if self._output_gate:
             assert qkv is not None
-            _, num_heads, head_dim = q.shape
+            _, num_heads, head_dim = out.shape
             out = self._output_gate(out, gates=qkv.unflatten(1, (-1, head_dim))[:, 1 : 2 * num_heads : 2])
         return MixerOutput(self._o_proj(out.flatten(1)))
 
@@ -105,16 +123,16 @@ class _QueryRope:
             rope=RotaryEmbedding(ctx, spec.rope, interleaved=False),
         )
 
-    def __call__(self, x: StageInput, kv_cache: Tensor, inputs: Batch) -> tuple[Tensor, Tensor | None]:
+    def __call__(self, x: StageInput, kv_cache: Tensor, inputs: Batch) -> _Projected:
         projected, _ = self.stage.project(x)
-        return self._norm_rope(projected, inputs.positions), projected
+        return _Projected(self._norm_rope(projected, inputs.positions), projected)
 
 
 class _RopeAndCache:
     """Projects q, k and v, norms and rotates q and k, and writes k and v to the cache.
 
     One stage does all that for a plain cache. For a quantized one, it writes to a staging cache that has a
-    block for each token of the step, and a second operator quantizes that into the real cache.
+    block for each token of the step, and leaves it to the caller to quantize that into the real cache.
     """
 
     def __init__(
@@ -125,8 +143,7 @@ class _RopeAndCache:
         self._q_norm = ctx.parameters.register(f"{prefix}q_norm") if has_norms else None
         self._k_norm = ctx.parameters.register(f"{prefix}k_norm") if has_norms else None
         self._cos_sin_cache = cos_sin_cache(ctx, spec.rope)
-        kv_format = KV_FORMATS.get(ctx.kv_dtype)
-        self._is_quantized = kv_format is not None
+        self._is_quantized = ctx.kv_dtype in KV_FORMATS
         problem = QKVRopeProblem(
             ctx.device,
             ctx.dtype,
@@ -152,29 +169,18 @@ class _RopeAndCache:
                 lambda linear: RotaryProblem(ctx.device, ctx.dtype, linear, norm=None, rope=problem),
             )
         if self._is_quantized:
-            write = CacheWriteProblem(
-                ctx.device,
-                ctx.dtype,
-                vectors=(2, spec.num_kv_heads),
-                head_dim=spec.head_dim,
-                block_size=ctx.block_size,
-                format=kv_format,
-            )
-            self._cache_write = ctx.library.bind(CACHE_WRITE, write, ctx.max_tokens)
             self._staging_block = (2, spec.num_kv_heads, 1, spec.head_dim)
             self._staging_slots = torch.arange(
                 ctx.max_tokens, dtype=torch.int32, device=ctx.device.torch_device
             )
 
-    def __call__(self, x: StageInput, kv_cache: Tensor, inputs: Batch) -> tuple[Tensor, Tensor | None]:
-        """Returns q, and the projection if it has an output gate's logits."""
+    def __call__(self, x: StageInput, kv_cache: Tensor, inputs: Batch) -> _Projected:
         if not self._is_quantized:
-            return self._project_into(x, kv_cache, inputs.positions, inputs.slots)
+            return _Projected(*self._project_into(x, kv_cache, inputs.positions, inputs.slots))
         rows = x if isinstance(x, Tensor) else x.update
         staging = rows.new_empty(len(rows), *self._staging_block)
-        q_and_qkv = self._project_into(x, staging, inputs.positions, self._staging_slots[: len(rows)])
-        self._cache_write(staging[..., 0, :], kv_cache, inputs.slots)
-        return q_and_qkv
+        q, qkv = self._project_into(x, staging, inputs.positions, self._staging_slots[: len(rows)])
+        return _Projected(q, qkv, entries=staging[..., 0, :])
 
     def _project_into(
         self, x: StageInput, kv_cache: Tensor, positions: Tensor, slots: Tensor

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Reads the quantized pages of kv.py for the tensor cores of sm_80 and later. Needs the constants DIM and PAGE_SIZE.
+// Reads and writes the quantized pages of kv.py, from sm_80 on. Needs the constants DIM and PAGE_SIZE.
 #pragma once
 #include <formats/decode.cuh>
 #include <formats/entries.cuh>
@@ -52,5 +52,50 @@ template <int LANES> struct EntryPart {
   INLINE Vec dequantized(int run, float scale) const {
     if constexpr (FOUR_BITS) return from_e2m1(*words(run), to_float(Half{u16(e4m3x2_to_half2(scale_codes(run, *this)))}) * scale);
     else return from_e4m3(words(run), scale);
+  }
+};
+
+// Rounds to the nearest E4M3 or E2M1 code of value / scale, as `encode_small_floats` of kv_triton.py does.
+template <int BITS> INLINE u32 encode(float value, float scale) {
+  constexpr int DROPPED = BITS == 8 ? 20 : 22;
+  const float ratio = scale > 0 ? value / scale : 0;
+  const float size = fminf(fabsf(ratio), BITS == 8 ? 448 : 6);
+  const u32 bits = __float_as_uint(size);
+  const u32 normal = ((bits + (1 << (DROPPED - 1)) - 1 + (bits >> DROPPED & 1)) >> DROPPED) - (BITS == 8 ? 120 << 3 : 126 << 1);
+  const u32 small = __float_as_uint(size + (BITS == 8 ? 0x1p14f : 0x1p22f)) & 15;
+  return (size < (BITS == 8 ? 0x1p-6f : 1) ? small : normal) | __float_as_uint(ratio) >> 31 << (BITS - 1);
+}
+
+// One lane's part of a key or value that a warp quantizes.
+struct alignas(DIM / 16) NewEntry {
+  static constexpr int COUNT = DIM / 32;
+  Value values[COUNT];
+
+  INLINE void write(u8* page, i64 offset) const {
+    const int lane = threadIdx.x % 32;
+    const auto place = [](const u8* part) { return const_cast<u8*>(part); };
+    float largest = 0, in_group = 0;
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) largest = fmaxf(largest, fabsf(to_float(values[i])));
+#pragma unroll
+    for (int bit = 1; bit < 32; bit *= 2) {
+      if (bit * COUNT == 16) in_group = largest;
+      largest = fmaxf(largest, __shfl_xor_sync(0xFFFFFFFF, largest, bit));
+    }
+    const float scale = FOUR_BITS ? largest * float(1.0 / 2688) : largest / 448;
+    struct alignas(Layout::CODE_BYTES / 32) Codes { u8 bytes[Layout::CODE_BYTES / 32]; } codes;
+    if constexpr (FOUR_BITS) {
+      const u32 group_scale = encode<8>(in_group, 6 * scale);
+      const float step = e4m3_to_float(group_scale) * scale;
+#pragma unroll
+      for (int i = 0; i < COUNT; i += 2)
+        codes.bytes[i / 2] = encode<4>(to_float(values[i]), step) | encode<4>(to_float(values[i + 1]), step) << 4;
+      if (lane * COUNT % 16 == 0) place(group_scales_of(page, offset))[lane * COUNT / 16] = group_scale;
+    } else {
+#pragma unroll
+      for (int i = 0; i < COUNT; ++i) codes.bytes[i] = encode<8>(to_float(values[i]), scale);
+    }
+    reinterpret_cast<Codes*>(place(codes_of(page, offset)))[lane] = codes;
+    if (!lane) *reinterpret_cast<float*>(place(scale_of(page, offset))) = scale;
   }
 };

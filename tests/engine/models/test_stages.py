@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from benchmarks.cases import CASES
+from hostler_kernels.ops.attention.gqa.op import WRITE_AND_DECODE
 from hostler_kernels.ops.stages import op
 from hostler_kernels.runtime.kernel import Kernel
+from tests.support.driving import logits_at_chunk_ends, worker_for
 from tests.support.logits import check_against_transformers
 from tests.support.meta_build import POSED, check_no_reference_serves, sizing_of
 from tests.support.models import tiny_model
@@ -82,3 +84,24 @@ def test_logits_through_the_stages_are_those_of_transformers(family, stages, tmp
     tokens = torch.randint(64, (100,), generator=torch.Generator().manual_seed(1)).tolist()
     check_against_transformers(tmp_path, tokens)
     assert set(+calls) == {"embed", *stages}
+
+
+def test_a_quantized_cache_is_written_by_the_stage_only_in_decode(tmp_path, monkeypatch):
+    folder = tiny_model("qwen3", tmp_path, num_hidden_layers=1)
+    worker = worker_for(folder, kv_cache={"block_size": 16, "blocks": 64, "dtype": "fp8"})
+    sequences = [list(range(3, 15)), list(range(20, 32))]
+    counts = [(8, 1, 1, 1, 1), (5, 5, 1, 1)]
+    expected = logits_at_chunk_ends(worker, sequences, counts)
+    calls = Counter()
+    call = Kernel.__call__
+
+    def counted(kernel, *arguments, **keywords):
+        calls[kernel.operator.name] += 1
+        return call(kernel, *arguments, **keywords)
+
+    monkeypatch.setattr(Kernel, "has_route", lambda kernel, rows: kernel.operator is WRITE_AND_DECODE)
+    monkeypatch.setattr(Kernel, "__call__", counted)
+    # In each other's slots, neither finds its entries from the first run.
+    swapped = logits_at_chunk_ends(worker, sequences[::-1], counts[::-1])
+    torch.testing.assert_close(swapped[::-1], expected)
+    assert (calls["cache_write"], calls["write_and_decode"]) == (2, 3)

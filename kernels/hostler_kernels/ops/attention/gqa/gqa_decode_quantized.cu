@@ -4,6 +4,8 @@
 // A warp takes 16 keys at a time, straight from memory into mma's fragments. Every code is exact in float16, so both
 // products are in float16 whatever Value is, and the entries' scales multiply scores and probabilities, not codes.
 // The second product is transposed, so that up to eight heads take one column each.
+// With WRITES, the thread block that has a sequence's last key first quantizes that key and its value from `entries`.
+//   entries [tokens, 2, KV_HEADS, DIM]
 //   queries [tokens, KV_HEADS, GROUP, DIM]    partials [tokens, heads, splits, DIM]    lse [tokens, heads, splits]
 #include <formats/kv.cuh>
 #include <runtime/cuda/mma.cuh>
@@ -246,10 +248,11 @@ INLINE void store(Softmax& softmax, const float* sinks, float* partials, float* 
 }
 
 BOUNDED_KERNEL(HEAD_TILES * DIM > 128 ? 256 : 384)
-gqa_decode_quantized(const Vec* queries, const u8* cache, const volatile int* plan, const volatile int* lengths,
+gqa_decode_quantized(const Vec* queries, u8* cache, const volatile int* plan, const volatile int* lengths,
                      const volatile int* block_table, const float* sinks, float* partials, float* lse, int page_bytes,
-                     int table_stride, int min_split_size) {
+                     int table_stride, int min_split_size, const NewEntry* entries, const volatile int* slots) {
   const int length = lengths[blockIdx.y];
+  const int slot = WRITES ? slots[blockIdx.y] : -1;
   const volatile int* blocks = block_table + i64(plan[blockIdx.y * PLAN_WIDTH + REQUEST]) * table_stride;
   // These are the splits of `split_keys` in merge.py, which reads the results.
   const int oldest = WINDOW ? max(length - WINDOW, 0) : 0;
@@ -272,6 +275,15 @@ gqa_decode_quantized(const Vec* queries, const u8* cache, const volatile int* pl
   for (int i = 0; i < TILES_AHEAD; ++i) tile_at(first + i * STRIDE, ahead[i]).prefetch();
   pdl_wait();
   if (begin >= length) return;
+
+  if (WRITES && end == length && slot >= 0) {
+    if (threadIdx.x < 64) {
+      const int vector = threadIdx.x / 32 * KV_HEADS + blockIdx.x;
+      const NewEntry entry = entries[(blockIdx.y * 2 * KV_HEADS + vector) * 32 + threadIdx.x % 32];
+      entry.write(cache + i64(slot / PAGE_SIZE) * page_bytes + vector * Layout::PAGE_BYTES, slot % PAGE_SIZE);
+    }
+    __syncthreads();
+  }
 
   const i64 first_head = (i64(blockIdx.y) * KV_HEADS + blockIdx.x) * GROUP;
   Softmax softmax;

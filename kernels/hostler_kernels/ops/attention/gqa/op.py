@@ -116,6 +116,14 @@ def _decode_example(problem: AttentionProblem, tokens: int, rng: RandomInputs) -
     return queries, out, cache, batch, sinks
 
 
+def _write_example(problem: AttentionProblem, tokens: int, rng: RandomInputs) -> tuple[Any, ...]:
+    """Magnitudes over many octaves reach the subnormal codes, and one vector has no scale at all."""
+    entries = rng.normal(tokens, 2, problem.kv_heads, problem.head_dim)
+    entries *= (-4 * rng.normal(problem.head_dim).abs()).exp()
+    entries[1::7, 0] = 0
+    return *_decode_example(problem, tokens, rng), entries
+
+
 def _prefill_example(problem: AttentionProblem, tokens: int, rng: RandomInputs) -> tuple[Any, ...]:
     """The batch has a decoding token, a prompt's start and a chunk after a prefix, if they all fit."""
     all_fit = tokens >= 6 and problem.max_chunks >= 3
@@ -151,6 +159,12 @@ def _load_quantized() -> Implementation:
     from hostler_kernels.ops.attention.gqa.quantized_decode import decode_attention
 
     return decode_attention
+
+
+def _load_write_and_decode() -> Implementation:
+    from hostler_kernels.ops.attention.gqa.quantized_decode import write_and_decode
+
+    return write_and_decode
 
 
 def _load_split_kv() -> Implementation:
@@ -196,4 +210,20 @@ DECODE_ATTENTION = Operator(
     example=_decode_example,
     writes=(1,),
     reference_captures=False,
+)
+WRITE_AND_DECODE = Operator(
+    "write_and_decode",
+    reference.write_and_decode,
+    routes=(
+        Route(
+            "stage.cache-write",
+            _load_write_and_decode,
+            _quantized_contract,
+            max_rows=32,
+            builds_on=("attention.quantized",),
+        ),
+    ),
+    example=_write_example,
+    writes=(1, 2),
+    is_stage=True,
 )

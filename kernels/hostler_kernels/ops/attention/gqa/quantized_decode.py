@@ -18,7 +18,7 @@ _TILES_AHEAD = 3  # of each warp, on their way into the L2 cache
 
 
 @functools.cache
-def _program(problem: AttentionProblem) -> Program:
+def _program(problem: AttentionProblem, writes: bool) -> Program:
     assert problem.format
     return Program.of(
         "ops/attention/gqa/gqa_decode_quantized.cu",
@@ -31,6 +31,7 @@ def _program(problem: AttentionProblem) -> Program:
         PAGE_SIZE=problem.block_size,
         WINDOW=problem.window or 0,
         SCALE_BITS=float_bits(problem.scale / math.log(2)),
+        WRITES=writes,
         TILES_AHEAD=_TILES_AHEAD,
         PLAN_WIDTH=PLAN_WIDTH,
         REQUEST=REQUEST,
@@ -40,9 +41,33 @@ def _program(problem: AttentionProblem) -> Program:
 def decode_attention(
     problem: AttentionProblem, queries: Tensor, out: Tensor, cache: Tensor, batch: Batch, sinks: Tensor | None
 ) -> None:
+    _attend(problem, queries, out, cache, batch, sinks, None)
+
+
+def write_and_decode(
+    problem: AttentionProblem,
+    queries: Tensor,
+    out: Tensor,
+    cache: Tensor,
+    batch: Batch,
+    sinks: Tensor | None,
+    entries: Tensor,
+) -> None:
+    _attend(problem, queries, out, cache, batch, sinks, aligned_contiguous(entries))
+
+
+def _attend(
+    problem: AttentionProblem,
+    queries: Tensor,
+    out: Tensor,
+    cache: Tensor,
+    batch: Batch,
+    sinks: Tensor | None,
+    entries: Tensor | None,
+) -> None:
     splits = KeySplits.of(problem, queries, batch, _TILE_KEYS)
     launch_program(
-        _program(problem),
+        _program(problem, writes=entries is not None),
         (problem.kv_heads, len(queries), splits.num_splits),
         problem.device,
         aligned_contiguous(queries),
@@ -56,5 +81,7 @@ def decode_attention(
         cache.stride(0),
         batch.block_table.stride(0),
         splits.by_length.min_size,
+        entries,
+        batch.slots,
     )
     splits.merge(problem, out)

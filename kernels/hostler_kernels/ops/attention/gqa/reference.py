@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from hostler_kernels.formats.kv import KVFormat
+from hostler_kernels.ops.cache_write.reference import CacheWriteProblem, cache_write
 from hostler_kernels.runtime.batch import Batch
 from hostler_kernels.runtime.rounding import ceil_div, next_power_of_two
 from hostler_kernels.runtime.routes import Problem
@@ -40,6 +41,18 @@ class AttentionProblem(Problem):
         return self.heads // self.kv_heads
 
     @property
+    def write(self) -> CacheWriteProblem:
+        """The problem of writing a step's keys and values to this cache."""
+        return CacheWriteProblem(
+            self.device,
+            self.dtype,
+            vectors=(2, self.kv_heads),
+            head_dim=self.head_dim,
+            block_size=self.block_size,
+            format=self.format,
+        )
+
+    @property
     def max_group(self) -> int:
         """The most heads of one KV head that fit a tile of queries."""
         return 64 if self.head_dim <= 256 else 32
@@ -56,6 +69,23 @@ def decode_attention(
 ) -> None:
     """Fills `out` for the chunks that decode. `queries` and `out` have only their tokens."""
     _attend(problem, queries, out, cache, batch, sinks, chunks=slice(batch.num_decodes))
+
+
+def write_and_decode(
+    problem: AttentionProblem,
+    queries: Tensor,
+    out: Tensor,
+    cache: Tensor,
+    batch: Batch,
+    sinks: Tensor | None,
+    entries: Tensor,
+) -> None:
+    """Serves a step in which each sequence has one token. It first caches their keys and values.
+
+    `entries` is [tokens, 2, kv_heads, head_dim].
+    """
+    cache_write(problem.write, entries, cache, batch.slots)
+    decode_attention(problem, queries, out, cache, batch, sinks)
 
 
 def prefill_attention(
