@@ -437,6 +437,7 @@ REAL = [
 ]
 # These are slow to build for the emulator, so the mma routes have one case for each of their forms.
 SMALL_FOR_MMA = [
+    (LINEAR, LinearProblem, (384, 384, True, None, FP8()), (67,)),
     (EXPERTS, ExpertsProblem, (3, 2, 256, 128, NVFP4(), *with_down(FP8())), (3, 170)),
     (EXL3_EXPERTS, EXL3ExpertsProblem, mixed(5, 2, 256, 256, "mcg", [6] * 5, 8, 96), (150,)),
     (PREFILL_ATTENTION, AttentionProblem, (3, 1, 128, 16, 0.1, None, 4), (1, 151)),

@@ -200,7 +200,7 @@ def test_only_prefill_changes_and_only_as_the_recipe_asks(card, format, scheme, 
     problem = replace(
         linear(format, scheme, INTERPRETED_H100.posing_as(CARDS[card]), dtype=torch.bfloat16), **changes
     )
-    few = "linear.warpgroup" if card == "sm_90" else "linear.split-k"
+    few = "linear.warpgroup" if card == "sm_90" else "linear.mma"
     assert served(LINEAR, problem) == {1: "linear.thin", 9: few, 129: route}
 
 

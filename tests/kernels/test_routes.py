@@ -64,7 +64,14 @@ def test_every_route_has_the_signature_of_its_reference():
 
 def test_no_route_that_cuts_its_sums_by_the_batch_claims_to_be_batch_invariant():
     claims = {route.name: route.batch_invariant for operator in OPERATORS for route in operator.routes}
-    split = ("linear.split-k", "linear.exl3", "linear.cublas", "experts.exl3-grid", "attention.split-kv")
+    split = (
+        "linear.warpgroup",
+        "linear.split-k",
+        "linear.exl3",
+        "linear.cublas",
+        "experts.exl3-grid",
+        "attention.split-kv",
+    )
     assert [name for name in split if claims[name]] == []
     assert claims["experts.exl3-serial"]
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from hostler_kernels.formats.base import Plain
 from hostler_kernels.formats.exl3 import EXL3
-from hostler_kernels.formats.integer import Integers
+from hostler_kernels.formats.integer import Int8, Integers
 from hostler_kernels.formats.qpn import QPN8
-from hostler_kernels.formats.scaled import FP8, SCALED, RowFP8
+from hostler_kernels.formats.scaled import FP8, MXFP8, SCALED, RowFP8
 from hostler_kernels.gemm.fp8.contracts import FP8_MIN_ROWS, fp8_gemm_contract
 from hostler_kernels.gemm.gemv.plan import gemv_contract
 from hostler_kernels.gemm.volta.contracts import needs_quadpairs, qpn8_contract, qpn_contract
@@ -25,6 +25,7 @@ from hostler_kernels.runtime.routes import (
     Route,
     needs_exl3_kernels,
     needs_gpu,
+    needs_mma,
     needs_tensor_cores,
     needs_wgmma,
 )
@@ -92,6 +93,15 @@ def _pipeline_contract(problem: LinearProblem) -> str | None:
 
 def _warpgroup_contract(problem: LinearProblem) -> str | None:
     return _pipeline_contract(problem) or needs_wgmma(problem)
+
+
+def _mma_contract(problem: LinearProblem) -> str | None:
+    return _pipeline_contract(problem) or needs_mma(problem)
+
+
+def _mma_max_rows(problem: LinearProblem) -> int:
+    """Two stages must fit in 99 KiB, and those of these formats hold twice the inputs of FP8's."""
+    return 64 if isinstance(problem.format, Int8 | MXFP8) else 128
 
 
 def _dequantize_contract(problem: LinearProblem) -> str | None:
@@ -185,6 +195,12 @@ def _load_warpgroup() -> Implementation:
     return linear_warpgroup
 
 
+def _load_mma() -> Implementation:
+    from hostler_kernels.ops.linear.stream_k import linear_mma
+
+    return linear_mma
+
+
 def _load_split_k() -> Implementation:
     from hostler_kernels.ops.linear.split_k import linear_split_k
 
@@ -222,6 +238,7 @@ LINEAR = Operator(
         Route("linear.qpn8", _load_qpn8, _qpn8_contract, max_rows=8, lossy=True, prepack=_in_qpn8_layout),
         Route("linear.qpn8-expanded", _load_qpn8_dequantize, _qpn8_dequantize_contract),
         Route("linear.warpgroup", _load_warpgroup, _warpgroup_contract, max_rows=128),
+        Route("linear.mma", _load_mma, _mma_contract, max_rows=_mma_max_rows),
         Route("linear.split-k", _load_split_k, _split_k_contract, max_rows=128),
         Route("linear.qpn", _load_qpn, _qpn_contract, max_rows=128),
         _fp8_route("linear.fp8-cublas", _load_fp8_cublas, _fp8_cublas_contract),

@@ -42,7 +42,7 @@ class _Plan(NamedTuple):
 
 def _choose_tile(problem: LinearProblem, tile_m: int, wgmma: bool) -> WgmmaTile:
     if not wgmma:
-        return WgmmaTile(tile_m, n_tiles=1, ctas_per_sm=2 if tile_m == 16 else 1, wgmma=False)
+        return WgmmaTile(tile_m, n_tiles=1, ctas_per_sm=1, wgmma=False)
     ctas_per_sm, wide_from = _TILES[tile_m]
     is_large = wide_from is not None and problem.out_features * problem.in_features >= wide_from
     is_wide = is_large and problem.out_features % (256 * problem.groups) == 0
@@ -158,3 +158,4 @@ def _linear(wgmma: bool, problem: LinearProblem, x: Tensor, weight: Packed, bias
 
 
 linear_warpgroup = functools.partial(_linear, True)
+linear_mma = functools.partial(_linear, False)
