@@ -20,7 +20,7 @@ from tests.support.in_process import Engine
 
 SCORED = 512  # the tokens at each end of a text that count as short and as long range
 KL_NOISE = 1.2  # Rounding amplifies any last bit, so two right runs of one recipe differ in their mean KL.
-_STOOD_IN_FOR = ("linear.warpgroup", "linear.split-k", "linear.fp8", "linear.fp8-lossy", "experts.fp8-lossy")
+_STOOD_IN_FOR = ("linear.split-k", "linear.fp8", "linear.fp8-lossy", "experts.fp8-lossy")
 
 
 def fp8_experts(problem, x, topk_ids, topk_weights, gate_up, down, gate_up_bias=None, down_bias=None):
