@@ -50,17 +50,20 @@ struct QuantizedEntries {
 
   // Slots past the `count` that are left hold stale values, and a NaN would survive a probability of zero.
   INLINE void write(Vec* stage, int count) const {
-    const auto place = [=](int i) {
+#pragma unroll
+    for (int i = 0; i < PASSES * Part::RUNS; ++i) {
+      const int pass = i / Part::RUNS;
       const u32 vec = Part::place(quarter(), i % Part::RUNS);
-      return stage + (vec / 8 * PANEL_VECS + swizzled(line(), vec % 8)) + i / Part::RUNS * 64;
-    };
-#pragma unroll
-    for (int i = 0; i < PASSES * Part::RUNS; ++i)
-      *place(i) = parts[i / Part::RUNS].dequantized(i % Part::RUNS, scales[i / Part::RUNS]);
+      stage[vec / 8 * PANEL_VECS + swizzled(line(), vec % 8) + 64 * pass] = parts[pass].dequantized(i % Part::RUNS, scales[pass]);
+    }
     if (count >= KEYS) return;
+    __syncwarp();
+#pragma unroll 1
+    for (int own = line(); own < line() + 8 * PASSES; own += 8) {
 #pragma unroll
-    for (int i = 0; i < PASSES * Part::RUNS; ++i)
-      if (int(line()) + i / Part::RUNS * 8 >= count) *place(i) = Vec{};
+      for (int i = 0; i < 4; ++i)
+        if (own >= count) stage[i / 2 * PANEL_VECS + 8 * own + 2 * quarter() + i % 2] = Vec{};
+    }
   }
 };
 
