@@ -21,6 +21,8 @@ from hostler_kernels.runtime.jit import kernel, launch, pdl_wait
 from hostler_kernels.runtime.rounding import next_power_of_two
 
 _MERGED_VALUES = 512  # of the splits' results, that one warp merges
+_EARLY_KEYS = 128  # of each split, which it asks the L2 cache for while the previous kernel still runs
+_PIECE_KEYS = tl.constexpr(16)  # in one such request
 
 
 def _choose_splits(problem: AttentionProblem, num_tokens: int) -> tuple[int, int]:
@@ -34,6 +36,40 @@ def _choose_stages(problem: AttentionProblem, num_tokens: int) -> int:
     """Five stages keep two tiles in flight. A third tile pays only in a batch that fills the device."""
     fills = next_power_of_two(num_tokens) * problem.kv_heads >= 2 * problem.device.num_sms
     return 7 if fills and problem.head_dim * problem.dtype.itemsize <= 256 else 5
+
+
+@kernel()
+def _prefetch(
+    head_cache: tl.tensor,
+    blocks: tl.tensor,
+    page_stride: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    THREADS: tl.constexpr,
+) -> None:
+    """Starts to bring keys `begin` to `end` of a plain cache and their values into the L2 cache.
+
+    L2 sees the entries that the previous kernel still writes, so this need not wait for it. It needs sm_90.
+    """
+    pieces = tl.arange(0, THREADS)  # Threads would repeat the requests of a smaller tensor.
+    keys = begin + pieces // 2 * _PIECE_KEYS
+    block_ids = tl.load(blocks + keys // PAGE_SIZE, keys < end, 0, volatile=True).to(tl.int64)
+    starts = (
+        head_cache + block_ids * page_stride + (pieces % 2 * KV_HEADS * PAGE_SIZE + keys % PAGE_SIZE) * DIM
+    )
+    sizes = tl.where(keys < end, _PIECE_KEYS * DIM * head_cache.dtype.element_ty.primitive_bitwidth // 8, 0)
+    tl.inline_asm_elementwise(
+        """{ .reg .pred exists; setp.ne.u32 exists, $2, 0; mov.u32 $0, 0;
+        @exists cp.async.bulk.prefetch.L2.global [$1], $2; }""",
+        "=r,l,r",
+        [starts, sizes],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
 
 
 @kernel("table_stride")
@@ -61,6 +97,8 @@ def _attend_split(
     NUM_SPLITS: tl.constexpr,
     MIN_SPLIT_SIZE: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    EARLY_KEYS: tl.constexpr,
+    THREADS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """Fills `partials`, [tokens, heads, splits, DIM], and `lse`, on a grid of [KV heads, tokens, splits]."""
@@ -75,6 +113,11 @@ def _attend_split(
     request = read_request_early(plan, chunk)
     origin, size = split_keys(length, length, NUM_SPLITS, WINDOW, MIN_SPLIT_SIZE, BLOCK_KEYS)
     begin = origin + split * size
+    head_cache = cache + kv_head * PAGE_SIZE * ENTRY_WIDTH
+    blocks = block_table + request * table_stride
+    if PDL and EARLY_KEYS and FORMAT is None and PAGE_SIZE % _PIECE_KEYS == 0:
+        early_end = tl.minimum(begin + tl.minimum(size, EARLY_KEYS), length)
+        _prefetch(head_cache, blocks, page_stride, begin, early_end, KV_HEADS, DIM, PAGE_SIZE, THREADS)
     pdl_wait(PDL)
     if begin >= length:
         return
@@ -90,9 +133,7 @@ def _attend_split(
         acc, row_max, row_sum,
         tl.load(queries + heads[:, None] * DIM + dims, mask, 0),
         tl.zeros([BLOCK_ROWS], tl.int32) + length - 1,
-        cache + kv_head * PAGE_SIZE * ENTRY_WIDTH,
-        block_table + request * table_stride,
-        page_stride, begin, tl.minimum(begin + size, length),
+        head_cache, blocks, page_stride, begin, tl.minimum(begin + size, length),
         False, SCALE, WINDOW, KV_HEADS, DIM, PAGE_SIZE, FORMAT, ENTRY_WIDTH, BLOCK_DIM, BLOCK_KEYS,
     )  # fmt: skip
     result_ids = heads * NUM_SPLITS + split
@@ -133,6 +174,7 @@ def decode_attention(
 ) -> None:
     num_tokens = queries.shape[0]
     is_wide = problem.head_dim > 256  # Such heads need half the keys in a tile, and twice the warps.
+    num_warps = (2 if problem.group <= 16 else 4) * (2 if is_wide else 1)
     splits = KeySplits.of(problem, queries, batch, block_keys=16 if is_wide else 32)
     launch(
         _attend_split,
@@ -153,7 +195,9 @@ def decode_attention(
         MIN_SPLIT_SIZE=splits.by_length.min_size,
         BLOCK_KEYS=splits.by_length.block_keys,
         BLOCK_ROWS=max(16, next_power_of_two(problem.group)),
-        num_warps=(2 if problem.group <= 16 else 4) * (2 if is_wide else 1),
+        EARLY_KEYS=_EARLY_KEYS,
+        THREADS=32 * num_warps,
+        num_warps=num_warps,
         num_stages=_choose_stages(problem, num_tokens),
     )
     splits.merge(problem, out)
