@@ -36,6 +36,8 @@ from hostler_kernels.ops.stages.op import (
 )
 from hostler_kernels.ops.state_ring.op import CAUSAL_CONV1D, POOL, RING_UPDATE
 from hostler_kernels.ops.step.op import COMMIT, GATHER, VERIFY
+from hostler_kernels.ops.stream_stages.op import FEED_NORM, NGRAM_GATE
+from hostler_kernels.ops.token_places.op import CHUNK_PLACES, GROUP_PLACES
 from hostler_kernels.runtime.compilation import compile_in_parallel
 from hostler_kernels.runtime.kernel import Kernel
 from hostler_kernels.runtime.routes import Arguments, Operator, P, Result, Route
@@ -43,6 +45,8 @@ from hostler_kernels.runtime.screen import example
 
 OPERATORS: tuple[Operator[Any, ..., Any], ...] = (
     GATHER,
+    CHUNK_PLACES,
+    GROUP_PLACES,
     ADD_NORM,
     SANDWICH_NORM,
     LINEAR,
@@ -81,6 +85,8 @@ OPERATORS: tuple[Operator[Any, ..., Any], ...] = (
     GATED_LINEAR,
     ROTARY_LINEAR,
     ROUTED_EXPERTS,
+    FEED_NORM,
+    NGRAM_GATE,
     SAMPLING,
     COMMIT,
     VERIFY,

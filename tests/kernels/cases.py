@@ -74,7 +74,12 @@ from hostler_kernels.ops.state_ring.op import CAUSAL_CONV1D, POOL, RING_UPDATE
 from hostler_kernels.ops.state_ring.reference import ConvolutionProblem, PoolProblem, RingProblem
 from hostler_kernels.ops.step.op import COMMIT, GATHER, VERIFY
 from hostler_kernels.ops.step.reference import StepProblem
+from hostler_kernels.ops.stream_stages.op import FEED_NORM, NGRAM_GATE
+from hostler_kernels.ops.stream_stages.reference import FeedNormProblem, NGramGateProblem
+from hostler_kernels.ops.token_places.op import CHUNK_PLACES, GROUP_PLACES
+from hostler_kernels.ops.token_places.reference import GroupsProblem
 from hostler_kernels.runtime.arena import Arena
+from hostler_kernels.runtime.routes import Problem
 from tests.support.driving import INTERPRETED_H100, kernel_device
 
 IS_POSED = bool(kernel_device() and kernel_device().host)
@@ -127,6 +132,10 @@ def routed(device, dtype, routing, *experts):
     experts = problem_of(ExpertsProblem, experts, device, dtype)
     routing = RoutingProblem(device, dtype, experts.num_experts, experts.top_k, *routing)
     return RoutedExpertsProblem(device, dtype, routing, experts)
+
+
+def fed(device, dtype, *post):
+    return FeedNormProblem(device, dtype, HCPostProblem(device, dtype, *post), 1e-6)
 
 
 NORMED = (0.0, 1.0)
@@ -306,6 +315,10 @@ SMALL = [
     (EXPERTS, ExpertsProblem, (3, 2, 32, 48, None, GELU_TANH, True), (2,)),
     (EXPERTS, ExpertsProblem, (3, 2, 128, 128, MXFP4(), *BIASED, 64), (3,)),
     (EXL3_EXPERTS, EXL3ExpertsProblem, (*mixed(3, 2, 128, 256, "mcg", [6] * 3, 4, 64, 2), *BIASED), (3,)),
+    (CHUNK_PLACES, Problem, (), (1, 777)),
+    (GROUP_PLACES, GroupsProblem, (4,), (777,)),
+    (FEED_NORM, fed, (3, 50, 2, 0.25), (3,)),
+    (NGRAM_GATE, NGramGateProblem, (3, 50, 1e-6), (3,)),
     (EMBED, EmbedProblem, (1100,), (3,)),
     (LOGITS, staged, (50, 48, True, None, None), (3,)),
     (NORM_LINEAR, staged, (21, 576, True, None, (1.0, 0.75), torch.float32), (1,)),
@@ -424,6 +437,10 @@ REAL = [
     (EXPERTS, ExpertsProblem, (16, 2, 2048, 768, NVFP4()), (3, 7, 200, 1501)),
     (EXPERTS, ExpertsProblem, (32, 4, 2944, 2944, MXFP4(), *BIASED, 64), (3, 200, 1501)),
     (EXL3_EXPERTS, EXL3ExpertsProblem, (*mixed(8, 4, 2880, 768, "mcg", [6] * 8, 32, 1024), *BIASED), (25,)),
+    (CHUNK_PLACES, Problem, (), (3001,)),
+    (GROUP_PLACES, GroupsProblem, (128,), (3001,)),
+    (FEED_NORM, fed, (4, 2560, 2, 0.25), (777,)),
+    (NGRAM_GATE, NGramGateProblem, (4, 2560, 1e-6), (777,)),
     (EMBED, EmbedProblem, (5120,), (777,)),
     (LOGITS, staged, (49155, 1024, False, None, None, torch.float32), (1,)),
     (NORM_LINEAR, staged, (128, 2048, False, None, NORMED, torch.float32), (1, 2)),

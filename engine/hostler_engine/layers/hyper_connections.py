@@ -15,13 +15,15 @@ from hostler_engine.layers.build_context import BuildContext
 from hostler_engine.layers.embedding import Embedding
 from hostler_engine.layers.interfaces import Connection, Features, FinalNorm, Residual, ResidualStream, Start
 from hostler_engine.layers.linear import Linear
-from hostler_engine.layers.norm import RMSNorm, stream_norm
+from hostler_engine.layers.norm import NormRope, RMSNorm, stream_norm
 from hostler_kernels.ops.hyper_connections.op import HC_GATE, HC_POST, HC_PRE
 from hostler_kernels.ops.hyper_connections.reference import HCGateProblem, HCPostProblem, HCPreProblem
+from hostler_kernels.ops.stream_stages.op import FEED_NORM
+from hostler_kernels.ops.stream_stages.reference import FeedNormProblem
 
 
 class _HyperStream(ResidualStream):
-    """A `Residual` is the one tensor of all streams, each of which starts as the embedding."""
+    """A settled `Residual` is the one tensor of all streams, each of which starts as the embedding."""
 
     def __init__(self, ctx: BuildContext, spec: ResidualSpec, hidden_size: int) -> None:
         self._ctx = ctx
@@ -45,8 +47,8 @@ class _HyperStream(ResidualStream):
         connection = self._connection(name, writes=False)
 
         def features(residual: Residual) -> Features:
-            normed, _ = connection.pre(residual)
-            return Features(for_head=normed, for_draft=residual[0])
+            normed, (streams, *_) = connection.pre(residual)
+            return Features(for_head=normed, for_draft=streams)
 
         return features
 
@@ -76,14 +78,41 @@ class MHCStream(_HyperStream):
 
 
 class GatedHCStream(_HyperStream):
+    """After a sublayer, a `Residual` also has its output and logits, which the next connection feeds in."""
+
     registers_mixer_first = True
 
     def __init__(self, ctx: BuildContext, spec: GatedHCSpec, hidden_size: int) -> None:
         super().__init__(ctx, spec, hidden_size)
         self._spec = spec
+        post = HCPostProblem(
+            ctx.device,
+            ctx.dtype,
+            streams=spec.num_streams,
+            hidden_size=hidden_size,
+            max_weight=2,
+            logit_scale=1 / spec.num_streams,
+        )
+        self._hc_post = ctx.library.bind(HC_POST, post, ctx.max_tokens)
+        stage = FeedNormProblem(ctx.device, ctx.dtype, post, epsilon=spec.norm_eps)
+        self._feed_norm = ctx.library.bind(FEED_NORM, stage, ctx.max_tokens)
+
+    def settled(self, residual: Residual) -> Residual:
+        if len(residual) == 1:
+            return residual
+        streams, update, logits = residual
+        return (self._hc_post(streams, update, logits, None),)
+
+    def settled_and_normed(self, residual: Residual, norm: NormRope) -> tuple[Tensor, Tensor]:
+        """Returns the streams and their norms, each [tokens, streams, hidden_size]."""
+        if len(residual) > 1 and self._feed_norm.has_route(residual[0].shape[0]):
+            streams, update, logits = residual
+            return self._feed_norm(streams, update, logits, norm.weight)
+        (streams,) = self.settled(residual)
+        return streams, norm(streams)
 
     def _connection(self, name: str, *, writes: bool) -> Connection:
-        return GatedHC(self._ctx, self._spec, name, hidden_size=self._hidden_size, writes=writes)
+        return GatedHC(self._ctx, self._spec, name, self, hidden_size=self._hidden_size, writes=writes)
 
 
 class MHC:
@@ -145,8 +174,16 @@ class GatedHC:
     """
 
     def __init__(
-        self, ctx: BuildContext, spec: GatedHCSpec, name: str, *, hidden_size: int, writes: bool
+        self,
+        ctx: BuildContext,
+        spec: GatedHCSpec,
+        name: str,
+        stream: GatedHCStream,
+        *,
+        hidden_size: int,
+        writes: bool,
     ) -> None:
+        self._stream = stream
         self._gate_lora_rank = spec.gate_lora_rank
         self._norm = stream_norm(
             ctx, f"{name}_norm", num_streams=spec.num_streams, hidden_size=hidden_size, eps=spec.norm_eps
@@ -162,24 +199,13 @@ class GatedHC:
             low_rank=spec.gate_lora_rank,
         )
         self._hc_gate = ctx.library.bind(HC_GATE, gate, ctx.max_tokens)
-        if writes:
-            post = HCPostProblem(
-                ctx.device,
-                ctx.dtype,
-                streams=spec.num_streams,
-                hidden_size=hidden_size,
-                max_weight=2,
-                logit_scale=1 / spec.num_streams,
-            )
-            self._hc_post = ctx.library.bind(HC_POST, post, ctx.max_tokens)
 
     def pre(self, residual: Residual) -> tuple[Tensor, tuple[Tensor, ...]]:
-        (streams,) = residual
-        normed = self._norm(streams)
+        streams, normed = self._stream.settled_and_normed(residual, self._norm)
         projected = self._down_proj(normed.flatten(1))
         x = self._hc_gate(normed, projected[:, : self._gate_lora_rank], self._up_weight.value)
         return x, (streams, projected[:, self._gate_lora_rank :])
 
     def post(self, saved: tuple[Tensor, ...], out: Tensor) -> Residual:
         streams, post_logits = saved
-        return (self._hc_post(streams, out, post_logits, None),)
+        return streams, out, post_logits

@@ -86,6 +86,10 @@ class ResidualStream(ABC):
     def from_hidden(self, hidden: Tensor) -> Residual:
         """Starts the stream from a tensor in the shape of `Features.for_draft`."""
 
+    def settled(self, residual: Residual) -> Residual:
+        """Returns it in the form of `shapes`, for a reader that is not the next connection."""
+        return residual
+
     @abstractmethod
     def connection(self, name: str, *, follows_embedding: bool = False) -> Connection: ...
 

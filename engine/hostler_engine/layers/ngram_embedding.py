@@ -20,6 +20,8 @@ from hostler_kernels.ops.host_table.op import HOST_TABLE
 from hostler_kernels.ops.host_table.reference import HostTableProblem
 from hostler_kernels.ops.ngram_embedding.op import NGRAM_IDS
 from hostler_kernels.ops.ngram_embedding.reference import NGramProblem
+from hostler_kernels.ops.stream_stages.op import NGRAM_GATE
+from hostler_kernels.ops.stream_stages.reference import NGramGateProblem, gated_values
 
 
 class NGramEmbedding:
@@ -48,21 +50,25 @@ class NGramEmbedding:
         self._key_norm = norm("key")
         self._query_norm = norm("query")
         self._conv_norm = norm("conv")
+        gate = NGramGateProblem(ctx.device, ctx.dtype, spec.num_streams, hidden_size, epsilon=spec.norm_eps)
+        self._gate = ctx.library.bind(NGRAM_GATE, gate, ctx.max_tokens)
         self._conv1d = CausalConv1d(
             ctx, weights=[f"{name}_convolution"], region=name, dilation=spec.max_ngram
         )
 
     def __call__(self, streams: Tensor, batch: ForwardBatch) -> Tensor:
         """[tokens, streams, hidden_size] -> the same shape"""
-        hidden_size = self._hidden_size
-        key_value = self._key_value_proj(self._embed(batch))
-        keys = self._key_norm(key_value[:, :-hidden_size])
-        value = key_value[:, None, -hidden_size:]
-        scores = (keys.float() * self._query_norm(streams)).sum(-1, keepdim=True) * hidden_size**-0.5
-        gates = (scores.abs().clamp(min=1e-6).sqrt() * scores.sign()).sigmoid()
-        values = gates.to(value.dtype) * value
-        out: Tensor = streams + values
-        return out + self._conv1d(self._conv_norm(values).flatten(1), batch).view_as(streams)
+        out, normed_values = self._add_values(streams, self._key_value_proj(self._embed(batch)))
+        return out + self._conv1d(normed_values.flatten(1), batch).view_as(streams)
+
+    def _add_values(self, streams: Tensor, key_value: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the streams plus their values, and the values' norms."""
+        if self._gate.has_route(streams.shape[0]):
+            norms = (self._key_norm, self._query_norm, self._conv_norm)
+            return self._gate(streams, key_value, *(norm.weight for norm in norms))
+        keys = self._key_norm(key_value[:, : -self._hidden_size])
+        values = gated_values(keys, self._query_norm(streams), key_value[:, -self._hidden_size :])
+        return streams + values, self._conv_norm(values)
 
     def _embed(self, batch: ForwardBatch) -> Tensor:
         """Returns [tokens, heads * head_dim]."""

@@ -140,6 +140,12 @@ class NormRope:
         )
         self._norm_rope = ctx.library.bind(NORM_ROPE, problem, ctx.max_tokens)
 
+    @property
+    def weight(self) -> Tensor:
+        """The norm's weight, for a stage that does its work."""
+        assert self._weight
+        return self._weight.value
+
     def __call__(self, x: Tensor, positions: Tensor | None = None, gates: Tensor | None = None) -> Tensor:
         """[tokens, num_heads, head_dim], or that flattened to two axes -> [tokens, num_heads, head_dim]"""
         heads = x if x.ndim == 3 else x.unflatten(1, (self._num_heads, -1))

@@ -3,7 +3,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from hostler_engine.layers.build_context import BuildContext
@@ -11,6 +10,8 @@ from hostler_engine.layers.forward_batch import ForwardBatch
 from hostler_engine.layers.norm import NormRope
 from hostler_kernels.ops.state_ring.op import CAUSAL_CONV1D, POOL, RING_UPDATE
 from hostler_kernels.ops.state_ring.reference import ConvolutionProblem, PoolProblem, RingProblem
+from hostler_kernels.ops.token_places.op import GROUP_PLACES
+from hostler_kernels.ops.token_places.reference import GroupsProblem
 
 
 class StateRing:
@@ -103,16 +104,15 @@ class Compressor:
             overlaps=overlaps,
         )
         self._pool = ctx.library.bind(POOL, problem, ctx.max_tokens)
+        groups = GroupsProblem(ctx.device, ctx.dtype, ratio)
+        self._place_in_groups = ctx.library.bind(GROUP_PLACES, groups, ctx.max_tokens)
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
         """Returns entries, [tokens, 1, head_dim], and their slots: -1 unless the token completes a group."""
         gate_bias = self._gate_bias.value if self._gate_bias else None
         pooled = self._pool(x, self._ring.view(batch), batch.token_metadata, gate_bias)
         self._ring.update(x, batch)
-        starts, slots = batch.memoized(("groups", self._ratio), lambda: self._starts_and_slots(batch))
+        starts, slots = batch.memoized(
+            ("groups", self._ratio), lambda: self._place_in_groups(batch.positions, batch.slots)
+        )
         return self._norm_rope(pooled, starts) if self._norm_rope else pooled[:, None], slots
-
-    def _starts_and_slots(self, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
-        offsets = batch.positions % self._ratio
-        starts = batch.positions - offsets
-        return starts, torch.where(offsets == self._ratio - 1, batch.slots // self._ratio, -1)

@@ -28,13 +28,13 @@ class Decoder:
         self._dtype = ctx.dtype
         self._tp_group = ctx.tp_group
         self._stream = residual_stream(ctx, spec.layers[-1].residual, spec.hidden_size)
-        is_last = layers.stop == spec.num_layers
-        mtp = spec.active_mtp if is_last else None
+        self._is_last = layers.stop == spec.num_layers
+        mtp = spec.active_mtp if self._is_last else None
         if layers.start == 0 or mtp:
             self._embedding = Embedding(ctx, "embedding")
         if layers.start == 0:
             self._start = self._stream.start(self._embedding)
-        if is_last:
+        if self._is_last:
             self.head = LMHead(
                 ctx,
                 "embedding" if spec.tied_head else "head",
@@ -42,7 +42,7 @@ class Decoder:
                 max_rows=max(LOGIT_ROWS, ctx.max_logit_rows),
             )
         self._layers = [DecoderLayer(ctx, spec, number) for number in layers]
-        if is_last:
+        if self._is_last:
             self._final_norm = self._stream.final_norm("final")
         if mtp:
             self.mtp = MTPLayer(ctx, spec, mtp, self._embedding)
@@ -53,7 +53,7 @@ class Decoder:
     def __call__(self, hidden: HiddenStates, batch: ForwardBatch) -> HiddenStates:
         for layer in self._layers:
             hidden = layer(hidden, batch)
-        return hidden
+        return hidden if self._is_last else hidden._replace(residual=self._stream.settled(hidden.residual))
 
     def features(self, hidden: HiddenStates) -> Features:
         return self._final_norm(hidden.residual)

@@ -83,6 +83,7 @@ class DecoderLayer:
         spec = model.active_layers[number]
         prefix = f"{number}."
         stream = residual_stream(ctx, spec.residual, model.hidden_size)
+        self._stream = stream
         self._drops_tokens = stream.can_drop_tokens and number == model.num_layers - 1
         self._passes_topk = model.topk_after(number) > 0
         self._ctx = ctx
@@ -117,7 +118,7 @@ class DecoderLayer:
     def __call__(self, hidden: HiddenStates, batch: ForwardBatch) -> HiddenStates:
         residual = hidden.residual
         if self._ngram_embedding:
-            residual = (self._ngram_embedding(residual[0], batch),)
+            residual = (self._ngram_embedding(self._stream.settled(residual)[0], batch),)
 
         x, saved = self._enter_mixer(residual)
         x, topk_indices, is_summed = self._mixer(x, batch, hidden.topk_indices)

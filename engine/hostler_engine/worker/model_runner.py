@@ -26,7 +26,9 @@ from hostler_engine.worker.transfer import upload
 from hostler_kernels.ops.sampling.op import SAMPLING
 from hostler_kernels.ops.step.op import COMMIT, GATHER
 from hostler_kernels.ops.step.reference import StepProblem
+from hostler_kernels.ops.token_places.op import CHUNK_PLACES
 from hostler_kernels.runtime.batch import NOT_YIELDED, PLAN_WIDTH, REQUEST, Batch, RequestTable, StepShape
+from hostler_kernels.runtime.routes import Problem
 
 
 class DraftInput(NamedTuple):
@@ -73,6 +75,7 @@ class ModelRunner:
 
         problem = StepProblem(ctx.device, ctx.dtype, sizing.block_size, vocab_size)
         self._gather = ctx.library.bind(GATHER, problem, ctx.max_chunks)
+        self._place_in_chunks = ctx.library.bind(CHUNK_PLACES, Problem(ctx.device, ctx.dtype), ctx.max_tokens)
         self._sample = ctx.library.bind(SAMPLING, problem, ctx.max_chunks)
         self._commit = ctx.library.bind(COMMIT, problem, ctx.max_chunks)
         self.receiver, self.sender = self._connect_stages(ctx, sizing, parallel_state)
@@ -147,7 +150,14 @@ class ModelRunner:
     def forward_batch(
         self, batch: Batch, group_inputs: Mapping[str, GroupInputs], num_drafts: int
     ) -> ForwardBatch:
-        return ForwardBatch(batch, self._caches, self.requests.tokens, num_drafts, group_inputs=group_inputs)
+        return ForwardBatch(
+            batch,
+            self._caches,
+            self.requests.tokens,
+            num_drafts,
+            group_inputs=group_inputs,
+            place_in_chunks=self._place_in_chunks,
+        )
 
     def _run_layers(self, forward_batch: ForwardBatch) -> HiddenStates:
         tokens = forward_batch.inputs.tokens

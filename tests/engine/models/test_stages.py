@@ -13,7 +13,7 @@ from hostler_kernels.runtime.kernel import Kernel
 from tests.support.driving import logits_at_chunk_ends, worker_for
 from tests.support.logits import check_against_transformers
 from tests.support.meta_build import POSED, check_no_reference_serves, sizing_of
-from tests.support.models import tiny_model
+from tests.support.models import TINY_FAMILIES, tiny_model
 from tests.support.sparse_models import randomized
 
 ENDS = {"stage.embed", "stage.logits"}
@@ -61,9 +61,11 @@ def test_a_prologue_and_an_epilogue_each_stop_at_their_own_rows():
 @pytest.mark.parametrize(
     ("family", "stages"),
     [
-        ("llama", {"rotary_linear", "gated_linear", "logits"}),
-        ("granitemoe", {"rotary_linear", "norm_linear", "routed_experts"}),
-        ("qwen3_5_moe_text", {"norm_linear", "gated_linear", "routed_experts", "logits"}),
+        ("llama", {"embed", "rotary_linear", "gated_linear", "logits"}),
+        ("granitemoe", {"embed", "rotary_linear", "norm_linear", "routed_experts"}),
+        # It has an output gate, a shared expert and zero-centered norms.
+        ("qwen3_5_moe_text", {"embed", "norm_linear", "gated_linear", "routed_experts", "logits"}),
+        ("qwen4_exp_text", {"feed_norm", "ngram_gate", "gated_linear", "routed_experts", "logits"}),
     ],
 )
 def test_logits_through_the_stages_are_those_of_transformers(family, stages, tmp_path, monkeypatch):
@@ -77,13 +79,13 @@ def test_logits_through_the_stages_are_those_of_transformers(family, stages, tmp
 
     monkeypatch.setattr(Kernel, "has_route", lambda kernel, rows: rows <= 8)
     monkeypatch.setattr(Kernel, "__call__", counted)
-    if family == "qwen3_5_moe_text":  # It has an output gate, a shared expert and zero-centered norms.
-        randomized(family).save_pretrained(tmp_path)
-    else:
+    if family in TINY_FAMILIES:
         tiny_model(family, tmp_path)
+    else:
+        randomized(family).save_pretrained(tmp_path)
     tokens = torch.randint(64, (100,), generator=torch.Generator().manual_seed(1)).tolist()
     check_against_transformers(tmp_path, tokens)
-    assert set(+calls) == {"embed", *stages}
+    assert set(+calls) == stages
 
 
 def test_a_quantized_cache_is_written_by_the_stage_only_in_decode(tmp_path, monkeypatch):
