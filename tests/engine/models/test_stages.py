@@ -40,12 +40,17 @@ def stages_of(case, card="sm_90", tensor=1, disable=()):
         ("moe-nvfp4", {"card": "sm_70"}, {"stage.embed"}),
         ("moe-nvfp4", {"disable": ["stage.norm"]}, OF_MOE - {"stage.norm", "stage.norm-rotary"}),
         ("moe-nvfp4", {"disable": ["linear.thin", "experts.thin"]}, {"stage.embed"}),
-        ("dense-bf16", {"card": "sm_80"}, ENDS | {"stage.gated"}),  # Its matrices are too large for a norm.
+        ("llama-1b", {"card": "sm_80", "disable": ["stage.norm"]}, ENDS | {"stage.rotary", "stage.gated"}),
     ],
     ids=lambda value: "" if isinstance(value, set) else str(value),
 )
 def test_the_stages_of_a_model(case, settings, expected):
     assert set(stages_of(case, **settings)) == expected
+
+
+def test_a_large_matrix_leaves_the_norm_to_its_own_kernel(monkeypatch):
+    monkeypatch.setattr(op, "NORM_MAX_BYTES", 1 << 20)  # The router is smaller, and QKV larger.
+    assert set(stages_of("moe-nvfp4")) == OF_MOE - {"stage.norm-rotary"}
 
 
 def test_a_norm_stays_with_the_all_reduce_before_it():

@@ -13,7 +13,7 @@ from hostler_kernels.ops.moe.experts.op import EXPERTS, THIN_EXPERTS
 from hostler_kernels.ops.moe.routing.op import ROUTING
 from hostler_kernels.ops.norm_rope.op import QKV_ROPE
 from hostler_kernels.ops.stages import reference
-from hostler_kernels.ops.stages.plan import MAX_CLUSTER, stage_tile
+from hostler_kernels.ops.stages.plan import stage_tile
 from hostler_kernels.ops.stages.reference import (
     EmbedProblem,
     GatedProblem,
@@ -85,8 +85,8 @@ def _rotary_contract(inputs: Callable[[StageProblem], str | None], problem: Rota
     if rope.norm_epsilon is not None:
         if problem.device.capability < 90:
             return "needs sm_90 or later for the heads' norms"
-        if (16 * MAX_CLUSTER) % rope.head_dim:
-            return f"needs a head size that divides {16 * MAX_CLUSTER} for the heads' norms"
+        if rope.head_dim not in (32, 64, 128):  # A cluster has from two to eight thread blocks.
+            return "needs a head size of 32, 64 or 128 for the heads' norms"
         if _weight_bytes(problem) > CLUSTER_MAX_BYTES:
             return f"needs a matrix of at most {CLUSTER_MAX_BYTES >> 20} MiB for the heads' norms"
     return None

@@ -4,7 +4,7 @@
 from hostler_kernels.gemm.gemv.plan import Limits, Tile, choose_tile, limits_for
 from hostler_kernels.ops.stages.reference import RotaryProblem, StageProblem
 
-MAX_CLUSTER = 8  # thread blocks, on every card that has clusters
+_MAX_CLUSTER = 8  # thread blocks, on every card that has clusters
 # The vectors of inputs that one lane norms: as many as it should, and as many as its registers can hold.
 NORMED_VECS = 2
 _MAX_NORMED_VECS = 4
@@ -27,7 +27,7 @@ def _tile(problem: StageProblem, tokens: int, limits: Limits) -> Tile:
         limits = limits._replace(max_steps=min(4, limits.max_steps))
     min_rows = 2
     if isinstance(problem, RotaryProblem) and problem.rope.norm_epsilon is not None:
-        min_rows = max(2, problem.rope.head_dim // MAX_CLUSTER)
+        min_rows = max(2, problem.rope.head_dim // _MAX_CLUSTER)
     tile = choose_tile(
         problem,
         linear.format,

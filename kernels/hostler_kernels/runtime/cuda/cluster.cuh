@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 // Sums over a cluster: CLUSTER neighbouring thread blocks that run at once, and can write each other's shared memory.
-// That needs sm_90, and a `Program` with that `cluster`. The tests replace this header too.
+// That needs sm_90, and a `Program` with that `cluster`, of at least two. The tests replace this header too.
 #pragma once
 #include <runtime/cuda/hopper.cuh>
 
