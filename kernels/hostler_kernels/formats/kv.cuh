@@ -50,8 +50,10 @@ template <int LANES> struct EntryPart {
   }
 
   INLINE Vec dequantized(int run, float scale) const {
-    if constexpr (FOUR_BITS) return from_e2m1(*words(run), to_float(Half{u16(e4m3x2_to_half2(scale_codes(run, *this)))}) * scale);
-    else return from_e4m3(words(run), scale);
+    if constexpr (FOUR_BITS)
+      return from_e2m1(*words(run), to_float(Half{u16(e4m3x2_to_half2(scale_codes(run, *this)))}) * scale);
+    else
+      return from_e4m3(words(run), scale);
   }
 };
 
@@ -61,7 +63,9 @@ template <int BITS> INLINE u32 encode(float value, float scale) {
   const float ratio = scale > 0 ? value / scale : 0;
   const float size = fminf(fabsf(ratio), BITS == 8 ? 448 : 6);
   const u32 bits = __float_as_uint(size);
-  const u32 normal = ((bits + (1 << (DROPPED - 1)) - 1 + (bits >> DROPPED & 1)) >> DROPPED) - (BITS == 8 ? 120 << 3 : 126 << 1);
+  const u32 nearest = (bits + (1 << (DROPPED - 1)) - 1 + (bits >> DROPPED & 1)) >> DROPPED;
+  const u32 normal = nearest - (BITS == 8 ? 120 << 3 : 126 << 1);
+  // In this sum, one step of the subnormal codes is the last bit.
   const u32 small = __float_as_uint(size + (BITS == 8 ? 0x1p14f : 0x1p22f)) & 15;
   return (size < (BITS == 8 ? 0x1p-6f : 1) ? small : normal) | __float_as_uint(ratio) >> 31 << (BITS - 1);
 }

@@ -125,7 +125,8 @@ INLINE void multiply_steps_by_warp(Pipeline& pipeline, u32& iteration, int steps
   }
 }
 
-// Multiplies WIDTH rows of inputs over `steps` stages. `reader` reads and decodes a warp's 16 rows of each 64, for one panel.
+// Multiplies WIDTH rows of inputs over `steps` stages.
+// `reader` reads and decodes a warp's 16 rows of each 64, for one panel.
 template <class Value, int PANELS, int WIDTH, class Reader>
 INLINE void multiply(Pipeline& pipeline, u32& iteration, int steps, float (&sums)[N_TILES][64], const Reader& reader) {
   if constexpr (WGMMA) multiply_steps<Value, PANELS, WIDTH>(pipeline, iteration, steps, sums, reader);

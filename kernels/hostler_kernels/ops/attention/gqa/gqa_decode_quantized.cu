@@ -47,7 +47,9 @@ struct Tile {
 #pragma unroll
     for (int kind = 0; kind < 2; ++kind) {
       const u8* start = kind ? values().page : page;
-      const auto plane = [](const u8* first, int bytes) { prefetch_to_l2(reinterpret_cast<const Vec*>(first), KEYS * bytes / 16); };
+      const auto plane = [](const u8* first, int bytes) {
+        prefetch_to_l2(reinterpret_cast<const Vec*>(first), KEYS * bytes / 16);
+      };
       plane(codes_of(start, offset), Layout::CODE_BYTES);
       if constexpr (FOUR_BITS) plane(group_scales_of(start, offset), Layout::GROUPS);
       plane(scale_of(start, offset), 4);
@@ -104,7 +106,8 @@ struct Queries {
       float largest[] = {0x1p-60f, 0, 0, 0};
 #pragma unroll
       for (int i = 0; i < DIM / 4; ++i) largest[i % 4] = fmaxf(largest[i % 4], fabsf(value(i / 8, i % 8)));
-      const u32 power = __float_as_uint(row_max(fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3])))) & 0x7F800000;
+      const float own = fmaxf(fmaxf(largest[0], largest[1]), fmaxf(largest[2], largest[3]));
+      const u32 power = __float_as_uint(row_max(own)) & 0x7F800000;
       const float inverse = __uint_as_float(0x7F000000 - power);
       factors[tile] = __uint_as_float(power) * __uint_as_float(SCALE_BITS) * KeyPart::QUAD_FACTOR;
 #pragma unroll
@@ -230,8 +233,8 @@ INLINE void store(Softmax& softmax, const float* sinks, float* partials, float* 
     for (int i = 0; i < 16 * ValuePart::RUNS; ++i) {
       const u32 run = ValuePart::place(lane_row(), i / 16);
       const int own = 8 * tile + 2 * lane_pair() + i % 2;
-      if (own < GROUP)
-        results[warp][own][8 * run + run / 2 + ValuePart::index_in_run(i / 8 % 2, i / 2 % 4)] = softmax.acc[tile][i / 4][i % 4];
+      const int place = 8 * run + run / 2 + ValuePart::index_in_run(i / 8 % 2, i / 2 % 4);
+      if (own < GROUP) results[warp][own][place] = softmax.acc[tile][i / 4][i % 4];
     }
   }
   __syncthreads();

@@ -54,7 +54,8 @@ struct QuantizedEntries {
     for (int i = 0; i < PASSES * Part::RUNS; ++i) {
       const int pass = i / Part::RUNS;
       const u32 vec = Part::place(quarter(), i % Part::RUNS);
-      stage[vec / 8 * PANEL_VECS + swizzled(line(), vec % 8) + 64 * pass] = parts[pass].dequantized(i % Part::RUNS, scales[pass]);
+      stage[vec / 8 * PANEL_VECS + swizzled(line(), vec % 8) + 64 * pass] =
+          parts[pass].dequantized(i % Part::RUNS, scales[pass]);
     }
     if (count >= KEYS) return;
     __syncwarp();

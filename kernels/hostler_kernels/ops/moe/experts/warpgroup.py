@@ -19,7 +19,7 @@ from hostler_kernels.ops.moe.experts.reference import ExpertsProblem, padded_inp
 from hostler_kernels.ops.moe.experts.tile_gemm import sum_assignments
 from hostler_kernels.runtime.cuda.launcher import launch_program
 from hostler_kernels.runtime.cuda.program import Program, aligned_contiguous
-from hostler_kernels.runtime.rounding import next_power_of_two
+from hostler_kernels.runtime.rounding import ceil_div, next_power_of_two
 
 _EARLY_BYTES = 2**17  # of the down projection's weights, that an SM asks for while the up projection ends
 _MAX_SORTED_TOKENS = 64  # Up to this many, the kernel sorts the assignments by itself.
@@ -70,6 +70,7 @@ def _plan(
     outputs = problem.intermediate_size if is_up else problem.hidden_size
     panels, input_bytes, weight_bytes = packed_stage(tile, format, k)
     tile_bytes = 128 * tile.n_tiles * weight_bytes * k // (64 * panels)
+    sort_bytes = sorted_tokens * (4 * problem.top_k + ceil_div(problem.num_experts, 8))
     return plan_wgmma(
         "ops/moe/experts/moe_wgmma.cu",
         problem.device,
@@ -79,8 +80,7 @@ def _plan(
         k=k,
         input_bytes=input_bytes,
         weight_bytes=weight_bytes,
-        other_bytes=sorted_tokens
-        and 4 * (sorted_tokens * problem.top_k + sorted_tokens // 32 * problem.num_experts),
+        other_bytes=sort_bytes,
         PANELS=panels,
         SORTED_TOKENS=sorted_tokens,
         CHOICES=problem.top_k,
