@@ -26,7 +26,8 @@ FROM_BUNDLE = HOSTLER_CLUSTER_BUNDLE='$(BUNDLE)' HF_HUB_CACHE='$(abspath $(BUNDL
   soak soak-engine soak-qualification fuzz bench-limits bench-streams bench-fairness bench-grammars test-tool-calls test-agents \
   test-layouts test-families test-published bench-fleet bench-routing bench-gateway test-vllm test-vllm-gpu test-exllamav3 test-producers test-fp8 test-gpu cuda-image gpu-bundle \
   test-gpu-pod test-gpu-miniatures test-upgrade sanitize bench bench-families bench-agent bench-load bench-gates \
-  bench-targets bench-sweep bench-traffic bench-speculation bench-volta test-volta test-gpu-tune
+  bench-targets bench-sweep bench-traffic bench-speculation bench-volta test-volta test-gpu-tune \
+  test-kernel-edges
 
 help: ## List the targets
 	@sed -n 's/^\([a-z0-9-]*\):.*## \(.*\)/make \1	\2/p' Makefile | expand -t 16
@@ -152,6 +153,9 @@ test-gpu: ## Run the GPU tests in the Python at hand; FILTER is a pytest -k expr
 	$(FROM_SOURCE) $(PYTHON) -m pytest -rP --show-capture=stdout -m gpu -k "$$FILTER" \
 	  tests/gpu tests/kernels tests/engine/core tests/engine/models tests/engine/worker
 
+test-kernel-edges: ## Check sampling, stream-K and the quantized cache's kernels at their edges, on a GPU or a CPU
+	$(FROM_SOURCE) $(PYTHON) -m pytest -q tests/kernels/check_edges.py
+
 test-gpu-tune: ## Judge `hostler tune` on a GPU, in the Python at hand; it resumes from build/tune, and takes FILTER
 	$(FROM_SOURCE) $(PYTHON) -m pytest -s --timeout=0 -m gpu -k "$$FILTER" tests/gpu/check_tune.py
 
@@ -169,8 +173,8 @@ test-gpu-pod: $(if $(BUNDLE),,$(INSTALLED)) ## Serve from a pod on this machine'
 sanitize: sanitize-memcheck sanitize-racecheck ## Run the CUDA kernels' GPU tests under compute-sanitizer
 
 # Racecheck itself faults in the tests that also run cuBLAS, so it has tests of its own.
-SANITIZED_memcheck := (test_races or warpgroup or mma or exl3 or qpn or volta or each_ring or thin or radix or delta or read-few) \
-  and not (real_sizes or bit_for_bit)
+SANITIZED_memcheck := (test_races or warpgroup or mma or exl3 or qpn or volta or each_ring or thin or radix or delta or read-few \
+  or stream_k or test_stages or sorts_by_itself) and not (real_sizes or bit_for_bit)
 SANITIZED_racecheck := test_races
 
 sanitize-%:

@@ -308,7 +308,7 @@ SMALL = [
     (EXPERTS, ExpertsProblem, (3, 2, 256, 128, FP8()), (3,)),
     (EXPERTS, ExpertsProblem, (3, 2, 96, 64, NVFP4()), (3, 70)),
     (EXPERTS, ExpertsProblem, (3, 2, 256, 128, NVFP4()), (170,)),
-    (EXPERTS, ExpertsProblem, (40, 2, 128, 256, NVFP4()), (5, 37)),
+    (EXPERTS, ExpertsProblem, (40, 2, 128, 256, NVFP4()), (5,)),
     (EXPERTS, ExpertsProblem, (3, 1, 256, 128, MXFP4()), (9, 40)),
     (EXPERTS, ExpertsProblem, (2, 1, 256, 128, RowFP8(), Activation(limit=0.5)), (70,)),
     (EXPERTS, ExpertsProblem, (3, 2, 96, 32, MXFP4()), (3,)),

@@ -6,9 +6,13 @@ import inspect
 import pytest
 import torch
 
+from hostler_kernels.formats.scaled import NVFP4
 from hostler_kernels.library import OPERATORS, ROUTE_NAMES
 from hostler_kernels.ops.attention.gqa.op import PREFILL_ATTENTION
 from hostler_kernels.ops.attention.gqa.reference import AttentionProblem
+from hostler_kernels.ops.moe.experts import warpgroup
+from hostler_kernels.ops.moe.experts.op import EXPERTS
+from hostler_kernels.ops.moe.experts.reference import ExpertsProblem
 from hostler_kernels.runtime.batch import FIRST, REQUEST
 from hostler_kernels.runtime.screen import example, screen
 from tests.kernels.cases import (
@@ -66,10 +70,12 @@ def test_no_route_that_cuts_its_sums_by_the_batch_claims_to_be_batch_invariant()
     claims = {route.name: route.batch_invariant for operator in OPERATORS for route in operator.routes}
     split = (
         "linear.warpgroup",
+        "linear.mma",
         "linear.split-k",
         "linear.exl3",
         "linear.cublas",
         "experts.exl3-grid",
+        "attention.quantized",
         "attention.split-kv",
     )
     assert [name for name in split if claims[name]] == []
@@ -106,6 +112,15 @@ def test_prefill_attention_leaves_padding_alone(route, device):
     batch.lengths[-1] = 0
     route.load()(problem, queries, padded, cache, batch, sinks)
     assert torch.equal(padded[:first], whole[:first]) and (padded[first:] == 1).all()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(IS_POSED, reason="It needs wgmma.")
+@on_either_device
+def test_the_experts_kernel_sorts_by_itself_more_tokens_than_a_word_has_bits(device):
+    problem = ExpertsProblem(device, torch.float16, 16, 2, 128, 128, NVFP4())
+    assert warpgroup._sorted_tokens(problem, warpgroup._choose_tile(problem, 64), 45)
+    assert screen(EXPERTS, warpgroup.experts_warpgroup, problem, 45) is None
 
 
 @pytest.mark.gpu
