@@ -105,7 +105,7 @@ test-published: $(INSTALLED) ## Compare all of granite-3.1-1b, or the model HOST
 
 test-gpu-miniatures: $(INSTALLED) ## Try the runs that judge the families, speed and the tuner on a GPU, in miniature on a CPU
 	OMP_NUM_THREADS=1 .venv/bin/pytest tests/engine/models/check_gpu_runs.py tests/benchmarks/check_whole_runs.py \
-	  tests/engine/models/check_posed_runs.py tests/gpu/check_tune.py
+	  tests/engine/models/check_posed_runs.py tests/engine/models/check_stages.py tests/gpu/check_tune.py
 
 bench-grammars: $(INSTALLED) ## Measure what the grammars of tool calls cost the server and the core
 	.venv/bin/pytest -s tests/engine/server/bench_grammars.py

@@ -14,7 +14,6 @@ from tests.support.driving import generate, worker_for
 from tests.support.shapes import write_config
 
 pytestmark = pytest.mark.gpu
-OFF = {"kernels": {"disable": ["launch.pdl"]}}
 
 
 @pytest.fixture
@@ -53,8 +52,9 @@ def test_a_kernel_that_reads_before_it_waits_is_caught_and_the_answers_stay_righ
         return add_norm(problem, copy, *rest)
 
     monkeypatch.setattr(fused, "add_norm", racing)
-    expected = answer(start(**OFF))
-    worker = start()
+    off = ["stage.norm"]  # It would take the planted race out of a lone request's steps.
+    expected = answer(start(kernels={"disable": [*off, "launch.pdl"]}))
+    worker = start(kernels={"disable": off})
     print(worker.report.fallbacks)
     assert list(worker.report.fallbacks) == ["launch.pdl"]
     assert answer(worker) == expected

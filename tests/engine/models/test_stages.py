@@ -15,6 +15,7 @@ from tests.support.logits import check_against_transformers
 from tests.support.meta_build import POSED, check_no_reference_serves, sizing_of
 from tests.support.models import TINY_FAMILIES, tiny_model
 from tests.support.sparse_models import randomized
+from tests.support.stages import use_stages
 
 ENDS = {"stage.embed", "stage.logits"}
 OF_MOE = ENDS | {"stage.norm", "stage.norm-rotary", "stage.rotary", "stage.top-k"}
@@ -75,22 +76,14 @@ def test_a_prologue_and_an_epilogue_each_stop_at_their_own_rows():
 )
 def test_logits_through_the_stages_are_those_of_transformers(family, stages, tmp_path, monkeypatch):
     """The stages' references stand in for their routes, in steps of a few rows."""
-    calls = Counter()
-    call = Kernel.__call__
-
-    def counted(kernel, *arguments, **keywords):
-        calls[kernel.operator.name] += kernel.operator.is_stage
-        return call(kernel, *arguments, **keywords)
-
-    monkeypatch.setattr(Kernel, "has_route", lambda kernel, rows: rows <= 8)
-    monkeypatch.setattr(Kernel, "__call__", counted)
+    calls = use_stages(monkeypatch)
     if family in TINY_FAMILIES:
         tiny_model(family, tmp_path)
     else:
         randomized(family).save_pretrained(tmp_path)
     tokens = torch.randint(64, (100,), generator=torch.Generator().manual_seed(1)).tolist()
     check_against_transformers(tmp_path, tokens)
-    assert set(+calls) == stages
+    assert set(calls) == stages
 
 
 def test_a_quantized_cache_is_written_by_the_stage_only_in_decode(tmp_path, monkeypatch):
