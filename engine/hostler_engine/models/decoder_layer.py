@@ -132,6 +132,7 @@ class DecoderLayer:
 
         connection = self._ffn_connection_after_sum if is_summed else self._ffn_connection
         x, saved = connection.pre(residual) if is_summed else self._enter_ffn(residual)
+        del residual  # A hyper-connection has made new streams, and the old ones are as large.
         x = self._ffn(x, batch)
         residual = connection.post(saved, x)
         return HiddenStates(residual, topk_indices if self._passes_topk else None)
