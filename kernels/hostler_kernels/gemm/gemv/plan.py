@@ -73,7 +73,16 @@ class Limits(NamedTuple):
 
 
 # Where other limits are faster on sm_90: by the bits of a weight, and by "experts" or 1, 4 or 8 tokens.
-TUNED_LIMITS: dict[tuple[int, int | str], Limits] = {}
+TUNED_LIMITS: dict[tuple[int, int | str], Limits] = {
+    (16, 1): Limits(16, 2, 2),
+    (16, 8): Limits(16, 4, 4),
+    (8, 1): Limits(16, 2, 2),
+    (8, 4): Limits(8, 2, 2, takes_rounds=True),
+    (8, 8): Limits(8, 2, 2, takes_rounds=True),
+    (4, 1): Limits(16, 4, 4),
+    (4, 4): Limits(16, 4, 4),
+    (4, 8): Limits(16, 4, 4),
+}
 
 
 def limits_for(problem: Problem, format: Format, tokens: int, *, of_experts: bool = False) -> Limits:

@@ -26,7 +26,7 @@ from hostler_kernels.runtime.rounding import ceil_div, next_power_of_two
 
 # For each number of tokens: the thread blocks on an SM, and the fewest weights that get tiles of 256 outputs.
 # Wide tiles read the inputs half as often, and leave twice the partial sums.
-_TILES = {16: (2, None), 32: (2, None), 64: (1, 2**26), 128: (1, 2**26)}
+_TILES = {16: (2, None), 32: (2, None), 64: (1, None), 128: (1, None)}
 _EARLY_BYTES = 64 * 1024  # that an SM loads before the previous kernel has ended
 _SPLIT_COST = 2**17  # The second kernel takes as long as an SM does for this many weights.
 _SUM_BLOCK = 512

@@ -24,7 +24,7 @@ from hostler_kernels.runtime.cuda.launcher import launch_program
 from hostler_kernels.runtime.cuda.program import Argument, Constant, Program, aligned_contiguous, float_bits
 from hostler_kernels.runtime.rounding import ceil_div, next_power_of_two
 
-PREFETCHED_BYTES = 8 << 20  # of the weights that follow attention
+PREFETCHED_BYTES = 4 << 20  # of the weights that follow attention
 
 
 @functools.cache

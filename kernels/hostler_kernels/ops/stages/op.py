@@ -33,9 +33,9 @@ _LOGITS_MAX_ROWS = 8
 CLUSTER_MAX_BYTES = 32 << 20
 # Every thread block repeats a prologue, so its cost grows with the rows and with the matrix.
 NORM_MAX_ROWS = 2
-NORM_MAX_BYTES = 32 << 20
+NORM_MAX_BYTES = 16 << 20
 ROUTING_MAX_ROWS = 1
-ROUTING_MAX_EXPERTS = 512  # one warp holds their scores in registers
+ROUTING_MAX_EXPERTS = 128  # one warp holds their scores in registers
 
 
 def _needs_sm_80(problem: Problem) -> str | None:
@@ -69,7 +69,11 @@ def _norm_contract(problem: StageProblem) -> str | None:
 
 def _norm_max_rows(problem: StageProblem) -> int:
     rows = 1
-    while 2 * rows <= NORM_MAX_ROWS and not _norm_contract(problem) and stage_tile(problem, 2 * rows):
+    is_cheap = _weight_bytes(problem) <= 2 << 20
+    if isinstance(problem, RotaryProblem):
+        is_cheap = problem.rope.norm_epsilon is None
+    most = 8 if is_cheap else NORM_MAX_ROWS
+    while 2 * rows <= most and not _norm_contract(problem) and stage_tile(problem, 2 * rows):
         rows *= 2
     return rows
 
@@ -230,14 +234,7 @@ ROTARY_LINEAR = Operator(
             _load_rotary,
             partial(_rotary_contract, _norm_contract),
             _norm_max_rows,
-            builds_on=("linear.thin", "stage.norm", "stage.rotary"),
-        ),
-        Route[RotaryProblem](
-            "stage.rotary",
-            _load_rotary,
-            partial(_rotary_contract, _epilogue_contract),
-            ROTARY_MAX_ROWS,
-            builds_on=("linear.thin",),
+            builds_on=("linear.thin", "stage.norm"),
         ),
     ),
     example=_rotary_example,

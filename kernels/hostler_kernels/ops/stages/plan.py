@@ -6,7 +6,7 @@ from hostler_kernels.ops.stages.reference import RotaryProblem, StageProblem
 
 _MAX_CLUSTER = 8  # thread blocks, on every card that has clusters
 # The vectors of inputs that one lane norms: as many as it should, and as many as its registers can hold.
-NORMED_VECS = 2
+NORMED_VECS = 4
 _MAX_NORMED_VECS = 4
 
 

@@ -44,6 +44,8 @@ def _quantized_contract(problem: AttentionProblem) -> str | None:
         return "needs a quantized cache and 16-bit activations"
     if problem.head_dim not in (64, 128, 256) or problem.block_size % 16:
         return "needs a head size of 64, 128 or 256, and a block size that is a multiple of 16"
+    if problem.draft_depth > 3:
+        return "needs at most three drafts"
     max_group = 8 if problem.head_dim == 256 else 16
     if problem.group > max_group:
         return f"needs at most {max_group} heads for each KV head"

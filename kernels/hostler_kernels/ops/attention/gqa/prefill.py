@@ -26,7 +26,7 @@ class _Tile(NamedTuple):
 
 
 # For few tokens and for many. Each tile of queries dequantizes the keys again, so tall ones pay sooner.
-_QUANTIZED_TILES = (_Tile(rows=64, keys=64, warps=4, stages=3), _Tile(rows=128, keys=64, warps=8, stages=5))
+_QUANTIZED_TILES = (_Tile(rows=64, keys=64, warps=4, stages=3), _Tile(rows=128, keys=64, warps=4, stages=5))
 
 
 def _choose_tile(problem: AttentionProblem, num_tokens: int) -> _Tile:

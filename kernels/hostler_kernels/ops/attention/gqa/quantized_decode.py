@@ -14,7 +14,7 @@ from hostler_kernels.runtime.cuda.program import FORMAT_TYPES, Program, aligned_
 
 _WARPS = 4
 _TILE_KEYS = 16
-_TILES_AHEAD = 3  # of each warp, on their way into the L2 cache
+_TILES_AHEAD = 2  # of each warp, on their way into the L2 cache
 
 
 @functools.cache

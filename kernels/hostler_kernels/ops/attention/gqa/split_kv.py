@@ -21,7 +21,7 @@ from hostler_kernels.runtime.jit import kernel, launch, pdl_wait
 from hostler_kernels.runtime.rounding import next_power_of_two
 
 _MERGED_VALUES = 512  # of the splits' results, that one warp merges
-_EARLY_KEYS = 128  # of each split, which it asks the L2 cache for while the previous kernel still runs
+_EARLY_KEYS = 64  # of each split, which it asks the L2 cache for while the previous kernel still runs
 _PIECE_KEYS = tl.constexpr(16)  # in one such request
 
 
