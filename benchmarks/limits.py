@@ -17,6 +17,7 @@ from hostler_api.models.weight import Scope, Weight
 
 H100_BYTES_PER_SECOND, H200_BYTES_PER_SECOND = 3.2e12, 4.3e12
 SUSTAINED_FLOPS = 675e12
+FP8_SPEED = 2  # as a multiple of that, where a recipe rounds activations to FP8
 HOST_LINK_BYTES_PER_SECOND = 52e9
 TRELLIS_WEIGHTS_PER_SECOND = 3.07e12  # decoded from EXL3, when the card does nothing else
 _BLOCK = 128  # tokens, which every family's entries divide
@@ -40,7 +41,11 @@ def tokens_per_second(case: Case, workload: Workload, gpu: str | None = None, ra
     model, sequences, depth = describe(case.config), workload.sequences, workload.draft_depth
     if not workload.steps:
         touched = _touched(model, 1, ranks)
-        layers = sum(weight.size * share for weight, share in touched if weight.name != "head")
+        layers = sum(
+            weight.size * share / _product_speed(model, weight)
+            for weight, share in touched
+            if weight.name != "head"
+        )
         contexts = range(_BLOCK // 16, workload.prompt, _BLOCK // 8)
         attention = sum(flops for context in contexts for _, flops in _attended(model, context, 1))
         return SUSTAINED_FLOPS / (2 * layers + attention / len(contexts) / ranks)
@@ -68,6 +73,11 @@ def tokens_per_second(case: Case, workload: Workload, gpu: str | None = None, ra
         drafting = sum(step_seconds(replace(model, drafts=True), sequences).values()) - sum(alone.values())
         total += depth * (drafting + alone["head"])
     return sequences / total
+
+
+def _product_speed(model: ModelSpec, weight: Weight) -> int:
+    quantization = model.default_quantization(weight)
+    return FP8_SPEED if quantization and quantization.activations else 1
 
 
 def _touched(model: ModelSpec, tokens: int, ranks: int) -> Iterator[tuple[Weight, float]]:

@@ -59,10 +59,18 @@ def test_a_stream_that_failed_or_fell_short_is_no_measurement(line):
         ("moe-bf16", [50, 76, 41, 71, 82, 50]),
     ],
 )
-def test_the_limits_give_vllm_the_shares_that_were_recorded_with_its_figures(case, shares):
+def test_the_limits_give_vllm_the_shares_that_were_recorded_with_its_figures(case, shares, monkeypatch):
+    monkeypatch.setattr(limits, "FP8_SPEED", 1)  # The record counts all products at the rate of 16 bits.
     case = CASES[case]
     found = [100 * case.vllm[row] / limits.tokens_per_second(case, case.rows[row]) for row in ROWS]
     assert found == pytest.approx(shares, abs=1)
+
+
+def test_a_prefill_with_fp8_activations_has_the_limit_of_the_fp8_tensor_cores():
+    """Qwen3-14B's layers have 13.2 billion weights, and its attention is small beside them at 128 tokens."""
+    case = CASES["14b-fp8"]
+    found = limits.tokens_per_second(case, case.rows["ttft-128"])
+    assert found == pytest.approx(2 * 675e12 / (2 * 13.2e9), rel=0.01)
 
 
 @pytest.mark.parametrize(("case", "gigabytes"), [("qwen38-nvfp4", 9.99), ("deepseek-half", 6.25)])
