@@ -200,8 +200,8 @@ def test_only_prefill_changes_and_only_as_the_recipe_asks(card, format, scheme, 
     problem = replace(
         linear(format, scheme, INTERPRETED_H100.posing_as(CARDS[card]), dtype=torch.bfloat16), **changes
     )
-    few = "linear.warpgroup" if card == "sm_90" else "linear.mma"
-    assert served(LINEAR, problem) == {1: "linear.thin", 9: few, 129: route}
+    pipelined = {17: "linear.warpgroup"} if card == "sm_90" else {}
+    assert served(LINEAR, problem) == {1: "linear.thin", 9: "linear.split-k", **pipelined, 129: route}
 
 
 def test_float32_is_never_rounded_to_fp8():

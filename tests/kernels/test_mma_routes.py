@@ -11,9 +11,6 @@ from hostler_api.cards import CARDS
 from hostler_kernels.formats.groups import Groups
 from hostler_kernels.formats.integer import Int4, Int8
 from hostler_kernels.formats.scaled import SCALED
-from hostler_kernels.ops.linear import stream_k
-from hostler_kernels.ops.linear.op import LINEAR
-from hostler_kernels.ops.linear.reference import LinearProblem
 from hostler_kernels.ops.moe.experts import warpgroup
 from hostler_kernels.ops.moe.experts.reference import ExpertsProblem
 from hostler_kernels.runtime.screen import screen
@@ -63,17 +60,6 @@ def test_mma_on_the_gpu_at_real_sizes_in_float16(trial):
 
 GROUPS = [Groups(), *(Groups(size=size, compact=compact) for size in (32, 64) for compact in (False, True))]
 FORMATS = [kind() for kind in SCALED] + [kind(each) for kind in (Int4, Int8) for each in GROUPS]
-
-
-def test_every_linear_layer_gets_two_stages_within_99_kib():
-    device = kernel_device().posing_as(CARDS["sm_120"])
-    (route,) = (route for route in LINEAR.routes if route.name == "linear.mma")
-    for format, rows in itertools.product(FORMATS, (16, 32, 64, 128)):
-        problem = LinearProblem(device, torch.bfloat16, 4096, 4096, False, torch.bfloat16, format)
-        program = stream_k._plan(problem, min(rows, route.row_limit(problem)), False).program
-        constants = dict(program.constants)
-        assert constants["STAGES"] >= 2, program
-        assert constants["CTAS_PER_SM"] * (program.shared_bytes + 1280) <= 100 * 1024, program
 
 
 def test_every_format_gets_two_stages_within_99_kib():

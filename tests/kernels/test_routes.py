@@ -70,7 +70,6 @@ def test_no_route_that_cuts_its_sums_by_the_batch_claims_to_be_batch_invariant()
     claims = {route.name: route.batch_invariant for operator in OPERATORS for route in operator.routes}
     split = (
         "linear.warpgroup",
-        "linear.mma",
         "linear.split-k",
         "linear.exl3",
         "linear.cublas",

@@ -22,12 +22,11 @@ from tests.support.driving import on_either_device
     ("sizes", "rows", "num_sms"),
     [
         pytest.param((384, 768, True, torch.float16, FP8()), 19, 1, id="whole-tiles-and-parts"),
-        pytest.param((128, 768, False, torch.float32, NVFP4()), 9, 2, id="three-parts"),
-        pytest.param((512, 384, False, torch.float16, INT4, 2), 37, 3, id="wide-tiles-in-groups"),
+        pytest.param((128, 768, False, torch.float32, NVFP4()), 17, 2, id="three-parts"),
+        pytest.param((512, 384, False, torch.float16, INT4, 2), 37, 3, id="groups"),
     ],
 )
 def test_the_parts_of_a_tile_add_up(device, sizes, rows, num_sms, monkeypatch):
     monkeypatch.setattr(stream_k, "_SPLIT_COST", 0)
-    monkeypatch.setattr(stream_k, "_TILES", {16: (2, None), 32: (2, None), 64: (1, 0)})
     problem = LinearProblem(replace(device, num_sms=num_sms), torch.float16, *sizes)
     assert screen(LINEAR, stream_k.linear_warpgroup, problem, rows) is None

@@ -77,7 +77,7 @@ def settings_of(pose, scale):
     cache = {key: value for key, value in spec.get("kvCache", {}).items() if key in ("dtype", "blockSize")}
     return {
         "device": scale.device,
-        # Copies of one rank stand in for the others, which under DCP would make the result depend on the route.
+        # Copies of one rank stand in for the others, so under DCP the result would depend on the route.
         "parallelism": spec["parallelism"] | {"pipeline": 1, "decodeContext": 1},
         "engine": {"dtype": "bfloat16"} | spec["engine"] | sizes | {"kernels": kernels},
         "kvCache": cache | {"blocks": length // 4},

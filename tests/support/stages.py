@@ -4,6 +4,7 @@
 import functools
 from collections import Counter
 
+from hostler_kernels.ops.stages.op import ROTARY_LINEAR
 from hostler_kernels.runtime.kernel import Kernel
 from hostler_kernels.runtime.screen import _tensors, example
 
@@ -29,6 +30,13 @@ def _check_layouts(kernel, arguments):
         assert own[2] or is_cache or not wanted[2], (kernel.operator.name, index)
 
 
+def _has_route(kernel, rows):
+    """As on a GPU, RoPE joins a projection only with its norm, and may stop at fewer rows than that norm."""
+    if kernel.operator is ROTARY_LINEAR:
+        return kernel.problem.norm is not None and rows <= 2
+    return rows <= ROWS
+
+
 def use_stages(patch):
     """Returns the number of calls of each stage, which grows as steps run."""
     calls = Counter()
@@ -40,6 +48,6 @@ def use_stages(patch):
             _check_layouts(kernel, (*arguments, *hints.values()))
         return call(kernel, *arguments, **hints)
 
-    patch.setattr(Kernel, "has_route", lambda kernel, rows: rows <= ROWS)
+    patch.setattr(Kernel, "has_route", _has_route)
     patch.setattr(Kernel, "__call__", checked)
     return calls

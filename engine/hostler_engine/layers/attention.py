@@ -131,8 +131,8 @@ class _QueryRope:
 class _RopeAndCache:
     """Projects q, k and v, norms and rotates q and k, and writes k and v to the cache.
 
-    One stage does all that for a plain cache. For a quantized one, it writes to a staging cache that has a
-    block for each token of the step, and leaves it to the caller to quantize that into the real cache.
+    A stage does all that, where it also takes over the norm of its input. For a quantized cache, k and v go
+    to a staging cache that has a block for each token of the step, which the caller then quantizes.
     """
 
     def __init__(

@@ -18,7 +18,7 @@ from tests.support.sparse_models import randomized
 from tests.support.stages import use_stages
 
 ENDS = {"stage.embed", "stage.logits"}
-OF_MOE = ENDS | {"stage.norm", "stage.norm-rotary", "stage.rotary", "stage.top-k"}
+OF_MOE = ENDS | {"stage.norm", "stage.norm-rotary", "stage.top-k"}
 
 
 def stages_of(case, card="sm_90", tensor=1, disable=()):
@@ -37,11 +37,11 @@ def stages_of(case, card="sm_90", tensor=1, disable=()):
     [
         ("moe-nvfp4", {}, OF_MOE),
         ("moe-nvfp4", {"card": "sm_120"}, OF_MOE),
-        ("moe-nvfp4", {"card": "sm_80"}, OF_MOE - {"stage.norm-rotary", "stage.rotary"}),
+        ("moe-nvfp4", {"card": "sm_80"}, OF_MOE - {"stage.norm-rotary"}),
         ("moe-nvfp4", {"card": "sm_70"}, {"stage.embed"}),
         ("moe-nvfp4", {"disable": ["stage.norm"]}, OF_MOE - {"stage.norm", "stage.norm-rotary"}),
         ("moe-nvfp4", {"disable": ["linear.thin", "experts.thin"]}, {"stage.embed"}),
-        ("llama-1b", {"card": "sm_80", "disable": ["stage.norm"]}, ENDS | {"stage.rotary", "stage.gated"}),
+        ("llama-1b", {"card": "sm_80", "disable": ["stage.norm"]}, ENDS | {"stage.gated"}),
     ],
     ids=lambda value: "" if isinstance(value, set) else str(value),
 )
@@ -50,18 +50,26 @@ def test_the_stages_of_a_model(case, settings, expected):
 
 
 def test_a_large_matrix_leaves_the_norm_to_its_own_kernel(monkeypatch):
-    monkeypatch.setattr(op, "NORM_MAX_BYTES", 1 << 20)  # The router is smaller, and QKV larger.
+    monkeypatch.setattr(op, "_NORM_MAX_BYTES", 1 << 20)  # The router is smaller, and QKV larger.
     assert set(stages_of("moe-nvfp4")) == OF_MOE - {"stage.norm-rotary"}
 
 
 def test_a_norm_stays_with_the_all_reduce_before_it():
     """Only the first layer's first norm follows none, and that feeds the projection of attention."""
-    assert set(stages_of("moe-nvfp4", tensor=2)) == {"stage.norm-rotary", "stage.rotary", "stage.top-k"}
+    expected = {"stage.norm": 2, "stage.norm-rotary": 2, "stage.top-k": 1}  # A router's norm would take 8.
+    assert stages_of("moe-nvfp4", tensor=2) == expected
 
 
-def test_a_prologue_and_an_epilogue_each_stop_at_their_own_rows():
-    rows = stages_of("moe-nvfp4")
-    assert (rows["stage.rotary"], rows["stage.norm"]) == (op.ROTARY_MAX_ROWS, op.NORM_MAX_ROWS)
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [
+        ("moe-nvfp4", {"stage.norm-rotary": 2, "stage.norm": 8, "stage.top-k": 1}),  # Its heads have norms.
+        ("llama-1b", {"stage.norm-rotary": 8, "stage.norm": 2, "stage.gated": 8}),
+    ],
+    ids=["moe-nvfp4", "llama-1b"],
+)
+def test_each_stage_stops_at_its_own_rows(case, expected):
+    assert stages_of(case).items() >= expected.items()
 
 
 @pytest.mark.parametrize(

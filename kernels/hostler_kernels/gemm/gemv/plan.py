@@ -72,24 +72,28 @@ class Limits(NamedTuple):
     takes_rounds: bool = False  # on a long row, where it would otherwise take fewer rows
 
 
-# Where other limits are faster on sm_90: by the bits of a weight, and by "experts" or 1, 4 or 8 tokens.
-TUNED_LIMITS: dict[tuple[int, int | str], Limits] = {
-    (16, 1): Limits(16, 2, 2),
-    (16, 8): Limits(16, 4, 4),
-    (8, 1): Limits(16, 2, 2),
-    (8, 4): Limits(8, 2, 2, takes_rounds=True),
-    (8, 8): Limits(8, 2, 2, takes_rounds=True),
-    (4, 1): Limits(16, 4, 4),
-    (4, 4): Limits(16, 4, 4),
-    (4, 8): Limits(16, 4, 4),
+# Where other limits made a decode step faster on an H100, by the bits of a weight and by 1, 4 or 8 tokens.
+_TUNED_LIMITS = {
+    # For one token, more warps with fewer steps each.
+    (16, 1): Limits(warp_steps=2, max_steps=2),
+    (8, 1): Limits(warp_steps=2, max_steps=2),
+    # Small thread blocks that keep their rows, since each one reads every token's inputs.
+    (8, 4): Limits(max_warps=8, warp_steps=2, max_steps=2, takes_rounds=True),
+    (8, 8): Limits(max_warps=8, warp_steps=2, max_steps=2, takes_rounds=True),
+    # No fifth step, whose registers leave room for fewer thread blocks.
+    (16, 8): Limits(max_steps=4),
+    (4, 1): Limits(max_steps=4),
+    (4, 4): Limits(max_steps=4),
+    (4, 8): Limits(max_steps=4),
 }
 
 
-def limits_for(problem: Problem, format: Format, tokens: int, *, of_experts: bool = False) -> Limits:
+def limits_for(problem: Problem, format: Format, tokens: int) -> Limits:
+    """Those of a product with one matrix. Two tokens have the limits of four."""
     if problem.device.capability != 90:
         return Limits()
     bits = 512 // STEP_WEIGHTS[format.name]
-    return TUNED_LIMITS.get((bits, "experts" if of_experts else 4 if tokens == 2 else tokens), Limits())
+    return _TUNED_LIMITS.get((bits, 4 if tokens == 2 else tokens), Limits())
 
 
 def choose_tile(
@@ -167,7 +171,7 @@ def plan_gemv(
     `tokens` is a power of two. The launch reads `matrices` matrices in separate thread blocks, or `warp_sets`
     of them in each. A thread block takes at least `min_rows` rows.
     """
-    limits = limits_for(problem, format, tokens, of_experts=matrices * warp_sets > 1)
+    limits = Limits() if matrices * warp_sets > 1 else limits_for(problem, format, tokens)
     tile = choose_tile(
         problem,
         format,

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from hostler_kernels.formats.base import Plain
 from hostler_kernels.formats.exl3 import EXL3
-from hostler_kernels.formats.integer import Int8, Integers
+from hostler_kernels.formats.integer import Integers
 from hostler_kernels.formats.qpn import QPN8
-from hostler_kernels.formats.scaled import FP8, MXFP8, SCALED, RowFP8
+from hostler_kernels.formats.scaled import FP8, SCALED, RowFP8
 from hostler_kernels.gemm.fp8.contracts import FP8_MIN_ROWS, fp8_gemm_contract
 from hostler_kernels.gemm.gemv.plan import gemv_contract
 from hostler_kernels.gemm.volta.contracts import needs_quadpairs, qpn8_contract, qpn_contract
@@ -25,10 +25,11 @@ from hostler_kernels.runtime.routes import (
     Route,
     needs_exl3_kernels,
     needs_gpu,
-    needs_mma,
     needs_tensor_cores,
     needs_wgmma,
 )
+
+_WARPGROUP_MIN_ROWS = 17  # With fewer, `linear.split-k` is as fast, and faster on a small matrix.
 
 
 def _tiles_within_groups(problem: LinearProblem, tile_n: int) -> str | None:
@@ -83,25 +84,12 @@ def _split_k_contract(problem: LinearProblem) -> str | None:
     return _needs_scaled_weights(problem) or _tiles_within_groups(problem, 64) or needs_tensor_cores(problem)
 
 
-def _pipeline_contract(problem: LinearProblem) -> str | None:
+def _warpgroup_contract(problem: LinearProblem) -> str | None:
     if reason := _needs_scaled_weights(problem):
         return reason
     if problem.in_features % 128 or problem.out_features % 128:
         return "needs sizes that are multiples of 128"
-    return _tiles_within_groups(problem, 128)
-
-
-def _warpgroup_contract(problem: LinearProblem) -> str | None:
-    return _pipeline_contract(problem) or needs_wgmma(problem)
-
-
-def _mma_contract(problem: LinearProblem) -> str | None:
-    return _pipeline_contract(problem) or needs_mma(problem)
-
-
-def _mma_max_rows(problem: LinearProblem) -> int:
-    """Two stages must fit in 99 KiB, and those of these formats hold twice the inputs of FP8's."""
-    return 64 if isinstance(problem.format, Int8 | MXFP8) else 128
+    return _tiles_within_groups(problem, 128) or needs_wgmma(problem)
 
 
 def _dequantize_contract(problem: LinearProblem) -> str | None:
@@ -195,12 +183,6 @@ def _load_warpgroup() -> Implementation:
     return linear_warpgroup
 
 
-def _load_mma() -> Implementation:
-    from hostler_kernels.ops.linear.stream_k import linear_mma
-
-    return linear_mma
-
-
 def _load_split_k() -> Implementation:
     from hostler_kernels.ops.linear.split_k import linear_split_k
 
@@ -237,7 +219,13 @@ LINEAR = Operator(
         Route("linear.exl3-expanded", _load_exl3_dequantize, _exl3_contract),
         Route("linear.qpn8", _load_qpn8, _qpn8_contract, max_rows=8, lossy=True, prepack=_in_qpn8_layout),
         Route("linear.qpn8-expanded", _load_qpn8_dequantize, _qpn8_dequantize_contract),
-        Route("linear.warpgroup", _load_warpgroup, _warpgroup_contract, min_rows=17, max_rows=128),
+        Route(
+            "linear.warpgroup",
+            _load_warpgroup,
+            _warpgroup_contract,
+            min_rows=_WARPGROUP_MIN_ROWS,
+            max_rows=128,
+        ),
         Route("linear.split-k", _load_split_k, _split_k_contract, max_rows=128),
         Route("linear.qpn", _load_qpn, _qpn_contract, max_rows=128),
         _fp8_route("linear.fp8-cublas", _load_fp8_cublas, _fp8_cublas_contract),

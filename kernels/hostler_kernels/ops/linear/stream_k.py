@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Up to 128 tokens times quantized weights, in a pipeline on wgmma or on mma.
+"""From 17 to 128 tokens times quantized weights, in a pipeline on wgmma.
 
 The kernel is `linear_wgmma.cu`. A second one, in Triton, adds the parts of the tiles that it splits, in a
 fixed order.
@@ -24,9 +24,8 @@ from hostler_kernels.runtime.cuda.program import Program, aligned_contiguous
 from hostler_kernels.runtime.jit import kernel, launch, pdl_wait
 from hostler_kernels.runtime.rounding import ceil_div, next_power_of_two
 
-# For each number of tokens: the thread blocks on an SM, and the fewest weights that get tiles of 256 outputs.
-# Wide tiles read the inputs half as often, and leave twice the partial sums.
-_TILES = {16: (2, None), 32: (2, None), 64: (1, None), 128: (1, None)}
+_LINES = 128  # outputs in a tile
+_CTAS_PER_SM = {32: 2, 64: 1, 128: 1}  # by the tokens in a tile
 _EARLY_BYTES = 64 * 1024  # that an SM loads before the previous kernel has ended
 _SPLIT_COST = 2**17  # The second kernel takes as long as an SM does for this many weights.
 _SUM_BLOCK = 512
@@ -34,19 +33,9 @@ _SUM_BLOCK = 512
 
 class _Plan(NamedTuple):
     program: Program
-    lines: int  # outputs in a tile
     tiles: int
     steps: int  # in a tile
     span: int  # steps of one thread block
-
-
-def _choose_tile(problem: LinearProblem, tile_m: int, wgmma: bool) -> WgmmaTile:
-    if not wgmma:
-        return WgmmaTile(tile_m, n_tiles=1, ctas_per_sm=1, wgmma=False)
-    ctas_per_sm, wide_from = _TILES[tile_m]
-    is_large = wide_from is not None and problem.out_features * problem.in_features >= wide_from
-    is_wide = is_large and problem.out_features % (256 * problem.groups) == 0
-    return WgmmaTile(tile_m, n_tiles=2 if is_wide else 1, ctas_per_sm=ctas_per_sm)
 
 
 def _choose_span(tiles: int, steps: int, blocks: int, step_weights: int) -> int:
@@ -60,21 +49,19 @@ def _choose_span(tiles: int, steps: int, blocks: int, step_weights: int) -> int:
 
 
 @functools.cache
-def _plan(problem: LinearProblem, tile_m: int, wgmma: bool) -> _Plan:
-    tile = _choose_tile(problem, tile_m, wgmma)
+def _plan(problem: LinearProblem, tile_m: int) -> _Plan:
+    tile = WgmmaTile(tile_m, n_tiles=1, ctas_per_sm=_CTAS_PER_SM[tile_m])
     panels, input_bytes, weight_bytes = packed_stage(tile, problem.format, problem.in_features)
     stage_bytes = tile.stage_bytes(input_bytes, weight_bytes)
     stages = tile.stages(problem.device, 0, stage_bytes)
-    lines = 128 * tile.n_tiles
-    tiles = problem.out_features // lines
+    tiles = problem.out_features // _LINES
     steps = problem.in_features // (64 * panels)
     blocks = tile.ctas_per_sm * problem.device.real.num_sms
-    span = _choose_span(tiles, steps, blocks, tile.ctas_per_sm * lines * 64 * panels)
+    span = _choose_span(tiles, steps, blocks, tile.ctas_per_sm * _LINES * 64 * panels)
     program = Program.pipelined(
         "ops/linear/linear_wgmma.cu",
         stages=stages,
         stage_bytes=stage_bytes,
-        wgmma=wgmma,
         Format=format_type(problem.format, problem.in_features),
         Value=problem.dtype,
         Output=problem.out_dtype,
@@ -86,9 +73,9 @@ def _plan(problem: LinearProblem, tile_m: int, wgmma: bool) -> _Plan:
         CTAS_PER_SM=tile.ctas_per_sm,
         PANELS=panels,
         SPAN=span,
-        EARLY_STAGES=min(stages, round(_EARLY_BYTES / (tile.ctas_per_sm * lines * weight_bytes))),
+        EARLY_STAGES=min(stages, round(_EARLY_BYTES / (tile.ctas_per_sm * _LINES * weight_bytes))),
     )
-    return _Plan(program, lines, tiles, steps, span)
+    return _Plan(program, tiles, steps, span)
 
 
 @kernel("num_tokens")
@@ -121,13 +108,13 @@ def _add_parts(
     tl.store(out + places // LINES * N + columns, total, mask)
 
 
-def _linear(wgmma: bool, problem: LinearProblem, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+def linear_warpgroup(problem: LinearProblem, x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     problem, x, weight = in_held_order(problem, x, weight)
     num_tokens = len(x)
-    program, lines, tiles, steps, span = _plan(problem, max(16, next_power_of_two(num_tokens)), wgmma)
+    program, tiles, steps, span = _plan(problem, next_power_of_two(num_tokens))
     blocks = ceil_div(tiles * steps, span)
     out = x.new_empty(num_tokens, problem.out_features, dtype=problem.out_dtype)
-    partials = x.new_empty(blocks + tiles, num_tokens, lines, dtype=torch.float32) if span % steps else None
+    partials = x.new_empty(blocks + tiles, num_tokens, _LINES, dtype=torch.float32) if span % steps else None
     launch_program(
         program,
         (blocks,),
@@ -142,20 +129,16 @@ def _linear(wgmma: bool, problem: LinearProblem, x: Tensor, weight: Packed, bias
     if partials is not None:
         launch(
             _add_parts,
-            (tiles, ceil_div(num_tokens * lines, _SUM_BLOCK)),
+            (tiles, ceil_div(num_tokens * _LINES, _SUM_BLOCK)),
             problem.device,
             partials,
             bias,
             out,
             num_tokens,
             N=problem.out_features,
-            LINES=lines,
+            LINES=_LINES,
             STEPS=steps,
             SPAN=span,
             BLOCK=_SUM_BLOCK,
         )
     return out
-
-
-linear_warpgroup = functools.partial(_linear, True)
-linear_mma = functools.partial(_linear, False)

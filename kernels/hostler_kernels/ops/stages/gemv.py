@@ -24,7 +24,7 @@ from hostler_kernels.runtime.cuda.launcher import launch_program
 from hostler_kernels.runtime.cuda.program import Argument, Constant, Program, aligned_contiguous, float_bits
 from hostler_kernels.runtime.rounding import ceil_div, next_power_of_two
 
-PREFETCHED_BYTES = 4 << 20  # of the weights that follow attention
+_PREFETCHED_BYTES = 4 << 20  # of the weights that follow attention
 
 
 @functools.cache
@@ -116,7 +116,7 @@ def rotary_linear_gemv(
         HEAD_OFFSET_BITS=float_bits(rope.norm_offset),
     )
     queries = x.new_empty(len(x), rope.heads, rope.head_dim)
-    prefetched = 0 if upcoming is None else min(upcoming.nbytes, PREFETCHED_BYTES)
+    prefetched = 0 if upcoming is None else min(upcoming.nbytes, _PREFETCHED_BYTES)
     launch_program(
         program,
         (num_ctas,),

@@ -1,8 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """The stages' routes. Where none serves, a layer calls the plain operators' kernels in turn."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -25,17 +23,13 @@ from hostler_kernels.ops.stages.reference import (
 from hostler_kernels.runtime.random_inputs import RandomInputs
 from hostler_kernels.runtime.routes import Implementation, Operator, Problem, Route, needs_gpu
 
-# An epilogue costs next to nothing, so it serves all the rows of a GEMV.
-GATED_MAX_ROWS = 8
-ROTARY_MAX_ROWS = 8
-_LOGITS_MAX_ROWS = 8
-# The heads' norms need clusters, which wait for room together once a grid is more than the SMs hold.
-CLUSTER_MAX_BYTES = 32 << 20
+_GEMV_MAX_ROWS = 8  # An activation or a copy costs next to nothing, so it serves all of these.
 # Every thread block repeats a prologue, so its cost grows with the rows and with the matrix.
-NORM_MAX_ROWS = 2
-NORM_MAX_BYTES = 16 << 20
-ROUTING_MAX_ROWS = 1
-ROUTING_MAX_EXPERTS = 128  # one warp holds their scores in registers
+_NORM_MAX_ROWS = 2
+_NORM_MAX_BYTES = 16 << 20
+_CHEAP_NORM_BYTES = 2 << 20  # So few thread blocks repeat the norm that it pays for all of a GEMV's rows.
+_ROUTING_MAX_ROWS = 1
+_ROUTING_MAX_EXPERTS = 128  # Among more, one warp takes longer to pick than a kernel of its own does.
 
 
 def _needs_sm_80(problem: Problem) -> str | None:
@@ -62,25 +56,33 @@ def _norm_contract(problem: StageProblem) -> str | None:
         return "is for inputs that are yet to be normed"
     if reason := _product_contract(problem):
         return reason
-    if _weight_bytes(problem) > NORM_MAX_BYTES:
-        return f"needs a matrix of at most {NORM_MAX_BYTES >> 20} MiB"
+    if _weight_bytes(problem) > _NORM_MAX_BYTES:
+        return f"needs a matrix of at most {_NORM_MAX_BYTES >> 20} MiB"
     return None if stage_tile(problem, 1) else "needs inputs that a thread block can hold"
 
 
-def _norm_max_rows(problem: StageProblem) -> int:
+def _normed_rows(problem: StageProblem, most: int) -> int:
+    """The largest power of two up to `most` whose inputs a thread block can hold."""
     rows = 1
-    is_cheap = _weight_bytes(problem) <= 2 << 20
-    if isinstance(problem, RotaryProblem):
-        is_cheap = problem.rope.norm_epsilon is None
-    most = 8 if is_cheap else NORM_MAX_ROWS
     while 2 * rows <= most and not _norm_contract(problem) and stage_tile(problem, 2 * rows):
         rows *= 2
     return rows
 
 
-def _rotary_contract(inputs: Callable[[StageProblem], str | None], problem: RotaryProblem) -> str | None:
+def _norm_max_rows(problem: StageProblem) -> int:
+    is_cheap = _weight_bytes(problem) <= _CHEAP_NORM_BYTES
+    return _normed_rows(problem, _GEMV_MAX_ROWS if is_cheap else _NORM_MAX_ROWS)
+
+
+def _rotary_max_rows(problem: RotaryProblem) -> int:
+    """It saves two launches, which pays for all of a GEMV's rows unless the heads' norms need clusters."""
+    return _normed_rows(problem, _GEMV_MAX_ROWS if problem.rope.norm_epsilon is None else _NORM_MAX_ROWS)
+
+
+def _rotary_contract(problem: RotaryProblem) -> str | None:
+    """With no norm to take over as well, this kernel is slower than those that it would replace."""
     rope = problem.rope
-    if reason := inputs(problem):
+    if reason := _norm_contract(problem):
         return reason
     if rope.gated or rope.norms_values or rope.values_from_keys:
         return "needs plain values, and no output gate"
@@ -91,8 +93,6 @@ def _rotary_contract(inputs: Callable[[StageProblem], str | None], problem: Rota
             return "needs sm_90 or later for the heads' norms"
         if rope.head_dim not in (32, 64, 128):  # A cluster has from two to eight thread blocks.
             return "needs a head size of 32, 64 or 128 for the heads' norms"
-        if _weight_bytes(problem) > CLUSTER_MAX_BYTES:
-            return f"needs a matrix of at most {CLUSTER_MAX_BYTES >> 20} MiB for the heads' norms"
     return None
 
 
@@ -101,15 +101,15 @@ def _routed_contract(problem: RoutedExpertsProblem) -> str | None:
     is_scaled = routing.scales_experts or routing.score_scale != 1
     if routing.scoring == "sqrtsoftplus" or routing.hashed or routing.limits_groups or is_scaled:
         return "needs a plain top-k of softmax or sigmoid scores"
-    if routing.num_experts > ROUTING_MAX_EXPERTS:
-        return f"needs at most {ROUTING_MAX_EXPERTS} experts"
+    if routing.num_experts > _ROUTING_MAX_EXPERTS:
+        return f"needs at most {_ROUTING_MAX_EXPERTS} experts"
     if any(format.gathers_inputs for format in problem.experts.formats):
         return "needs weights with no act-order"
     return THIN_EXPERTS.contract(problem.experts) or _needs_sm_80(problem)
 
 
 def _routed_max_rows(problem: RoutedExpertsProblem) -> int:
-    return min(ROUTING_MAX_ROWS, THIN_EXPERTS.row_limit(problem.experts) or ROUTING_MAX_ROWS)
+    return min(_ROUTING_MAX_ROWS, THIN_EXPERTS.row_limit(problem.experts) or _ROUTING_MAX_ROWS)
 
 
 def _example(problem: StageProblem, tokens: int, rng: RandomInputs) -> tuple[Any, ...]:
@@ -190,7 +190,7 @@ LOGITS = Operator(
     "logits",
     reference.linear_into,
     routes=(
-        Route("stage.logits", _load_logits, _epilogue_contract, _LOGITS_MAX_ROWS, builds_on=("linear.thin",)),
+        Route("stage.logits", _load_logits, _epilogue_contract, _GEMV_MAX_ROWS, builds_on=("linear.thin",)),
     ),
     example=_logits_example,
     writes=(3,),
@@ -218,7 +218,7 @@ GATED_LINEAR = Operator(
             builds_on=("linear.thin", "stage.norm", "stage.gated"),
         ),
         Route[GatedProblem](
-            "stage.gated", _load_gated, _epilogue_contract, GATED_MAX_ROWS, builds_on=("linear.thin",)
+            "stage.gated", _load_gated, _epilogue_contract, _GEMV_MAX_ROWS, builds_on=("linear.thin",)
         ),
     ),
     example=_example,
@@ -232,8 +232,8 @@ ROTARY_LINEAR = Operator(
         Route[RotaryProblem](
             "stage.norm-rotary",
             _load_rotary,
-            partial(_rotary_contract, _norm_contract),
-            _norm_max_rows,
+            _rotary_contract,
+            _rotary_max_rows,
             builds_on=("linear.thin", "stage.norm"),
         ),
     ),

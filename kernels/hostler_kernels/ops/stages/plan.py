@@ -5,9 +5,7 @@ from hostler_kernels.gemm.gemv.plan import Limits, Tile, choose_tile, limits_for
 from hostler_kernels.ops.stages.reference import RotaryProblem, StageProblem
 
 _MAX_CLUSTER = 8  # thread blocks, on every card that has clusters
-# The vectors of inputs that one lane norms: as many as it should, and as many as its registers can hold.
-NORMED_VECS = 4
-_MAX_NORMED_VECS = 4
+_MAX_NORMED_VECS = 4  # of inputs, that one lane's registers can hold for their norm
 
 
 def stage_tile(problem: StageProblem, tokens: int) -> Tile | None:
@@ -16,9 +14,11 @@ def stage_tile(problem: StageProblem, tokens: int) -> Tile | None:
     if not problem.norm:
         return _tile(problem, tokens, limits_for(problem, format, tokens))
     # More warps, with fewer steps each, share the norm's work.
-    tiles = [_tile(problem, tokens, Limits(warp_steps=steps)) for steps in (4, 2, 1)]
-    tile = next((tile for tile in tiles if tile.lane_vecs(format) <= NORMED_VECS), tiles[-1])
-    return tile if tile.rounds == 1 and tile.lane_vecs(format) <= _MAX_NORMED_VECS else None
+    for steps in (4, 2, 1):
+        tile = _tile(problem, tokens, Limits(warp_steps=steps))
+        if tile.lane_vecs(format) <= _MAX_NORMED_VECS:
+            return tile if tile.rounds == 1 else None
+    return None
 
 
 def _tile(problem: StageProblem, tokens: int, limits: Limits) -> Tile:

@@ -24,6 +24,9 @@ from hostler_kernels.runtime.routes import (
     needs_wgmma,
 )
 
+# That kernel reads the cache again for each draft, so with more it loses to `attention.drafts`.
+_QUANTIZED_MAX_DRAFTS = 3
+
 
 def _triton_contract(problem: AttentionProblem) -> str | None:
     if not 16 <= problem.head_dim <= 512:
@@ -44,8 +47,8 @@ def _quantized_contract(problem: AttentionProblem) -> str | None:
         return "needs a quantized cache and 16-bit activations"
     if problem.head_dim not in (64, 128, 256) or problem.block_size % 16:
         return "needs a head size of 64, 128 or 256, and a block size that is a multiple of 16"
-    if problem.draft_depth > 3:
-        return "needs at most three drafts"
+    if problem.draft_depth > _QUANTIZED_MAX_DRAFTS:
+        return f"needs at most {_QUANTIZED_MAX_DRAFTS} drafts"
     max_group = 8 if problem.head_dim == 256 else 16
     if problem.group > max_group:
         return f"needs at most {max_group} heads for each KV head"
