@@ -25,10 +25,6 @@ class _Tile(NamedTuple):
     stages: int
 
 
-# For few tokens and for many. Each tile of queries dequantizes the keys again, so tall ones pay sooner.
-_QUANTIZED_TILES = (_Tile(rows=64, keys=64, warps=4, stages=3), _Tile(rows=128, keys=64, warps=4, stages=5))
-
-
 def _choose_tile(problem: AttentionProblem, num_tokens: int) -> _Tile:
     """Triton spends half of the stages on the block table, so five keep two tiles of keys in flight."""
     if problem.head_dim > 256:  # More rows would not leave their sums in registers.
@@ -38,8 +34,11 @@ def _choose_tile(problem: AttentionProblem, num_tokens: int) -> _Tile:
         return _Tile(rows=64, keys=32, warps=4, stages=1)
     if not problem.device.has_large_shared_memory:
         return _Tile(rows=64, keys=64, warps=4, stages=3)
-    if problem.format:
-        return _QUANTIZED_TILES[num_tokens > 1024]
+    if problem.format:  # Each tile of queries dequantizes the keys again, so tall ones pay sooner.
+        if num_tokens <= 1024:
+            return _Tile(rows=64, keys=64, warps=4, stages=3)
+        # Four warps are faster, but their registers do not hold the sums of a larger head.
+        return _Tile(rows=128, keys=64, warps=4 if problem.head_dim <= 64 else 8, stages=5)
     # Tall tiles read the keys less often, but need many tokens to fill the device.
     return (
         _Tile(rows=256, keys=64, warps=16, stages=5)
