@@ -109,4 +109,5 @@ def test_each_team_gets_right_answers_and_nobody_else_gets_any(models, gateway, 
     assert intruders.refusals.keys() == {"gateway", "gateway's pod", "service", "pod"}
     assert set(lookout.verdicts.values()) == {"Pass"}
     assert all(model.events("Yielded") for model in sleepers)
-    assert trends and [str(trend) for trend in trends if not trend.is_flat] == []
+    assert trends, "No process lived for long enough to show a leak. Raise MINUTES."
+    assert [str(trend) for trend in trends if not trend.is_flat] == []
