@@ -72,7 +72,7 @@ def sign(token: str, text: str) -> str:
 def replica_proof(token: str, challenge: str, host: str, port: int) -> str:
     """What a replica answers to a challenge that reaches it at that IP address.
 
-    Since the address is signed, a stranger gains nothing by passing the challenge on to a real replica.
+    Since the address is signed, another pod gains nothing by passing the challenge on to a real replica.
     """
     address = ipaddress.ip_address(host)
     address = getattr(address, "ipv4_mapped", None) or address  # A dual-stack socket gives IPv4 as IPv6.

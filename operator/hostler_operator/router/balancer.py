@@ -46,12 +46,12 @@ class ReplicaPool:
         self._resolving: asyncio.Task[None] | None = None
         self._in_flight: Counter[str] = Counter()
         self._ejected_at: dict[str, float] = {}
-        self._stranger_met_at = -math.inf
+        self._unverified_met_at = -math.inf
         self._old_engine_met_at = -math.inf
 
     @property
-    def has_stranger(self) -> bool:
-        return time.monotonic() - self._stranger_met_at < _EJECTION_SECONDS
+    def has_unverified_address(self) -> bool:
+        return time.monotonic() - self._unverified_met_at < _EJECTION_SECONDS
 
     @property
     def has_old_engine(self) -> bool:
@@ -60,7 +60,7 @@ class ReplicaPool:
 
     def candidates(self, affinity: bytes | None) -> list[str]:
         """Returns the replicas in the order to try them. With no affinity, the order is random."""
-        if not self.token or (self.has_stranger and not self.has_old_engine):
+        if not self.token or (self.has_unverified_address and not self.has_old_engine):
             return []
         now = time.monotonic()
         key = affinity or os.urandom(8)
@@ -88,12 +88,12 @@ class ReplicaPool:
         """Leaves a replica that could not be reached out of `candidates` for a few seconds."""
         self._ejected_at[address] = time.monotonic()
 
-    def note_stranger(self) -> None:
+    def note_unverified_address(self) -> None:
         """Leaves all requests to the Service for a few seconds.
 
         The address that gave no proof may be an older engine's, and the newer ones must not get its share.
         """
-        self._stranger_met_at = time.monotonic()
+        self._unverified_met_at = time.monotonic()
 
     def note_old_engine(self) -> None:
         if not self.has_old_engine:

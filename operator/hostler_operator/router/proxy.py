@@ -23,7 +23,7 @@ from hostler_api.reasons import Reason
 from hostler_operator.router.balancer import ReplicaPool
 from hostler_operator.router.body_reader import Summarizer, read_body
 from hostler_operator.router.reply import Reply
-from hostler_operator.router.upstream import Body, Connection, StrangerError, Upstream
+from hostler_operator.router.upstream import Body, Connection, UnverifiedAddressError, Upstream
 
 _MAX_REPLICAS_TRIED = 2
 _REPLICA_CONNECTION_SECONDS = 600
@@ -99,9 +99,9 @@ class Proxy(ABC):
                         lifetime=lifetime,
                         token=None if is_last or pool.has_old_engine else pool.token,
                     )
-                except StrangerError:
+                except UnverifiedAddressError:
                     _log.warning(_NO_PROOF, address, pool.service)
-                    pool.note_stranger()
+                    pool.note_unverified_address()
                     continue
                 except OSError as error:
                     _log.warning(
@@ -154,13 +154,13 @@ class PrefixRouter(Proxy):
     async def watch_for_old_engines(self) -> NoReturn:
         while True:
             await asyncio.sleep(_PROBE_SECONDS)
-            if self._pool.has_stranger or self._pool.has_old_engine:
+            if self._pool.has_unverified_address or self._pool.has_old_engine:
                 await self.challenge_service()
 
     async def challenge_service(self) -> None:
         """Keeps the affinity of a deployment whose pods have outlasted an upgrade, and can give no proof.
 
-        The Service leads only to real replicas, so another pod cannot bring about that none is asked for.
+        The Service leads only to real replicas, so no other pod can get the proof waived.
         """
         with contextlib.suppress(OSError):
             async with asyncio.timeout(_PROBE_TIMEOUT_SECONDS):

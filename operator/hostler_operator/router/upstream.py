@@ -24,7 +24,7 @@ _MAX_UNREAD_BYTES = 2**16
 _CHUNK_HEADS = {len(head := b"%x\r\n" % size) + size + 2: head for size in range(1, 2**10)}
 
 
-class StrangerError(ConnectionError):
+class UnverifiedAddressError(ConnectionError):
     """Whoever has the address has not proven to be one of the deployment's replicas."""
 
 
@@ -302,7 +302,7 @@ async def _challenge(connection: Connection, token: str) -> None:
     if connection.header(PROOF_HEADER) != replica_proof(
         token, challenge, *host_and_port(connection.peer.address)
     ):
-        raise StrangerError(connection.peer.address)
+        raise UnverifiedAddressError(connection.peer.address)
     await connection.read(_MAX_UNREAD_BYTES)
     if not connection.is_reusable:
         raise ConnectionResetError(f"{connection.peer.address} takes no further request")
