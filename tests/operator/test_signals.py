@@ -6,7 +6,7 @@ import sys
 
 PROGRAM = """
 import asyncio, signal
-from hostler_operator.commands.signals import STOP_SIGNALS, handle_signals
+from hostler_api.signals import STOP_SIGNALS, handle_signals
 
 async def main():
     heard = asyncio.Queue()

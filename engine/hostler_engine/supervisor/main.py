@@ -17,6 +17,7 @@ from hostler_api.durations import seconds
 from hostler_api.engine_config import EngineConfig
 from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
+from hostler_api.signals import STOP_SIGNALS, handle_signals
 from hostler_engine.driver import check_driver
 from hostler_engine.server.app import create_app
 from hostler_engine.server.chat_formats import renderer
@@ -144,12 +145,8 @@ async def _drain_on_signal(state: ServerState) -> None:
     The server goes unready, accepts requests a little longer, finishes those in flight, and
     flushes its cache.
     """
-    stop_signals = [signal.SIGTERM, signal.SIGINT]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Under nohup, it stays ignored.
-        stop_signals.append(signal.SIGHUP)
     received: asyncio.Queue[signal.Signals] = asyncio.Queue()
-    for stop_signal in stop_signals:
-        asyncio.get_running_loop().add_signal_handler(stop_signal, received.put_nowait, stop_signal)
+    handle_signals(STOP_SIGNALS, received.put_nowait)
     first_signal = await received.get()
     start_time = time.monotonic()
     logger.info("%s: draining %d requests", first_signal.name, state.num_requests)

@@ -19,6 +19,7 @@ from hostler_api.deployment import InferenceDeployment
 from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
 from hostler_api.reports import EngineReport
+from hostler_api.signals import STOP_SIGNALS, handle_signals
 from hostler_operator.commands.local_engine import Launch, LocalEngine, bind_port, deployment_of, plan_launch
 from hostler_operator.commands.qualification_io import (
     BaselineOption,
@@ -34,7 +35,6 @@ from hostler_operator.commands.qualification_io import (
     subject_of,
 )
 from hostler_operator.commands.serve_flags import engine_environment, manifest_of, with_flags
-from hostler_operator.commands.signals import STOP_SIGNALS, handle_signals
 from hostler_operator.commands.start_output import (
     StartOutput,
     describe_engine,

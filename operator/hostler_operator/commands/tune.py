@@ -17,12 +17,12 @@ from hostler_api.engine_settings import LOSSY_ROUTES
 from hostler_api.errors import HostlerError
 from hostler_api.kv_cache_settings import KVDType
 from hostler_api.reasons import Reason
+from hostler_api.signals import STOP_SIGNALS, handle_signals
 from hostler_operator import __version__
 from hostler_operator.commands.local_engine import plan_launch
 from hostler_operator.commands.operator import DefaultsFile
 from hostler_operator.commands.qualification_io import CasesOption, check_writable, config_map_error
 from hostler_operator.commands.rollout import Namespace
-from hostler_operator.commands.signals import STOP_SIGNALS, handle_signals
 from hostler_operator.commands.start_output import StartOutput
 from hostler_operator.files import write_file
 from hostler_operator.manifests import parse_deployments, read_defaults

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The signals that stop a command which runs an engine."""
+"""The signals that stop an engine, or a command that runs one."""
 
 import asyncio
 import signal
