@@ -191,7 +191,7 @@ bench-targets: ## Judge four cases against their targets beside vLLM on a GPU; t
 bench-sweep: ## Look for cliffs over batch sizes and prompt lengths, and count kernels; takes FILTER and FLAGS
 	$(BENCH) targets sweep kernels $$FILTER --out build/sweep.json $$FLAGS
 
-bench-families: ## Judge the families' decode beside vLLM on a GPU; takes VLLM, FILTER and FLAGS
+bench-families: ## Judge the families beside vLLM on a GPU; takes VLLM, FILTER and FLAGS
 	$(BENCH) families $$FILTER --vllm '$(VLLM)' --out build/families.json $$FLAGS
 
 bench-speculation: ## Judge speculation on a GPU, in the Python at hand; FLAGS can be --help

@@ -206,6 +206,7 @@ FAMILY_CASES = {
         published.QWEN3_6_35B_A3B, "Qwen3_5MoeForCausalLM", quantization_config=_INT4
     ),
     "gpt-oss-20b": _family(published.GPT_OSS_20B, "GptOssForCausalLM"),
+    "gemma4-e2b-bf16": _family(published.GEMMA4_E2B, "Gemma4ForCausalLM"),
     "gemma4-26b-bf16": _family(
         published.GEMMA4_26B_A4B,
         "Gemma4ForCausalLM",
@@ -265,5 +266,5 @@ DEFAULT_TIER_CASE = "dense-bf16"
 DEFAULT_SUITE = Suite(DEFAULT_CASES, (*STANDARD_ROWS, "mtp-c1"))
 SUITES = {
     "targets": Suite(_TARGET_CASES, tuple(_TARGETS)),
-    "families": Suite(tuple(FAMILY_CASES), ("prefill-3k", "prefill-32k", "decode-c1", "decode-c8")),
+    "families": Suite(tuple(FAMILY_CASES), ("ttft-128", "ttft-3k", "ttft-12k", "decode-c1", "decode-c8")),
 }

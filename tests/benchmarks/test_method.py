@@ -18,7 +18,7 @@ MIXTURES = ["moe-bf16", "moe-fp8", "moe-nvfp4"]
 LAYER = {"exl3-mixed": ["exl3-mixed"]}
 ROWS = list(STANDARD_ROWS)
 TARGET_ROWS = list(SUITES["targets"].rows)
-FAMILY_ROWS = ["prefill-3k", "prefill-32k", "decode-c1", "decode-c8"]
+FAMILY_ROWS = ["ttft-128", "ttft-3k", "ttft-12k", "decode-c1", "decode-c8"]
 
 
 def stream(times, per_event=1, running_count=True):
