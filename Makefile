@@ -25,7 +25,7 @@ FROM_BUNDLE = HOSTLER_CLUSTER_BUNDLE='$(BUNDLE)' HF_HUB_CACHE='$(abspath $(BUNDL
 .PHONY: help demo test test-with-deadlines test-without-deadlines cluster-images test-local test-cluster test-kernels test-compile check lint \
   soak soak-engine soak-qualification fuzz bench-limits bench-streams bench-fairness bench-grammars test-tool-calls test-agents \
   test-layouts test-families test-published bench-fleet bench-routing bench-gateway test-vllm test-vllm-gpu test-exllamav3 test-producers test-fp8 test-gpu cuda-image gpu-bundle \
-  test-gpu-pod test-gpu-miniatures test-upgrade sanitize bench bench-families bench-agent bench-load bench-gates \
+  test-producers-gpu test-gpu-pod test-gpu-miniatures test-upgrade sanitize bench bench-families bench-agent bench-load bench-gates \
   bench-targets bench-sweep bench-traffic bench-speculation bench-volta test-volta test-gpu-tune \
   test-kernel-edges
 
@@ -128,17 +128,25 @@ bench-gateway: $(INSTALLED) ## Measure one gateway under 1,000 streams, beside t
 test-vllm: $(INSTALLED) ## Check the rendered arguments against vLLM's parser; downloads 300 MB
 	hack/check-vllm
 
+# The quantizers are installed into build/, unless HOSTLER_PRODUCERS_PYTHON names a Python that has them.
+PRODUCERS := $(if $(HOSTLER_PRODUCERS_PYTHON),,build/producers/installed)
+WITH_PRODUCERS := HOSTLER_PRODUCERS_PYTHON='$(or $(HOSTLER_PRODUCERS_PYTHON),build/producers/bin/python)'
+
 build/producers/installed:
 	$(PYTHON) -m venv build/producers
 	build/producers/bin/pip install llmcompressor==0.15.0 auto-round==0.16.1 nvidia-modelopt==0.49.0 zstandard
 	build/producers/bin/pip install --no-deps autoawq==0.2.9 auto-gptq==0.7.1
 	touch $@
 
-test-producers: $(INSTALLED) build/producers/installed ## Load what llm-compressor and other tools quantize; installs them into build/
-	HOSTLER_PRODUCERS_PYTHON=build/producers/bin/python .venv/bin/pytest -s tests/engine/worker/check_producers.py
+test-producers: $(INSTALLED) $(PRODUCERS) ## Load what llm-compressor and other tools quantize; installs them into build/
+	$(WITH_PRODUCERS) .venv/bin/pytest -s tests/engine/worker/check_producers.py
 
-test-fp8: build/producers/installed ## Compare FP8 activations with llm-compressor's own, on a GPU or a CPU, in the Python at hand
-	HOSTLER_PRODUCERS_PYTHON=build/producers/bin/python $(FROM_SOURCE) $(PYTHON) -m pytest -s tests/engine/worker/check_fp8_activations.py
+test-producers-gpu: $(PRODUCERS) ## Serve what those tools quantize through the gates, on a GPU, in the Python at hand; takes FILTER
+	$(WITH_PRODUCERS) $(FROM_SOURCE) $(PYTHON) -m pytest -rP --show-capture=stdout -m gpu -k "$$FILTER" \
+	  tests/gpu/check_produced_models.py
+
+test-fp8: $(PRODUCERS) ## Compare FP8 activations with llm-compressor's own, on a GPU or a CPU, in the Python at hand
+	$(WITH_PRODUCERS) $(FROM_SOURCE) $(PYTHON) -m pytest -rP --show-capture=stdout tests/engine/worker/check_fp8_activations.py
 
 test-agents: $(INSTALLED) ## Run Claude Code, Codex, OpenCode and LangChain against the server; needs npm
 	hack/check-agents

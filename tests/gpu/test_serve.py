@@ -2,55 +2,20 @@
 """`hostler serve` on real weights, as a user starts it."""
 
 import json
-import socket
-import subprocess
-import sys
-import time
 
-import httpx
 import pytest
 
 from tests.support.models import smollm2
+from tests.support.serving import serving
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture
 def client(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     spec = {"model": {"source": smollm2().as_uri()}, "kvCache": {"blocks": 1024}}
-    manifest = {
-        "apiVersion": "hostler.dev/v1alpha1",
-        "kind": "InferenceDeployment",
-        "metadata": {"name": "smol"},
-    }
-    (tmp_path / "smol.yaml").write_text(json.dumps(manifest | {"spec": spec}))
-    command = [
-        sys.executable,
-        "-m",
-        "hostler_operator",
-        "serve",
-        "-f",
-        tmp_path / "smol.yaml",
-        "--port",
-        str(port),
-    ]
-    with subprocess.Popen(command) as process, httpx.Client(base_url=f"http://127.0.0.1:{port}") as http:
-        try:
-            while not is_ready(http):
-                assert process.poll() is None
-                time.sleep(0.2)
-            yield http
-        finally:
-            process.terminate()
-
-
-def is_ready(http):
-    try:
-        return http.get("/ready").is_success
-    except httpx.TransportError:
-        return False
+    with serving("smol", spec, tmp_path) as http:
+        yield http
 
 
 def test_smollm2_streams_a_right_answer_through_our_kernels_and_graphs(client):

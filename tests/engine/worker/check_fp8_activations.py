@@ -7,6 +7,8 @@ A GPU runs the kernels. A CPU runs their references, on a shorter text. It is no
 check_producers.py has the variables that name the tools' Python and cut the models.
 """
 
+import functools
+
 import pytest
 import torch
 from compressed_tensors.quantization.lifecycle import forward
@@ -15,28 +17,25 @@ from transformers import AutoModelForCausalLM
 
 from hostler_api.qualification_settings import default_consistency_bound
 from hostler_kernels.runtime.device import find_gpu
-from tests.engine.worker import check_producers
 from tests.support import fp8
+from tests.support.produced import cut_model, quantize
 
 pytestmark = pytest.mark.timeout(7200)
-produced = check_producers.produced
 
 DEVICE = find_gpu().torch_device if find_gpu() else "cpu"
 TOKENS = 4096 if find_gpu() else 2048
 
 
 @pytest.fixture(scope="module")
-def text_and_exact(produced):
-    """By model: the text, and the predictions of the unquantized model in float32."""
-    found = {}
+def unquantized(tmp_path_factory):
+    """By model: its folder, the text, and its predictions in float32."""
 
+    @functools.cache
     def of(model):
-        if model not in found:
-            source = produced / model / "source"
-            tokens = fp8.log_of(source, TOKENS)
-            whole = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).to(DEVICE)
-            found[model] = tokens, fp8.their_predictions(whole, tokens)
-        return found[model]
+        source = cut_model(model, tmp_path_factory.mktemp(model) / "source")
+        tokens = fp8.log_of(source, TOKENS)
+        whole = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).to(DEVICE)
+        return source, tokens, fp8.their_predictions(whole, tokens)
 
     return of
 
@@ -64,9 +63,9 @@ def recipes_own_predictions(folder, tokens, monkeypatch):
 
 @pytest.mark.parametrize("recipe", ["fp8", "fp8-dynamic", "fp8-block"])
 @pytest.mark.parametrize("model", ["smollm2"])
-def test_it_is_as_close_as_the_recipes_reference(model, recipe, produced, text_and_exact, monkeypatch):
-    folder = produced / model / recipe
-    tokens, exact = text_and_exact(model)
+def test_it_is_as_close_as_the_recipes_reference(model, recipe, unquantized, tmp_path, monkeypatch):
+    source, tokens, exact = unquantized(model)
+    folder = quantize(source, recipe, tmp_path / recipe)
     theirs = fp8.kl_by_range(exact, recipes_own_predictions(folder, tokens, monkeypatch))
     worker = fp8.fp8_worker(folder, TOKENS, monkeypatch)
     assert fp8.fp8_routes(worker)
@@ -86,12 +85,13 @@ def test_it_is_as_close_as_the_recipes_reference(model, recipe, produced, text_a
     ],
 )
 def test_a_lossy_route_costs_little_beside_four_bits(
-    model, recipe, route, produced, text_and_exact, monkeypatch
+    model, recipe, route, unquantized, tmp_path, monkeypatch
 ):
-    tokens, exact = text_and_exact(model)
+    source, tokens, exact = unquantized(model)
+    folder = quantize(source, recipe, tmp_path / recipe)
 
     def predictions(*enabled):
-        worker = fp8.fp8_worker(produced / model / recipe, TOKENS, monkeypatch, enable=enabled)
+        worker = fp8.fp8_worker(folder, TOKENS, monkeypatch, enable=enabled)
         assert fp8.fp8_routes(worker) == set(enabled)
         return fp8.our_predictions(worker, tokens, monkeypatch)
 
