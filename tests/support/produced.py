@@ -3,6 +3,7 @@
 
 import os
 import re
+import statistics
 import subprocess
 import sys
 
@@ -69,14 +70,15 @@ def compare_matrices(folder, theirs):
             checkpoint.read(weight, torch.device("cpu"), torch.float32)
         )
         expected = torch.stack([theirs[module] for module in modules]).view(ours.shape)
-        precision = torch.finfo(expected.dtype)
-        torch.testing.assert_close(
-            ours, expected.float(), rtol=precision.eps, atol=precision.eps * precision.tiny
-        )
-        equal.append((ours.to(expected.dtype) == expected).float().mean())
+        equal.append(int((ours.to(expected.dtype) == expected).count_nonzero()) / ours.numel())
+        if equal[-1] < 1:
+            precision = torch.finfo(expected.dtype)
+            torch.testing.assert_close(
+                ours, expected.float(), rtol=precision.eps, atol=precision.eps * precision.tiny
+            )
         unseen -= set(modules)
     assert not unseen
-    return float(torch.stack(equal).mean())
+    return statistics.mean(equal)
 
 
 def oracle(source, theirs):

@@ -190,7 +190,9 @@ def auto_awq(source, out):
 def auto_round(source, out, *, format, **settings):
     from auto_round import AutoRound
 
-    rounder = AutoRound(str(source), iters=0, disable_opt_rtn=True, device_map="cpu", **settings)
+    rounder = AutoRound(
+        str(source), iters=0, disable_opt_rtn=True, enable_torch_compile=False, device_map="cpu", **settings
+    )
     _, folders = rounder.quantize_and_save(f"{out}.tool", format=format)
     shutil.move(folders if isinstance(folders, str) else folders[0], out)
     from transformers import AutoRoundConfig
