@@ -23,6 +23,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 _IGNORED = ["lm_head", "re:.*router.*"]
 _STACKED_EXPERTS = ("input_linear.weight", "output_linear.weight")
+_DAMPING = 0.1  # With AutoGPTQ's default of 0.01, the solver overfits so short a text.
 _jobs = {}  # Forked processes inherit them.
 
 
@@ -154,7 +155,7 @@ def auto_gptq(source, out, *, bits, act_order):
         # The solver would erase an expert that the text never reaches.
         solver.add_batch(inputs if len(inputs) else torch.eye(linear.in_features), None)
         with mock.patch("torch.cuda.synchronize"):
-            found = solver.fasterquant(group_size=128, actorder=act_order)
+            found = solver.fasterquant(percdamp=_DAMPING, group_size=128, actorder=act_order)
         layer = QuantLinear(bits, 128, linear.in_features, linear.out_features, bias=True)
         layer.pack(linear, *found)
         layer.scales = layer.scales.half()
