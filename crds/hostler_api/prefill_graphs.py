@@ -15,6 +15,7 @@ FEW_PREFILLS = 4  # The last prefill chunk of a graph is always padding.
 _MANY_PREFILLS = 8
 _FEW_DECODES = 8
 _SOME_DECODES = 64
+_SHORT_ALONE = (64, 128)  # Padding decodes would push these past the rows of the quickest products.
 _LARGE_ALONE = (1024, 1280, 1536, 1792, 2048, 2560, 3072, 3584, 4096)
 _LARGE_BESIDE_FEW = (1536, 2048, 3072, 4096)
 _LARGE_BESIDE_SOME = (1536, 2048)
@@ -62,7 +63,7 @@ def _sizes_by_decodes(max_sequences: int, max_tokens: int, *, has_large: bool) -
     if has_large:
         whole_chunk = min(max_tokens, GRAPHED_TOKENS)
         sizes += [
-            (0, [*_LARGE_ALONE, whole_chunk]),
+            (0, [*_SHORT_ALONE, *_LARGE_ALONE, whole_chunk]),
             (few, [*_LARGE_BESIDE_FEW, whole_chunk]),
             (some, list(_LARGE_BESIDE_SOME)),
         ]

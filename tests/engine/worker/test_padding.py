@@ -39,7 +39,8 @@ def chunks_of(counts):
     ("counts", "expected"),
     [
         ([1, 1, 1], (4, 4, 0)),
-        ([2], (128, 8, 4)),
+        ([2], (64, 0, 4)),
+        ([128], (128, 0, 4)),
         ([1, 120], (128, 8, 4)),
         ([1, 121], (256, 8, 4)),
         ([*[1] * 9, 50, 50, 50], (256, 63, 8)),
@@ -78,7 +79,7 @@ def test_every_shape_is_within_the_sizes_that_the_kernels_were_bound_to(max_chun
 
 @pytest.mark.parametrize(
     ("max_chunks", "max_tokens", "depth", "num_graphs"),
-    [(8, 2048, 3, 15), (4, 1024, 0, 9), (1, 1024, 0, 8), (64, 4096, 0, 27), (256, 4096, 0, 30)],
+    [(8, 2048, 3, 17), (4, 1024, 0, 11), (1, 1024, 0, 9), (64, 4096, 0, 29), (256, 4096, 0, 32)],
 )
 def test_a_whole_chunk_has_a_graph_alone_and_as_paced_beside_a_decode(
     max_chunks, max_tokens, depth, num_graphs
