@@ -26,9 +26,9 @@ def weight_arguments(packed: Packed) -> tuple[torch.Tensor | None, ...]:
 
 
 def decode_constants(problem: Problem, format: Format) -> dict[str, object]:
-    """GROUP_SIZE is that of integers, and 0 where a row is one group."""
+    """GROUP_SIZE is that of integers, and 0 where a row is one group. No FORMAT may name a Triton type."""
     return {
-        "FORMAT": format.name,
+        "FORMAT": "integer8" if format.name == "int8" else format.name,
         "GROUP_SIZE": format.groups.size or 0 if isinstance(format, Integers) else 0,
         "PACKED": problem.dtype.itemsize == 2 and not problem.device.interpreted,
     }
@@ -130,7 +130,7 @@ def dequantize_tile(
     offsets = tl.arange(0, BLOCK_K // RUNS)[None, :]
     words = tl.load(codes + rows[:, None] * (K // RUNS) + k_start // RUNS + offsets)
     words = tl.reshape(words, [rows.shape[0], BLOCK_K // 32, 32 // RUNS])
-    if FORMAT == "int4" or FORMAT == "int8":
+    if FORMAT == "int4" or FORMAT == "integer8":
         if GROUP_SIZE == 0:
             entries = tl.load(scales + rows)[:, None]
         else:

@@ -54,6 +54,10 @@ def find_launches() -> Iterator[Launches]:
     launches = Launches(set(), set())
 
     def note(*, fn: Any, compile: dict[str, Any], **_: object) -> bool:
+        for value in compile["constants"].values():
+            # `preload` would compile another kernel under this one's key.
+            if isinstance(value, str) and triton.language.dtype.is_dtype(value):
+                raise ValueError(f"{fn.name} has the constant {value!r}, which Triton reads back as a type")
         launches.triton.add((fn.jit_function, compile["specialization_data"]))
         return True  # skips the compilation and the launch
 
