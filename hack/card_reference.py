@@ -82,7 +82,7 @@ def _operations(device: Device) -> Iterator[tuple[str, Operator[Any, ..., Any], 
     exl3 = EXL3ExpertsProblem(*on, 256, 8, 6144, 512, (mixed, mixed, mixed), 32, 1024, Arena())
     yield "Experts, EXL3", EXL3_EXPERTS, exl3
     gqa = AttentionProblem(*on, 32, 8, 128, 64, 0.1, None, 64)
-    yield "GQA prefill, heads of 128", PREFILL_ATTENTION, gqa
+    yield "GQA prefill, heads of 64 or 128", PREFILL_ATTENTION, gqa
     yield "GQA prefill, heads of 256", PREFILL_ATTENTION, AttentionProblem(*on, 8, 2, 256, 64, 0.1, None, 64)
     yield "GQA decode", DECODE_ATTENTION, gqa
     yield "GQA decode, FP8 cache", DECODE_ATTENTION, replace(gqa, format=FP8Entries())

@@ -195,7 +195,7 @@ def predict(config: EngineConfig, facts: ModelFacts, hardware: Hardware, *, at_b
 
 
 def sized_for(sizing: Sizing, hardware: Hardware) -> Sizing:
-    """Settles what depends on a GPU's memory: whether it is tight, the large graphs, and `maxSequences`.
+    """Settles what depends on a GPU's memory: whether it is tight, what adds speed, and `maxSequences`.
 
     The engine and `hostler plan` both ask here. It predicts from `config.json` alone, so they get one answer.
     """
@@ -206,6 +206,11 @@ def sized_for(sizing: Sizing, hardware: Hardware) -> Sizing:
     # What only adds speed must not decide whether the engine starts, even if the estimate is far too low.
     if (fit.room_in_blocks - sizing.least_blocks) * fit.block_bytes < fit.budget.workspace:
         return replace(sizing, is_tight=True)
+    expanding = replace(sizing, expands_cache=True)
+    expanding_fit = fit_of(expanding)
+    if hardware.has_bfloat16 and _costs_little(expanding_fit, fit, sizing):  # Older cards have no such route.
+        sizing = expanding
+        fit = expanding_fit
     if sizing.graphed_tokens > SMALL_TOKENS:
         small = replace(sizing, has_large_graphs=False)
         if not _costs_little(fit, small_fit := fit_of(small), sizing):
@@ -241,7 +246,7 @@ def _predict(sizing: Sizing, facts: ModelFacts, hardware: Hardware, *, at_best: 
         graphs = _LAYER_GRAPHS * facts.model.num_layers // layout.pipeline
         graphs += further_graph_bytes(sizing, itemsize)
         workspace = gpu_workspace(0 if at_best else _step_bytes(sizing, itemsize))
-        workspace += 0 if at_best else graphs + _arena_bytes(sizing, facts, online)
+        workspace += 0 if at_best else graphs + _arena_bytes(sizing, facts, online) + sizing.expanded_bytes
         facts = facts.quantized_online(online)
     else:
         local_ranks = layout.ranks_per_node

@@ -10,6 +10,7 @@ from hostler_api.draft_depths import SHORT_DEPTH, DraftDepths
 from hostler_api.engine_config import EngineConfig
 from hostler_api.errors import HostlerError
 from hostler_api.layouts import check_layout
+from hostler_api.models.components.gqa import GQASpec
 from hostler_api.models.region import Region, total_bytes
 from hostler_api.models.spec import ModelSpec
 from hostler_api.models.stages import Stage, split_into_stages
@@ -23,6 +24,8 @@ MAX_STEPS_IN_FLIGHT = 2  # Each further pipeline stage adds one.
 DRIVER_GROWTH = 256 * 2**20
 GRAPH_BYTES = 12 * 2**20  # Each graph takes this beside the pool, which the largest one sizes.
 _MAX_INNER_SAVES = 8  # Each takes as much memory as a running sequence's recurrent state.
+_MAX_EXPANDED_BYTES = 512 * 2**20
+_EXPANDED_SEQUENCES = 4
 # On a CPU: the server, its tokenizer and a step's activations.
 HOST_WORKSPACE = 768 * 2**20
 
@@ -83,6 +86,7 @@ class Sizing:
     stage_number: int = 0
     default_sequences: int | None = None  # For an unset `maxSequences`, once the GPU's memory is known.
     has_large_graphs: bool = True  # False where the GPU's memory is too tight for them.
+    expands_cache: bool = False  # The GPU has memory to spare for `expanded_bytes`.
     is_tight: bool = False  # The settings leave so little memory that it has nothing which only adds speed.
 
     def __post_init__(self) -> None:
@@ -194,6 +198,19 @@ class Sizing:
     @property
     def arena_rows(self) -> int:
         return min(self.config.engine.kernels.prefill_arena_rows, self.tokens)
+
+    @cached_property
+    def expanded_bytes(self) -> int:
+        """The scratch memory in which a prefill holds one GQA layer's quantized cache in 16 bits."""
+        if not self.expands_cache or self.config.kv_cache.dtype == "auto":
+            return 0
+        sizes = [0]
+        for layer in self.shard.active_layers:
+            if isinstance(gqa := layer.mixer, GQASpec):
+                visible = min(self.length, (gqa.sliding_window or self.length) + self.tokens)
+                blocks = min(self.sequences, _EXPANDED_SEQUENCES) * ceil_div(visible, self.page_size)
+                sizes.append(blocks * self.page_size * 4 * gqa.num_kv_heads * gqa.head_dim)
+        return min(max(sizes), _MAX_EXPANDED_BYTES)
 
     @cached_property
     def cache_groups(self) -> list[CacheGroup]:

@@ -54,6 +54,24 @@ def test_a_cache_that_only_just_fits_gets_neither_more_sequences_nor_large_graph
     assert (capacity.blocks, capacity.max_sequences, capacity.graphed_tokens) == (blocks, 64, 1024)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "memory", "mib"), [("fp8", 80 * GIB, 512), ("auto", 80 * GIB, 0), ("fp8", 22 * GIB, 0)]
+)
+def test_a_quantized_cache_is_expanded_where_that_takes_little_of_it(dtype, memory, mib):
+    settings = config(engine={"maxModelLen": 40960}, kvCache={"dtype": dtype})
+    sizing = sized_for(Sizing(settings, describe(DENSE), on_gpu=True), Hardware(memory, is_gpu=True))
+    assert sizing.expanded_bytes == mib * 2**20
+
+
+def test_the_plan_counts_an_expanded_cache():
+    def workspace(dtype):
+        settings = config(engine={"maxModelLen": 4096, "maxSequences": 64}, kvCache={"dtype": dtype})
+        return predict(settings, ModelFacts.of(describe(DENSE), {}), H100).budget.workspace
+
+    four_sequences = 4 * 4096 * 2 * DENSE["num_key_value_heads"] * DENSE["head_dim"] * 2
+    assert workspace("fp8") - workspace("auto") == four_sequences
+
+
 def test_a_larger_default_moves_no_rows_to_another_route():
     sizing = Sizing(config(), describe(DENSE), on_gpu=True, default_sequences=256)
     assert (sizing.sequences, sizing.decode_window) == (256, 64)

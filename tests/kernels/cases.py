@@ -22,7 +22,7 @@ from hostler_kernels.ops.attention.block_sparse.reference import BlockSparseProb
 from hostler_kernels.ops.attention.dcp.op import DCP_MERGE, GLOBAL_TOPK, PACK_CANDIDATES
 from hostler_kernels.ops.attention.dcp.reference import DistributedTopKProblem, MergeProblem
 from hostler_kernels.ops.attention.gqa.op import DECODE_ATTENTION, PREFILL_ATTENTION, WRITE_AND_DECODE
-from hostler_kernels.ops.attention.gqa.reference import AttentionProblem
+from hostler_kernels.ops.attention.gqa.reference import AttentionProblem, Expansion
 from hostler_kernels.ops.attention.group_slots.op import GROUP_SLOTS
 from hostler_kernels.ops.attention.group_slots.reference import GroupSlotsProblem
 from hostler_kernels.ops.attention.indexer.op import INDEX_SCORES, INDEX_TOPK
@@ -173,7 +173,7 @@ SMALL = [
     (CACHE_WRITE, CacheWriteProblem, ((2, 3), 48, 16, FP8Entries()), (1, 19)),
     (CACHE_WRITE, CacheWriteProblem, ((2, 5), 80, 32, NVFP4Entries()), (1, 19)),
     (PREFILL_ATTENTION, AttentionProblem, (6, 2, 48, 16, 0.2, None, 4, FP8Entries()), (37,)),
-    (PREFILL_ATTENTION, AttentionProblem, (4, 2, 32, 128, 0.2, 70, 4, NVFP4Entries()), (37,)),
+    (PREFILL_ATTENTION, AttentionProblem, (4, 2, 32, 128, 0.2, 70, 4, NVFP4Entries(), False, 0, 3), (37,)),
     (DECODE_ATTENTION, AttentionProblem, (4, 2, 32, 128, 0.2, 70, 8, FP8Entries()), (3,)),
     (DECODE_ATTENTION, AttentionProblem, (3, 1, 48, 16, 0.2, 300, 8, NVFP4Entries()), (3,)),
     (DECODE_ATTENTION, AttentionProblem, (10, 2, 128, 32, 0.1, 300, 8, FP8Entries(), True), (3,)),
@@ -182,6 +182,7 @@ SMALL = [
     (DECODE_ATTENTION, AttentionProblem, (11, 1, 64, 16, 0.1, 90, 8, NVFP4Entries()), (2,)),
     (DECODE_ATTENTION, AttentionProblem, (4, 2, 64, 16, 0.1, 20, 8, FP8Entries(), False, 3), (5,)),
     (PREFILL_ATTENTION, AttentionProblem, (4, 2, 128, 16, 0.1, None, 4, FP8Entries()), (7,)),
+    (PREFILL_ATTENTION, AttentionProblem, (5, 1, 256, 16, 0.1, 40, 4, FP8Entries(), False, 0, 8), (7,)),
     (EXL3_EXPERTS, EXL3ExpertsProblem, mixed(5, 2, 200, 96, "mcg", [6, 8, 6, 6, 8], 32, 64), (1, 13, 150)),
     (EXL3_EXPERTS, EXL3ExpertsProblem, mixed(3, 2, 128, 256, "3inst", [4, 12, 4], 4, 64, slices=2), (3,)),
     (ACTIVATION, ActivationProblem, (1100,), (1, 3)),
@@ -355,8 +356,18 @@ REAL = [
     (LINEAR, LinearProblem, (49155, 1024, False, torch.float32, EXL3("mul1", 16)), (49,)),
     (CACHE_WRITE, CacheWriteProblem, ((2, 8), 128, 64, FP8Entries()), (3001,)),
     (CACHE_WRITE, CacheWriteProblem, ((2, 8), 128, 64, NVFP4Entries()), (3001,)),
-    (PREFILL_ATTENTION, AttentionProblem, (32, 8, 128, 64, 0.088, None, 64, FP8Entries()), (4501,)),
-    (PREFILL_ATTENTION, AttentionProblem, (8, 2, 256, 16, 0.06, 500, 64, NVFP4Entries()), (777,)),
+    (
+        PREFILL_ATTENTION,
+        AttentionProblem,
+        (32, 8, 128, 64, 0.088, None, 64, FP8Entries(), False, 0, 99),
+        (4501,),
+    ),
+    (
+        PREFILL_ATTENTION,
+        AttentionProblem,
+        (8, 2, 256, 16, 0.06, 500, 64, NVFP4Entries(), False, 0, 99),
+        (777,),
+    ),
     (DECODE_ATTENTION, AttentionProblem, (8, 2, 256, 16, 0.06, 500, 64, FP8Entries()), (7,)),
     (DECODE_ATTENTION, AttentionProblem, (32, 8, 128, 64, 0.088, None, 64, NVFP4Entries()), (49,)),
     (DECODE_ATTENTION, AttentionProblem, (32, 2, 128, 64, 0.088, None, 64, FP8Entries(), True), (1,)),
@@ -378,6 +389,7 @@ REAL = [
     (PREFILL_ATTENTION, AttentionProblem, (32, 4, 512, 64, 1.0, None, 64), (777,)),
     (DECODE_ATTENTION, AttentionProblem, (32, 4, 512, 64, 1.0, None, 64), (7,)),
     (PREFILL_ATTENTION, AttentionProblem, (64, 8, 64, 64, 0.125, 128, 64, None, True), (777,)),
+    (PREFILL_ATTENTION, AttentionProblem, (32, 8, 64, 64, 0.125, None, 64), (3001,)),
     (DECODE_ATTENTION, AttentionProblem, (64, 8, 64, 64, 0.125, None, 64, None, True), (7,)),
     (PREFILL_ATTENTION, AttentionProblem, (32, 8, 128, 64, 0.088, None, 64), (2, 97, 4501)),
     (PREFILL_ATTENTION, AttentionProblem, (32, 4, 128, 16, 0.088, 1000, 64), (3001,)),
@@ -480,6 +492,8 @@ def problem_of(kind, sizes, device, dtype):
         sizes = (*sizes[:4], sizes[4] or Plain(dtype), *sizes[5:])
     if kind is EXL3ExpertsProblem:
         sizes = (*sizes[:7], Arena(), *sizes[7:])
+    if kind is AttentionProblem and len(sizes) == 11:  # The last is the blocks of an expansion.
+        sizes = (*sizes[:10], Expansion(Arena(), sizes[10]))
     return kind(device, dtype, *sizes)
 
 

@@ -24,7 +24,8 @@ def check(trial, dtype, card="sm_120", num_sms=None):
     if num_sms:  # With few, a thread block has many tiles or keys, and goes round its ring of stages.
         device = replace(device, num_sms=num_sms, host=replace(device.real, num_sms=num_sms))
     problem = problem_of(kind, sizes, device, dtype)
-    assert [screen(operator, route.load(), problem, rows) for rows in row_counts] == [None] * len(row_counts)
+    faults = [screen(operator, route.load(), problem, rows, route.compare) for rows in row_counts]
+    assert faults == [None] * len(row_counts)
 
 
 def each_trial(cases):

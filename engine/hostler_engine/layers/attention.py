@@ -73,7 +73,8 @@ class GQA(StartsWithStage):
         self._decode = ctx.library.bind(DECODE_ATTENTION, problem, ctx.max_decoding)
         with_drafts = replace(problem, draft_depth=ctx.draft_depth)
         self._decode_with_drafts = ctx.library.bind(DECODE_ATTENTION, with_drafts, ctx.max_decoding)
-        self._prefill = ctx.library.bind(PREFILL_ATTENTION, problem, ctx.max_tokens)
+        expanding = problem.expanding_into(ctx.expansion_arena, ctx.expanded_bytes)
+        self._prefill = ctx.library.bind(PREFILL_ATTENTION, expanding, ctx.max_tokens)
         if problem.format and spec.kv_source is None:
             self._cache_write = ctx.library.bind(CACHE_WRITE, problem.write, ctx.max_tokens)
             self._write_and_decode = ctx.library.bind(WRITE_AND_DECODE, problem, ctx.max_decoding)

@@ -39,6 +39,7 @@ class BuildContext:
     spare_chunks: int = 0  # Of `max_chunks`, these are only ever padding.
     decode_window: int
     arena_rows: int
+    expanded_bytes: int = 0  # For the blocks of a quantized cache that a prefill sees, in 16 bits.
     draft_depth: int = 0  # The most drafts in one chunk.
     max_drafts: int = 0  # The rows that drafts add to those of `max_sequences` decodes, at most.
     kv_dtype: KVDType = "auto"
@@ -46,6 +47,7 @@ class BuildContext:
 
     # Layers share these.
     arena: Arena = field(default_factory=Arena)
+    expansion_arena: Arena = field(default_factory=Arena)  # It takes up to `expanded_bytes`.
     fp8_readers: list[FP8Reader] = field(default_factory=list)  # Of the sublayer that is being built.
     cos_sin_caches: dict[RopeSpec, Tensor] = field(default_factory=dict)
 

@@ -70,6 +70,7 @@ def make_build_context(
         spare_chunks=sizing.spare_chunks,
         decode_window=sizing.decode_window,
         arena_rows=sizing.arena_rows,
+        expanded_bytes=sizing.expanded_bytes,
         draft_depth=sizing.draft_depth,
         max_drafts=sizing.draft_depths.max_rows - sizing.chunks,
         state_regions={region.name: region for region in sizing.state_regions},

@@ -170,14 +170,17 @@ def _sized_for_all_ranks(
 ) -> Sizing:
     """Each rank sizes for its own GPU and stage, and all take the most frugal of those choices."""
     own = sized_for(sizing, Hardware(gpu_size(gpu_memory), is_gpu=True, has_bfloat16=device.capability >= 80))
-    per_rank = parallel_state.all_gather_object([own.sequences, own.has_large_graphs, own.is_tight])
-    sequences, has_large_graphs, is_tight = zip(*per_rank, strict=True)
+    per_rank = parallel_state.all_gather_object(
+        [own.sequences, own.has_large_graphs, own.expands_cache, own.is_tight]
+    )
+    sequences, has_large_graphs, expands_cache, is_tight = zip(*per_rank, strict=True)
     if any(is_tight):
         log.info("Memory is tight, so the engine captures fewer graphs")
     return replace(
         sizing,
         default_sequences=min(sequences),
         has_large_graphs=all(has_large_graphs),
+        expands_cache=all(expands_cache),
         is_tight=any(is_tight),
     )
 
@@ -241,11 +244,12 @@ class _Startup:
         graphs = decode_graphs + prefill_graphs
         # Without graphs the reference's attention may serve, and only that needs more for a longer context.
         at_full_length = not decode_graphs
-        loaded_bytes = memory.used() - ctx.arena.bytes  # the screen has reserved the arena
+        arenas = ctx.arena.bytes + ctx.expansion_arena.bytes  # the screen has reserved them
+        loaded_bytes = memory.used() - arenas
         largest_graphs = [max(shapes) for shapes in (decode_graphs, prefill_graphs) if shapes]
         self._warm_up(self._make_step_queue(1, largest_graphs), at_full_length=at_full_length)
-        step_bytes = memory.peak() - loaded_bytes - ctx.arena.bytes
-        workspace = ctx.arena.bytes + memory.workspace(step_bytes) + GRAPH_BYTES * len(graphs)
+        step_bytes = memory.peak() - loaded_bytes - arenas
+        workspace = arenas + memory.workspace(step_bytes) + GRAPH_BYTES * len(graphs)
         workspace += sizing.null_blocks * self._block_bytes
         room = min(self._all_gather(memory.total - loaded_bytes - workspace))
         capacity = sizing.capacity(room, ctx.dtype.itemsize)

@@ -16,6 +16,12 @@ template <int KEYS, bool IN_BACKGROUND = true> struct OnlineSoftmax {
     if constexpr (IN_BACKGROUND) fence_registers(values);
   }
 
+  // Each of the two rows has then seen its sink, of which a lane counts a quarter.
+  INLINE void start_from_sinks(float first, float second) {
+    constexpr float LOG2_E = 1.44269504f;
+    row_max[0] = first * LOG2_E, row_max[1] = second * LOG2_E, row_sum[0] = row_sum[1] = 0.25f;
+  }
+
   // Masks each of the two rows' scores after that many keys.
   INLINE void mask_after(int first_count, int second_count) {
     const int first_column = threadIdx.x % 4 * 2;
@@ -23,6 +29,24 @@ template <int KEYS, bool IN_BACKGROUND = true> struct OnlineSoftmax {
 #pragma unroll
     for (int i = 0; i < KEYS / 2; ++i)
       if (i / 4 * 8 + i % 2 >= counts[i / 2 % 2]) scores[i] = __uint_as_float(0xFF800000);
+  }
+
+  // The same, and also those before the last `window` of them.
+  INLINE void keep_last(u32 window, int first_count, int second_count) {
+    const int first_column = threadIdx.x % 4 * 2;
+    const int lasts[] = {first_count - 1 - first_column, second_count - 1 - first_column};
+#pragma unroll
+    for (int i = 0; i < KEYS / 2; ++i)
+      if (u32(lasts[i / 2 % 2] - (i / 4 * 8 + i % 2)) >= window) scores[i] = __uint_as_float(0xFF800000);
+  }
+
+  // Masks the scores whose bit is clear in their row's words.
+  INLINE void keep_bits(const u32* first, const u32* second) {
+#pragma unroll
+    for (int i = 0; i < KEYS / 2; ++i) {
+      const u32 own = (i / 2 % 2 ? second : first)[i / 16] >> threadIdx.x % 4 * 2;
+      if (!(own >> (i % 16 / 4 * 8 + i % 2) & 1)) scores[i] = __uint_as_float(0xFF800000);
+    }
   }
 
   INLINE void update() {
@@ -47,7 +71,7 @@ template <int KEYS, bool IN_BACKGROUND = true> struct OnlineSoftmax {
   }
 
   // Rescales `acc`, and rounds the probabilities for the next wgmma. No wgmma may be running.
-  template <int PARTS> INLINE void rescale_and_round(float (&acc)[PARTS][64]) {
+  template <int WIDTH = 128, int PARTS> INLINE void rescale_and_round(float (&acc)[PARTS][64]) {
     fence(scores);
     fence(acc);
 #pragma unroll
@@ -55,20 +79,20 @@ template <int KEYS, bool IN_BACKGROUND = true> struct OnlineSoftmax {
     // Far into a sequence, few tiles raise the maximum.
     if (__ballot_sync(0xFFFFFFFF, rescale[0] < 1 || rescale[1] < 1)) {
 #pragma unroll
-      for (int i = 0; i < 64 * PARTS; ++i) acc[i / 64][i % 64] *= rescale[i / 2 % 2];
+      for (int i = 0; i < WIDTH / 2 * PARTS; ++i) acc[i / 64][i % 64] *= rescale[i / 2 % 2];
     }
     fence(probs);
     fence(acc);
   }
 
-  // Each part is 128 values wide, which is two panels.
-  template <int PARTS> INLINE void multiply_values(float (&acc)[PARTS][64], const Vec* values) {
+  // Each part is 128 values wide, which is two panels. A single part may have a WIDTH of 64.
+  template <int WIDTH = 128, int PARTS> INLINE void multiply_values(float (&acc)[PARTS][64], const Vec* values) {
     const i64 descriptor = smem_descriptor<8 * KEYS>(values);
     wgmma_fence();
 #pragma unroll
     for (int i = 0; i < KEYS / 16 * PARTS; ++i)
-      wgmma_rs<Value, 128, true>(acc[i % PARTS], probs[i / PARTS],
-                                 descriptor + i % PARTS * 16 * KEYS + i / PARTS * 16 * 8);
+      wgmma_rs<Value, WIDTH, true>(acc[i % PARTS], probs[i / PARTS],
+                                   descriptor + i % PARTS * 16 * KEYS + i / PARTS * 16 * 8);
     wgmma_commit();
   }
 

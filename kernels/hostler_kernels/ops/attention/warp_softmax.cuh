@@ -42,13 +42,13 @@ template <int KEYS, int STEPS, int PANEL_STEPS> struct WarpSoftmax : OnlineSoftm
     }
   }
 
-  // Adds 128 values of each key, which are two panels, by their probabilities.
-  INLINE void add_values(float (&acc)[64], const Vec* values) {
+  // Adds WIDTH values of each key, which are one or two panels, by their probabilities.
+  template <int WIDTH = 128> INLINE void add_values(float (&acc)[64], const Vec* values) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int first = 0; first < KEYS; first += 16) {
 #pragma unroll
-      for (int vec = 0; vec < 16; vec += 2) {
+      for (int vec = 0; vec < WIDTH / 8; vec += 2) {
         u32 b[4];
         ldmatrix_x4_transposed(b, values + vec / 8 * 8 * KEYS + 8 * first + swizzled(lane % 16, vec % 8 + lane / 16));
         add_mma<Value>(acc + 4 * vec, this->probs[first / 16], b[0], b[1]);

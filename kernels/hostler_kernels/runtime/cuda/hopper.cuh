@@ -138,7 +138,8 @@ INLINE void wgmma_rs(float (&acc)[64], const u32 (&a)[4], i64 b) {
 
 // The same, with the left side in a panel too. With no ADD it replaces the sums.
 template <class Value, int COLUMNS, bool ADD> INLINE void wgmma_ss(float (&acc)[64], i64 a, i64 b) {
-  static_assert(COLUMNS == 64 || COLUMNS == 128);
+  static_assert(COLUMNS == 32 || COLUMNS == 64 || COLUMNS == 128);
+  WGMMA_SS_OF(32, Half, "f16") WGMMA_SS_OF(32, BFloat, "bf16")
   WGMMA_SS_OF(64, Half, "f16") WGMMA_SS_OF(64, BFloat, "bf16")
   WGMMA_SS_OF(128, Half, "f16") WGMMA_SS_OF(128, BFloat, "bf16")
 }

@@ -2,12 +2,15 @@
 """The routes of GQA prefill and decode."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from hostler_kernels.ops.attention.gqa import reference
+from hostler_kernels.ops.attention.gqa.pipeline_plan import HEAD_DIMS
 from hostler_kernels.ops.attention.gqa.reference import AttentionProblem
 from hostler_kernels.ops.attention.gqa.wide_groups import for_any_group
 from hostler_kernels.ops.attention.quadpair.plan import Line, quadpair_contract
@@ -56,10 +59,8 @@ def _quantized_contract(problem: AttentionProblem) -> str | None:
 
 
 def _pipeline_contract(problem: AttentionProblem) -> str | None:
-    if problem.head_dim != 128 or problem.window:
-        return "needs a head size of 128 and no window"
-    if problem.has_sinks:
-        return "needs a softmax with no sinks"
+    if problem.head_dim not in HEAD_DIMS:
+        return "needs a head size of 64, 128, 256 or 512"
     if problem.block_size < 8 or problem.block_size.bit_count() > 1:
         return "needs a block size that is a power of two, from 8 on"
     return (
@@ -74,6 +75,8 @@ def _warpgroup_contract(problem: AttentionProblem) -> str | None:
 
 
 def _mma_contract(problem: AttentionProblem) -> str | None:
+    if problem.head_dim not in (64, 128):  # Larger heads leave registers for only half of the consumers.
+        return "needs a head size of 64 or 128"
     return _pipeline_contract(problem) or needs_mma(problem)
 
 
@@ -136,22 +139,40 @@ def _prefill_example(problem: AttentionProblem, tokens: int, rng: RandomInputs) 
     return _random_batch(problem, counts, [5, 0, (problem.window or 0) + 203][-len(counts) :], rng)
 
 
+def _compare_both_ways(
+    attend: Implementation, problem: AttentionProblem, queries: Tensor, out: Tensor, *others: Any
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The example's prompts fit an expansion's scratch memory, so the route also runs with too little."""
+    expected = out.clone()
+    reference.prefill_attention(problem, queries, expected, *others)
+    problems = [problem]
+    if problem.expansion:
+        problems.append(replace(problem, expansion=problem.expansion._replace(blocks=1)))
+    for each in problems:
+        actual = out.clone()
+        attend(each, queries, actual, *others)
+        yield actual, expected
+
+
 def _load_warpgroup() -> Implementation:
+    from hostler_kernels.ops.attention.gqa.expanded import with_expanded_cache
     from hostler_kernels.ops.attention.gqa.warpgroup import prefill_attention
 
-    return prefill_attention
+    return with_expanded_cache(prefill_attention)
 
 
 def _load_mma() -> Implementation:
+    from hostler_kernels.ops.attention.gqa.expanded import with_expanded_cache
     from hostler_kernels.ops.attention.gqa.warpgroup import prefill_attention_by_warp
 
-    return prefill_attention_by_warp
+    return with_expanded_cache(prefill_attention_by_warp)
 
 
 def _load_prefill() -> Implementation:
+    from hostler_kernels.ops.attention.gqa.expanded import with_expanded_cache
     from hostler_kernels.ops.attention.gqa.prefill import prefill_attention
 
-    return for_any_group(prefill_attention)
+    return with_expanded_cache(for_any_group(prefill_attention))
 
 
 def _load_drafts() -> Implementation:
@@ -194,9 +215,9 @@ PREFILL_ATTENTION = Operator(
     "prefill_attention",
     reference.prefill_attention,
     routes=(
-        Route("attention.warpgroup", _load_warpgroup, _warpgroup_contract),
-        Route("attention.mma", _load_mma, _mma_contract),
-        Route("attention.prefill", _load_prefill, _triton_contract),
+        Route("attention.warpgroup", _load_warpgroup, _warpgroup_contract, compare=_compare_both_ways),
+        Route("attention.mma", _load_mma, _mma_contract, compare=_compare_both_ways),
+        Route("attention.prefill", _load_prefill, _triton_contract, compare=_compare_both_ways),
         Route("attention.qpn-prefill", _load_quadpair_prefill, _quadpair_contract),
     ),
     example=_prefill_example,

@@ -126,11 +126,9 @@ def _prefill(
     tl.store(out + heads[:, None] * DIM + dims, acc / tl.where(row_sum == 0, 1, row_sum)[:, None], mask)
 
 
-def prefill_grid(problem: AttentionProblem, queries: Tensor, batch: Batch, tile_rows: int) -> tuple[int]:
-    """The grid has a program for each tile and KV head, with a spare tile for each chunk's ragged end."""
-    tokens = queries.shape[0] - batch.num_decodes
-    num_chunks = batch.plan.shape[0] - batch.num_decodes
-    return ((tokens // (tile_rows // problem.group) + num_chunks) * problem.kv_heads,)
+def count_tiles(num_tokens: int, num_prompts: int, tile_tokens: int) -> int:
+    """Counts the tiles of a step's prefill chunks, with a spare one for each chunk's ragged end."""
+    return num_tokens // tile_tokens + num_prompts
 
 
 def prefill_attention(
@@ -138,9 +136,12 @@ def prefill_attention(
 ) -> None:
     tile = _choose_tile(problem, queries.shape[0])
     num_chunks = batch.plan.shape[0]
+    num_tiles = count_tiles(
+        len(queries) - batch.num_decodes, num_chunks - batch.num_decodes, tile.rows // problem.group
+    )
     launch(
         _prefill,
-        prefill_grid(problem, queries, batch, tile.rows),
+        (num_tiles * problem.kv_heads,),
         problem.device,
         queries,
         out,

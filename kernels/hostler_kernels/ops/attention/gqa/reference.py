@@ -7,7 +7,8 @@ An entry is head_dim numbers, or the bytes of formats/kv.py.
 `sinks`, [heads] in float32, has each head's score for attending to nothing: a key whose value is zero.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -15,11 +16,19 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from hostler_kernels.formats.kv import KVFormat
 from hostler_kernels.ops.cache_write.reference import CacheWriteProblem, cache_write
+from hostler_kernels.runtime.arena import Arena
 from hostler_kernels.runtime.batch import Batch
 from hostler_kernels.runtime.rounding import ceil_div, next_power_of_two
 from hostler_kernels.runtime.routes import Problem
 
 _QUERIES_AT_ONCE = 256  # bounds the memory for scores
+
+
+class Expansion(NamedTuple):
+    """Scratch memory for the blocks of a quantized cache that a prefill sees."""
+
+    arena: Arena
+    blocks: int
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,12 @@ class AttentionProblem(Problem):
     format: KVFormat | None = None  # of a quantized cache
     has_sinks: bool = False
     draft_depth: int = 0  # in decode, up to this many chunks after a request's first hold its next tokens
+    expansion: Expansion | None = None
+
+    def expanding_into(self, arena: Arena, size: int) -> Self:
+        """Returns the problem of a prefill that may dequantize its cache into that many bytes."""
+        blocks = size // (2 * self.kv_heads * self.block_size * self.head_dim * self.dtype.itemsize)
+        return replace(self, expansion=Expansion(arena, blocks)) if self.format and blocks else self
 
     @property
     def group(self) -> int:
