@@ -140,6 +140,7 @@ def fed(device, dtype, *post):
 
 NORMED = (0.0, 1.0)
 # Operator, the problem's class and sizes, and row counts.
+SHARED_GROUPS = (4, 1, 256, 16, 4, 9, None)
 SMALL = [
     (GATHER, StepProblem, (16, 100), (1, 7)),
     (COMMIT, StepProblem, (16, 100), (1, 9)),
@@ -266,6 +267,7 @@ SMALL = [
     (BLOCK_SPARSE_ATTENTION, BlockSparseProblem, (6, 2, 48, 16, 4, 20, None), (3,)),
     (BLOCK_SPARSE_ATTENTION, BlockSparseProblem, (2, 1, 32, 16, 2, 5, NVFP4Entries()), (4,)),
     (BLOCK_SPARSE_ATTENTION, BlockSparseProblem, (2, 1, 264, 16, 2, 5, None), (3,)),
+    (BLOCK_SPARSE_ATTENTION, BlockSparseProblem, SHARED_GROUPS, (257,)),
     (PREFILL_ATTENTION, AttentionProblem, (134, 2, 20, 64, 0.2, 30, 4, None, True), (7,)),
     (DECODE_ATTENTION, AttentionProblem, (67, 1, 20, 64, 0.2, 30, 8, None, True), (2,)),
     (RING_UPDATE, RingProblem, (1100, 5), (1, 20)),
@@ -424,7 +426,7 @@ REAL = [
     (SPARSE_MLA, MLAProblem, (MLAEntry(512, 64), 64, 128, 2048, 0.0625), (193,)),
     (MLA_CACHE_WRITE, MLAWriteProblem, (MLAEntry(512, 0, "nvfp4"), 64), (3001,)),
     (SPARSE_MLA, MLAProblem, (MLAEntry(512, 0, "fp8"), 64, 64, 2051, 0.0625), (3,)),
-    (BLOCK_SPARSE_ATTENTION, BlockSparseProblem, (24, 2, 256, 64, 4, 512, None), (97,)),
+    (BLOCK_SPARSE_ATTENTION, BlockSparseProblem, (24, 2, 256, 64, 4, 512, None), (97, 777)),
     (BLOCK_SPARSE_ATTENTION, BlockSparseProblem, (16, 2, 512, 64, 4, 512, FP8Entries()), (7,)),
     (DECODE_ATTENTION, AttentionProblem, (71, 1, 100, 64, 0.1, None, 64), (7,)),
     (RING_UPDATE, RingProblem, (10240, 7), (777,)),
@@ -472,6 +474,7 @@ SMALL_FOR_MMA = [
     (EXL3_EXPERTS, EXL3ExpertsProblem, mixed(5, 2, 256, 256, "mcg", [6] * 5, 8, 96), (150,)),
     (PREFILL_ATTENTION, AttentionProblem, (3, 1, 128, 16, 0.1, None, 4), (1, 151)),
     (PREFILL_ATTENTION, AttentionProblem, (4, 2, 128, 64, 0.1, None, 4, NVFP4Entries()), (7,)),
+    (BLOCK_SPARSE_ATTENTION, BlockSparseProblem, SHARED_GROUPS, (257,)),
     (SPARSE_MLA, MLAProblem, (MLAEntry(512, 64, "nvfp4"), 16, 16, 170, 0.06, 0, 0, True), (3,)),
     (SPARSE_MLA, MLAProblem, (MLAEntry(512, 0, "fp8"), 16, 64, 70, 0.06), (3,)),
     (DENSE_MLA, DenseMLAProblem, (MLAEntry(512, 64), 16, 10, 0.06, False, True), (5,)),

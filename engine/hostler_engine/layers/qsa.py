@@ -98,7 +98,11 @@ class QSA:
         groups, rotated_q = with_side_stream(
             self._device, lambda: self._select_groups(index_q, index_k, batch), cache_and_rotate
         )
-        out = self._attention(rotated_q, kv_cache, groups, batch.slots, batch.context_lengths)
+        prompts = batch.inputs.plan[batch.inputs.num_decodes :]
+        num_decoding = batch.inputs.num_decodes + batch.num_drafts
+        out = self._attention(
+            rotated_q, kv_cache, groups, batch.slots, batch.context_lengths, prompts, num_decoding
+        )
         return MixerOutput(self._o_proj(self._output_gate(out, gates=gate).flatten(1)))
 
     def _select_groups(self, index_q: Tensor, index_k: Tensor, batch: ForwardBatch) -> Tensor:

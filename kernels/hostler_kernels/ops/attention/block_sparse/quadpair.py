@@ -18,6 +18,8 @@ def block_sparse_attention(
     groups: Tensor,
     slots: Tensor,
     lengths: Tensor,
+    prompts: Tensor,
+    num_decoding: int,
 ) -> Tensor:
     device = problem.device
     group = problem.heads // problem.kv_heads

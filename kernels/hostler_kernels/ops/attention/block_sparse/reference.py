@@ -12,6 +12,7 @@ from torch import Tensor
 from hostler_kernels.formats.kv import KVFormat
 from hostler_kernels.runtime.routes import Problem
 
+MIN_SHARING_TOKENS = 256  # of prompts in a step; tiles of fewer would leave most of the device idle
 _VALUES_AT_ONCE = 2**23  # bounds the reference's memory
 
 
@@ -25,6 +26,11 @@ class BlockSparseProblem(Problem):
     top_k: int  # the most groups that are chosen
     format: KVFormat | None
 
+    @property
+    def group(self) -> int:
+        """The number of query heads that share a KV head."""
+        return self.heads // self.kv_heads
+
 
 def block_sparse_attention(
     problem: BlockSparseProblem,
@@ -33,12 +39,15 @@ def block_sparse_attention(
     groups: Tensor,
     slots: Tensor,
     lengths: Tensor,
+    prompts: Tensor,
+    num_decoding: int,
 ) -> Tensor:
     """Returns [tokens, heads, head_dim], as `queries` are. The cache is that of gqa/reference.py.
 
-    groups   [tokens, top_k]: the chosen groups, and then -1
+    groups   [tokens, top_k]: the chosen groups, each once, and then -1
     slots    [tokens]: each token's own cache slot
     lengths  [tokens]: the length of its sequence up to and with itself
+    prompts  [prefill chunks, PLAN_WIDTH]: the plan of the tokens that follow the first `num_decoding`
     """
     ratio = problem.ratio
     format = problem.format

@@ -1,7 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """Block-sparse GQA in Triton, on a grid of [tokens, KV heads, splits]. Bound by scattered reads.
 
-A program takes the GROUP heads of a token that share a KV head, over one split of its keys.
+A program takes the GROUP heads of a token that share a KV head, over one split of its keys. The device sizes
+the splits, so that a short sequence has as many at work as a long one.
 """
 
 import math
@@ -36,7 +37,6 @@ def _block_sparse_attention(
     ENTRY_WIDTH: tl.constexpr,
     RATIO: tl.constexpr,
     TOP_K: tl.constexpr,
-    SPLIT_SIZE: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
@@ -44,7 +44,6 @@ def _block_sparse_attention(
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     kv_head = tl.program_id(1)
-    begin = tl.program_id(2) * SPLIT_SIZE
     tile_rows = tl.arange(0, BLOCK_HEADS)
     dims = tl.arange(0, BLOCK_DIM)[None, :]
     heads = (token * KV_HEADS + kv_head) * GROUP + tile_rows
@@ -52,7 +51,10 @@ def _block_sparse_attention(
     query = tl.load(queries + heads[:, None] * DIM + dims, (tile_rows < GROUP)[:, None] & (dims < DIM), 0)
     length = tl.load(lengths + token)
     open_group = tl.load(slots + token) // RATIO
-    end = tl.minimum(begin + SPLIT_SIZE, (1 + tl.minimum(length // RATIO, TOP_K)) * RATIO)
+    num_keys = (1 + tl.minimum(length // RATIO, TOP_K)) * RATIO
+    split_size = tl.cdiv(num_keys, tl.num_programs(2) * BLOCK_KEYS) * BLOCK_KEYS
+    begin = tl.program_id(2) * split_size
+    end = tl.minimum(begin + split_size, num_keys)
 
     acc = tl.zeros([BLOCK_HEADS, BLOCK_DIM], tl.float32)
     row_max = tl.full([BLOCK_HEADS], LOWEST_SCORE, tl.float32)
@@ -93,17 +95,31 @@ def block_sparse_attention(
     groups: Tensor,
     slots: Tensor,
     lengths: Tensor,
+    prompts: Tensor,
+    num_decoding: int,
 ) -> Tensor:
+    return attend_into(problem, queries.new_empty(queries.shape), queries, cache, groups, slots, lengths)
+
+
+def attend_into(
+    problem: BlockSparseProblem,
+    out: Tensor,
+    queries: Tensor,
+    cache: Tensor,
+    groups: Tensor,
+    slots: Tensor,
+    lengths: Tensor,
+) -> Tensor:
+    """Serves as many of the leading tokens as `out` has."""
     device = problem.device
-    out = queries.new_empty(queries.shape)
     splits = Splits.plan(
         device, out, programs_per_token=problem.kv_heads, num_keys=(1 + problem.top_k) * problem.ratio
     )
-    group = problem.heads // problem.kv_heads
     is_wide = problem.head_dim > 256  # Such heads need half the keys in a tile, and twice the warps.
+    deep_stages = 5 if len(out) <= 16 and not is_wide else 3  # Few programs leave room for a second tile.
     launch(
         _block_sparse_attention,
-        (len(queries), problem.kv_heads, splits.num_splits),
+        (len(out), problem.kv_heads, splits.num_splits),
         device,
         queries,
         cache,
@@ -115,18 +131,17 @@ def block_sparse_attention(
         page_stride=cache.stride(0),
         SCALE=problem.head_dim**-0.5 / math.log(2),
         KV_HEADS=problem.kv_heads,
-        GROUP=group,
+        GROUP=problem.group,
         DIM=problem.head_dim,
         PAGE_SIZE=problem.block_size,
         FORMAT=problem.format.name if problem.format else None,
         ENTRY_WIDTH=cache.shape[-1],
         RATIO=problem.ratio,
         TOP_K=problem.top_k,
-        SPLIT_SIZE=splits.size,
         BLOCK_DIM=next_power_of_two(problem.head_dim),
-        BLOCK_HEADS=max(16, next_power_of_two(group)),
+        BLOCK_HEADS=max(16, next_power_of_two(problem.group)),
         BLOCK_KEYS=16 if is_wide else 32,
         num_warps=8 if is_wide else 4,
-        num_stages=3 if device.has_large_shared_memory and problem.dtype.itemsize == 2 else 1,
+        num_stages=deep_stages if device.has_large_shared_memory and problem.dtype.itemsize == 2 else 1,
     )
     return splits.merge(device)

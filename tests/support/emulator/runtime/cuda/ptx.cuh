@@ -26,6 +26,7 @@ inline void pdl_wait() {}
 inline void __syncthreads() { emulator::wait_at_barrier(); }
 template <class T> T atomicAdd(T* place, T value) { return std::exchange(*place, *place + value); }
 template <class T> T atomicOr(T* place, T value) { return std::exchange(*place, *place | value); }
+template <class T> T atomicCAS(T* place, T old, T next) { return std::exchange(*place, *place == old ? next : *place); }
 template <class T> T atomicMin(T* place, T value) { return std::exchange(*place, min(*place, value)); }
 
 inline Vec* dynamic_shared() {
