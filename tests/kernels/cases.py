@@ -279,6 +279,7 @@ SMALL = [
     (GATED_DELTA_RULE, GatedDeltaProblem, (1, 2, 12, 40, 3), (1, 5, 111)),
     (GATED_DELTA_RULE, GatedDeltaProblem, (2, 2, 20, 12, 3, True, -5.0), (1, 111)),
     (GATED_DELTA_RULE, GatedDeltaProblem, (1, 1, 12, 12, 0, True), (30,)),
+    (GATED_DELTA_RULE, GatedDeltaProblem, (2, 4, 128, 128, 0), (5,)),
     (HC_PRE, HCPreProblem, (3, 90, 1e-6, 1e-6, 20), (3,)),
     (HC_PRE, HCPreProblem, (4, 24, 1e-6, 1e-6), (2, 17)),
     (HC_GATE, HCGateProblem, (3, 50, 140), (5,)),

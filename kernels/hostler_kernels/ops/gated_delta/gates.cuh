@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// What the kernels that go a token at a time share: the width of a token's inputs, and its decay.
+// What the CUDA kernels share: the width of a token's inputs, and its decay.
 #pragma once
 
 constexpr int WIDTH = 2 * KEY_HEADS * KEY_DIM + HEADS * (VALUE_DIM + 1 + (BY_CHANNEL ? KEY_DIM : 1));

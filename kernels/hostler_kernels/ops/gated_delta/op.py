@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The route of the gated delta rule."""
+"""The routes of the gated delta rule."""
 
 from typing import Any
 
@@ -10,11 +10,19 @@ from hostler_kernels.ops.gated_delta.reference import DeltaStep, GatedDeltaProbl
 from hostler_kernels.ops.state_ring.op import EXAMPLE_SAVES, example_save_ends, random_metadata
 from hostler_kernels.runtime.batch import REQUEST, YIELDS
 from hostler_kernels.runtime.random_inputs import RandomInputs
-from hostler_kernels.runtime.routes import Implementation, Operator, Route, needs_gpu
+from hostler_kernels.runtime.routes import Implementation, Operator, Route, needs_gpu, needs_wgmma
 
 
 def _contract(problem: GatedDeltaProblem) -> str | None:
     return "needs keys of at most 256" if problem.key_dim > 256 else needs_gpu(problem)
+
+
+def _warpgroup_contract(problem: GatedDeltaProblem) -> str | None:
+    if (problem.key_dim, problem.value_dim) != (128, 128) or problem.decays_by_channel:
+        return "needs keys and values of 128, and one decay for each head"
+    if problem.heads % 4 or problem.heads > 4 * problem.key_heads:
+        return "needs a multiple of 4 heads, and at most 4 for each key head"
+    return needs_wgmma(problem)
 
 
 def _example(problem: GatedDeltaProblem, tokens: int, rng: RandomInputs) -> tuple[Any, ...]:
@@ -40,6 +48,12 @@ def _example(problem: GatedDeltaProblem, tokens: int, rng: RandomInputs) -> tupl
     return rng.normal(tokens, width), states, step, log_rates - 2, time_bias.clone()
 
 
+def _load_warpgroup() -> Implementation:
+    from hostler_kernels.ops.gated_delta.warpgroup import gated_delta_rule
+
+    return gated_delta_rule
+
+
 def _load_fused() -> Implementation:
     from hostler_kernels.ops.gated_delta.fused import gated_delta_rule
 
@@ -49,7 +63,10 @@ def _load_fused() -> Implementation:
 GATED_DELTA_RULE = Operator(
     "delta_rule",
     reference.gated_delta_rule,
-    routes=(Route("delta.fused", _load_fused, _contract),),
+    routes=(
+        Route("delta.warpgroup", _load_warpgroup, _warpgroup_contract, builds_on=("delta.fused",)),
+        Route("delta.fused", _load_fused, _contract),
+    ),
     example=_example,
     writes=(1,),
     reference_captures=False,
