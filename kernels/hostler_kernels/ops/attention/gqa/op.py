@@ -75,8 +75,8 @@ def _warpgroup_contract(problem: AttentionProblem) -> str | None:
 
 
 def _mma_contract(problem: AttentionProblem) -> str | None:
-    if problem.head_dim not in (64, 128):  # Larger heads leave registers for only half of the consumers.
-        return "needs a head size of 64 or 128"
+    if problem.head_dim not in (64, 128, 256):  # A warp's registers hold no larger head's queries and sums.
+        return "needs a head size of 64, 128 or 256"
     return _pipeline_contract(problem) or needs_mma(problem)
 
 
