@@ -22,7 +22,7 @@ from hostler_kernels.ops.attention.block_sparse.reference import BlockSparseProb
 from hostler_kernels.ops.attention.dcp.op import DCP_MERGE, GLOBAL_TOPK, PACK_CANDIDATES
 from hostler_kernels.ops.attention.dcp.reference import DistributedTopKProblem, MergeProblem
 from hostler_kernels.ops.attention.gqa.op import DECODE_ATTENTION, PREFILL_ATTENTION, WRITE_AND_DECODE
-from hostler_kernels.ops.attention.gqa.reference import AttentionProblem
+from hostler_kernels.ops.attention.gqa.reference import AttentionProblem, Expansion
 from hostler_kernels.ops.attention.group_slots.op import GROUP_SLOTS
 from hostler_kernels.ops.attention.group_slots.reference import GroupSlotsProblem
 from hostler_kernels.ops.attention.indexer.op import INDEX_SCORES, INDEX_TOPK
@@ -140,6 +140,7 @@ def fed(device, dtype, *post):
 
 NORMED = (0.0, 1.0)
 # Operator, the problem's class and sizes, and row counts.
+SHARED_GROUPS = (4, 1, 256, 16, 4, 9, None)
 SMALL = [
     (GATHER, StepProblem, (16, 100), (1, 7)),
     (COMMIT, StepProblem, (16, 100), (1, 9)),
@@ -173,7 +174,7 @@ SMALL = [
     (CACHE_WRITE, CacheWriteProblem, ((2, 3), 48, 16, FP8Entries()), (1, 19)),
     (CACHE_WRITE, CacheWriteProblem, ((2, 5), 80, 32, NVFP4Entries()), (1, 19)),
     (PREFILL_ATTENTION, AttentionProblem, (6, 2, 48, 16, 0.2, None, 4, FP8Entries()), (37,)),
-    (PREFILL_ATTENTION, AttentionProblem, (4, 2, 32, 128, 0.2, 70, 4, NVFP4Entries()), (37,)),
+    (PREFILL_ATTENTION, AttentionProblem, (4, 2, 32, 128, 0.2, 70, 4, NVFP4Entries(), False, 0, 3), (37,)),
     (DECODE_ATTENTION, AttentionProblem, (4, 2, 32, 128, 0.2, 70, 8, FP8Entries()), (3,)),
     (DECODE_ATTENTION, AttentionProblem, (3, 1, 48, 16, 0.2, 300, 8, NVFP4Entries()), (3,)),
     (DECODE_ATTENTION, AttentionProblem, (10, 2, 128, 32, 0.1, 300, 8, FP8Entries(), True), (3,)),
@@ -182,6 +183,7 @@ SMALL = [
     (DECODE_ATTENTION, AttentionProblem, (11, 1, 64, 16, 0.1, 90, 8, NVFP4Entries()), (2,)),
     (DECODE_ATTENTION, AttentionProblem, (4, 2, 64, 16, 0.1, 20, 8, FP8Entries(), False, 3), (5,)),
     (PREFILL_ATTENTION, AttentionProblem, (4, 2, 128, 16, 0.1, None, 4, FP8Entries()), (7,)),
+    (PREFILL_ATTENTION, AttentionProblem, (5, 1, 256, 16, 0.1, 40, 4, FP8Entries(), False, 0, 8), (7,)),
     (EXL3_EXPERTS, EXL3ExpertsProblem, mixed(5, 2, 200, 96, "mcg", [6, 8, 6, 6, 8], 32, 64), (1, 13, 150)),
     (EXL3_EXPERTS, EXL3ExpertsProblem, mixed(3, 2, 128, 256, "3inst", [4, 12, 4], 4, 64, slices=2), (3,)),
     (ACTIVATION, ActivationProblem, (1100,), (1, 3)),
@@ -265,6 +267,7 @@ SMALL = [
     (BLOCK_SPARSE_ATTENTION, BlockSparseProblem, (6, 2, 48, 16, 4, 20, None), (3,)),
     (BLOCK_SPARSE_ATTENTION, BlockSparseProblem, (2, 1, 32, 16, 2, 5, NVFP4Entries()), (4,)),
     (BLOCK_SPARSE_ATTENTION, BlockSparseProblem, (2, 1, 264, 16, 2, 5, None), (3,)),
+    (BLOCK_SPARSE_ATTENTION, BlockSparseProblem, SHARED_GROUPS, (257,)),
     (PREFILL_ATTENTION, AttentionProblem, (134, 2, 20, 64, 0.2, 30, 4, None, True), (7,)),
     (DECODE_ATTENTION, AttentionProblem, (67, 1, 20, 64, 0.2, 30, 8, None, True), (2,)),
     (RING_UPDATE, RingProblem, (1100, 5), (1, 20)),
@@ -276,6 +279,7 @@ SMALL = [
     (GATED_DELTA_RULE, GatedDeltaProblem, (1, 2, 12, 40, 3), (1, 5, 111)),
     (GATED_DELTA_RULE, GatedDeltaProblem, (2, 2, 20, 12, 3, True, -5.0), (1, 111)),
     (GATED_DELTA_RULE, GatedDeltaProblem, (1, 1, 12, 12, 0, True), (30,)),
+    (GATED_DELTA_RULE, GatedDeltaProblem, (2, 4, 128, 128, 0), (5,)),
     (HC_PRE, HCPreProblem, (3, 90, 1e-6, 1e-6, 20), (3,)),
     (HC_PRE, HCPreProblem, (4, 24, 1e-6, 1e-6), (2, 17)),
     (HC_GATE, HCGateProblem, (3, 50, 140), (5,)),
@@ -355,8 +359,18 @@ REAL = [
     (LINEAR, LinearProblem, (49155, 1024, False, torch.float32, EXL3("mul1", 16)), (49,)),
     (CACHE_WRITE, CacheWriteProblem, ((2, 8), 128, 64, FP8Entries()), (3001,)),
     (CACHE_WRITE, CacheWriteProblem, ((2, 8), 128, 64, NVFP4Entries()), (3001,)),
-    (PREFILL_ATTENTION, AttentionProblem, (32, 8, 128, 64, 0.088, None, 64, FP8Entries()), (4501,)),
-    (PREFILL_ATTENTION, AttentionProblem, (8, 2, 256, 16, 0.06, 500, 64, NVFP4Entries()), (777,)),
+    (
+        PREFILL_ATTENTION,
+        AttentionProblem,
+        (32, 8, 128, 64, 0.088, None, 64, FP8Entries(), False, 0, 99),
+        (4501,),
+    ),
+    (
+        PREFILL_ATTENTION,
+        AttentionProblem,
+        (8, 2, 256, 16, 0.06, 500, 64, NVFP4Entries(), False, 0, 99),
+        (777,),
+    ),
     (DECODE_ATTENTION, AttentionProblem, (8, 2, 256, 16, 0.06, 500, 64, FP8Entries()), (7,)),
     (DECODE_ATTENTION, AttentionProblem, (32, 8, 128, 64, 0.088, None, 64, NVFP4Entries()), (49,)),
     (DECODE_ATTENTION, AttentionProblem, (32, 2, 128, 64, 0.088, None, 64, FP8Entries(), True), (1,)),
@@ -378,6 +392,7 @@ REAL = [
     (PREFILL_ATTENTION, AttentionProblem, (32, 4, 512, 64, 1.0, None, 64), (777,)),
     (DECODE_ATTENTION, AttentionProblem, (32, 4, 512, 64, 1.0, None, 64), (7,)),
     (PREFILL_ATTENTION, AttentionProblem, (64, 8, 64, 64, 0.125, 128, 64, None, True), (777,)),
+    (PREFILL_ATTENTION, AttentionProblem, (32, 8, 64, 64, 0.125, None, 64), (3001,)),
     (DECODE_ATTENTION, AttentionProblem, (64, 8, 64, 64, 0.125, None, 64, None, True), (7,)),
     (PREFILL_ATTENTION, AttentionProblem, (32, 8, 128, 64, 0.088, None, 64), (2, 97, 4501)),
     (PREFILL_ATTENTION, AttentionProblem, (32, 4, 128, 16, 0.088, 1000, 64), (3001,)),
@@ -412,7 +427,7 @@ REAL = [
     (SPARSE_MLA, MLAProblem, (MLAEntry(512, 64), 64, 128, 2048, 0.0625), (193,)),
     (MLA_CACHE_WRITE, MLAWriteProblem, (MLAEntry(512, 0, "nvfp4"), 64), (3001,)),
     (SPARSE_MLA, MLAProblem, (MLAEntry(512, 0, "fp8"), 64, 64, 2051, 0.0625), (3,)),
-    (BLOCK_SPARSE_ATTENTION, BlockSparseProblem, (24, 2, 256, 64, 4, 512, None), (97,)),
+    (BLOCK_SPARSE_ATTENTION, BlockSparseProblem, (24, 2, 256, 64, 4, 512, None), (97, 777)),
     (BLOCK_SPARSE_ATTENTION, BlockSparseProblem, (16, 2, 512, 64, 4, 512, FP8Entries()), (7,)),
     (DECODE_ATTENTION, AttentionProblem, (71, 1, 100, 64, 0.1, None, 64), (7,)),
     (RING_UPDATE, RingProblem, (10240, 7), (777,)),
@@ -460,6 +475,7 @@ SMALL_FOR_MMA = [
     (EXL3_EXPERTS, EXL3ExpertsProblem, mixed(5, 2, 256, 256, "mcg", [6] * 5, 8, 96), (150,)),
     (PREFILL_ATTENTION, AttentionProblem, (3, 1, 128, 16, 0.1, None, 4), (1, 151)),
     (PREFILL_ATTENTION, AttentionProblem, (4, 2, 128, 64, 0.1, None, 4, NVFP4Entries()), (7,)),
+    (BLOCK_SPARSE_ATTENTION, BlockSparseProblem, SHARED_GROUPS, (257,)),
     (SPARSE_MLA, MLAProblem, (MLAEntry(512, 64, "nvfp4"), 16, 16, 170, 0.06, 0, 0, True), (3,)),
     (SPARSE_MLA, MLAProblem, (MLAEntry(512, 0, "fp8"), 16, 64, 70, 0.06), (3,)),
     (DENSE_MLA, DenseMLAProblem, (MLAEntry(512, 64), 16, 10, 0.06, False, True), (5,)),
@@ -480,6 +496,8 @@ def problem_of(kind, sizes, device, dtype):
         sizes = (*sizes[:4], sizes[4] or Plain(dtype), *sizes[5:])
     if kind is EXL3ExpertsProblem:
         sizes = (*sizes[:7], Arena(), *sizes[7:])
+    if kind is AttentionProblem and len(sizes) == 11:  # The last is the blocks of an expansion.
+        sizes = (*sizes[:10], Expansion(Arena(), sizes[10]))
     return kind(device, dtype, *sizes)
 
 
