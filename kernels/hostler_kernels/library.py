@@ -8,7 +8,13 @@ from typing import Any, cast
 from hostler_kernels.ops.activation.op import ACTIVATION
 from hostler_kernels.ops.add_norm.op import ADD_NORM
 from hostler_kernels.ops.attention.block_sparse.op import BLOCK_SPARSE_ATTENTION
-from hostler_kernels.ops.attention.dcp.op import DCP_MERGE, GLOBAL_TOPK, PACK_CANDIDATES
+from hostler_kernels.ops.attention.dcp.op import (
+    DCP_MERGE,
+    GLOBAL_TOPK,
+    LOCAL_PLACES,
+    PACK_CANDIDATES,
+    PACK_PARTIALS,
+)
 from hostler_kernels.ops.attention.gqa.op import DECODE_ATTENTION, PREFILL_ATTENTION, WRITE_AND_DECODE
 from hostler_kernels.ops.attention.group_slots.op import GROUP_SLOTS
 from hostler_kernels.ops.attention.indexer.op import INDEX_SCORES, INDEX_TOPK
@@ -18,6 +24,7 @@ from hostler_kernels.ops.gated_delta.op import GATED_DELTA_RULE
 from hostler_kernels.ops.host_table.op import HOST_TABLE
 from hostler_kernels.ops.hyper_connections.op import HC_GATE, HC_POST, HC_PRE
 from hostler_kernels.ops.linear.op import LINEAR
+from hostler_kernels.ops.mla_stages.op import ABSORB, HEAD_VALUES, LATENTS
 from hostler_kernels.ops.moe.exl3.op import EXL3_EXPERTS
 from hostler_kernels.ops.moe.experts.op import EXPERTS
 from hostler_kernels.ops.moe.routing.op import ROUTING
@@ -47,6 +54,7 @@ OPERATORS: tuple[Operator[Any, ..., Any], ...] = (
     GATHER,
     CHUNK_PLACES,
     GROUP_PLACES,
+    LOCAL_PLACES,
     ADD_NORM,
     SANDWICH_NORM,
     LINEAR,
@@ -64,6 +72,7 @@ OPERATORS: tuple[Operator[Any, ..., Any], ...] = (
     PACK_CANDIDATES,
     GLOBAL_TOPK,
     SPARSE_MLA,
+    PACK_PARTIALS,
     DCP_MERGE,
     BLOCK_SPARSE_ATTENTION,
     RING_UPDATE,
@@ -85,6 +94,9 @@ OPERATORS: tuple[Operator[Any, ..., Any], ...] = (
     GATED_LINEAR,
     ROTARY_LINEAR,
     ROUTED_EXPERTS,
+    LATENTS,
+    ABSORB,
+    HEAD_VALUES,
     FEED_NORM,
     NGRAM_GATE,
     SAMPLING,

@@ -19,8 +19,14 @@ from hostler_kernels.ops.add_norm.op import ADD_NORM
 from hostler_kernels.ops.add_norm.reference import AddNormProblem
 from hostler_kernels.ops.attention.block_sparse.op import BLOCK_SPARSE_ATTENTION
 from hostler_kernels.ops.attention.block_sparse.reference import BlockSparseProblem
-from hostler_kernels.ops.attention.dcp.op import DCP_MERGE, GLOBAL_TOPK, PACK_CANDIDATES
-from hostler_kernels.ops.attention.dcp.reference import DistributedTopKProblem, MergeProblem
+from hostler_kernels.ops.attention.dcp.op import (
+    DCP_MERGE,
+    GLOBAL_TOPK,
+    LOCAL_PLACES,
+    PACK_CANDIDATES,
+    PACK_PARTIALS,
+)
+from hostler_kernels.ops.attention.dcp.reference import DistributedTopKProblem, MergeProblem, PlacesProblem
 from hostler_kernels.ops.attention.gqa.op import DECODE_ATTENTION, PREFILL_ATTENTION, WRITE_AND_DECODE
 from hostler_kernels.ops.attention.gqa.reference import AttentionProblem
 from hostler_kernels.ops.attention.group_slots.op import GROUP_SLOTS
@@ -39,6 +45,8 @@ from hostler_kernels.ops.hyper_connections.op import HC_GATE, HC_POST, HC_PRE
 from hostler_kernels.ops.hyper_connections.reference import HCGateProblem, HCPostProblem, HCPreProblem
 from hostler_kernels.ops.linear.op import LINEAR
 from hostler_kernels.ops.linear.reference import LinearProblem
+from hostler_kernels.ops.mla_stages.op import ABSORB, HEAD_VALUES, LATENTS
+from hostler_kernels.ops.mla_stages.reference import AbsorbProblem, LatentsProblem, ValuesProblem
 from hostler_kernels.ops.moe.exl3.op import EXL3_EXPERTS
 from hostler_kernels.ops.moe.exl3.reference import EXL3ExpertsProblem
 from hostler_kernels.ops.moe.experts.op import EXPERTS
@@ -136,6 +144,22 @@ def routed(device, dtype, routing, *experts):
 
 def fed(device, dtype, *post):
     return FeedNormProblem(device, dtype, HCPostProblem(device, dtype, *post), 1e-6)
+
+
+def latents(device, dtype, entry, norm_size, query_size=None, key_size=None, key_format=None):
+    def part(size, norm, rope):
+        return NormRopeProblem(device, dtype, 1, size, norm, rope)
+
+    rope = Rope(entry.latent_dim, entry.rope_dim, True) if entry.rope_dim else None
+    return LatentsProblem(
+        device,
+        dtype,
+        entry=part(entry.size, Norm(norm_size, 1e-6), rope),
+        write=MLAWriteProblem(device, dtype, entry, 16),
+        query=query_size and part(query_size, Norm(query_size, 1e-5), None),
+        key=key_size and part(key_size, Norm(key_size, 1e-6, centered=True), Rope(0, rope.size, False)),
+        key_write=key_size and CacheWriteProblem(device, dtype, (1,), key_size, 16, key_format),
+    )
 
 
 NORMED = (0.0, 1.0)
@@ -255,7 +279,16 @@ SMALL = [
     (GROUP_SLOTS, GroupSlotsProblem, (3, 8, False), (5,)),
     (PACK_CANDIDATES, DistributedTopKProblem, (37, 16, 1, 3), (7,)),
     (GLOBAL_TOPK, DistributedTopKProblem, (37, 16, 1, 3), (7,)),
+    (LOCAL_PLACES, PlacesProblem, (2, 3, 4), (777,)),
+    (PACK_PARTIALS, MergeProblem, (3, 2, 48), (3,)),
     (DCP_MERGE, MergeProblem, (3, 2, 48), (7,)),
+    (LATENTS, latents, (MLAEntry(48, 8, "nvfp4"), 48, 40, 24, FP8Entries()), (4,)),
+    (LATENTS, latents, (MLAEntry(48, 8), 56, 40, 24), (3,)),
+    (LATENTS, latents, (MLAEntry(64, 0, "fp8"), 64), (3,)),
+    (ABSORB, AbsorbProblem, (2, 72, 40, 20, 12, Rope(72, 12, True), True), (19, 67)),
+    (ABSORB, AbsorbProblem, (2, 24, 16, 20, 8, None), (3,)),
+    (HEAD_VALUES, ValuesProblem, (2, 24, 80, 20), (3, 67)),
+    (HEAD_VALUES, ValuesProblem, (3, 24, 48, 20, 3), (19,)),
     *(
         (SPARSE_MLA, MLAProblem, (MLAEntry(48, 8), 16, 5, chosen, 0.2, 0, 0, True), (3,))
         for chosen in (9, 70)
@@ -404,7 +437,13 @@ REAL = [
     (GROUP_SLOTS, GroupSlotsProblem, (512, 4, True), (97,)),
     (PACK_CANDIDATES, DistributedTopKProblem, (2048, 64, 1, 4), (97,)),
     (GLOBAL_TOPK, DistributedTopKProblem, (2048, 64, 1, 4), (97,)),
+    (LOCAL_PLACES, PlacesProblem, (1, 4), (777,)),
+    (PACK_PARTIALS, MergeProblem, (4, 16, 512), (97,)),
     (DCP_MERGE, MergeProblem, (4, 16, 512), (97,)),
+    (LATENTS, latents, (MLAEntry(512, 64, "nvfp4"), 512, 2048, 128, FP8Entries()), (777,)),
+    (ABSORB, AbsorbProblem, (16, 192, 512, 256, 64, Rope(192, 64, True), True), (4, 777)),
+    (HEAD_VALUES, ValuesProblem, (16, 192, 512, 256), (777,)),
+    (HEAD_VALUES, ValuesProblem, (16, 192, 512, 256, 4), (25,)),
     (SPARSE_MLA, MLAProblem, (MLAEntry(512, 64, "nvfp4"), 64, 64, 2048, 0.0625, 0, 0, True), (4, 193)),
     (SPARSE_MLA, MLAProblem, (MLAEntry(512, 64, "nvfp4"), 64, 16, 2048, 0.0625), (385,)),
     (SPARSE_MLA, MLAProblem, (MLAEntry(448, 64), 32, 64, 512, 0.044, 128, 131), (25, 97)),

@@ -14,8 +14,19 @@ from torch import Tensor
 from hostler_engine.distributed.collectives import ProcessGroup
 from hostler_engine.layers.build_context import BuildContext
 from hostler_engine.layers.forward_batch import ForwardBatch
-from hostler_kernels.ops.attention.dcp.op import DCP_MERGE, GLOBAL_TOPK, PACK_CANDIDATES
-from hostler_kernels.ops.attention.dcp.reference import DistributedTopKProblem, MergeProblem
+from hostler_kernels.ops.attention.dcp.op import (
+    DCP_MERGE,
+    GLOBAL_TOPK,
+    LOCAL_PLACES,
+    PACK_CANDIDATES,
+    PACK_PARTIALS,
+)
+from hostler_kernels.ops.attention.dcp.reference import (
+    DistributedTopKProblem,
+    MergeProblem,
+    PlacesProblem,
+    unpack_partials,
+)
 from hostler_kernels.ops.attention.indexer.op import INDEX_TOPK
 from hostler_kernels.ops.attention.indexer.reference import TopKProblem
 from hostler_kernels.ops.attention.mla.reference import MLAOutput
@@ -23,22 +34,25 @@ from hostler_kernels.ops.collectives.op import MERGE
 from hostler_kernels.runtime.rounding import ceil_div
 
 
-def local_slots(batch: ForwardBatch, group: ProcessGroup) -> Tensor:
-    """Returns [tokens]: each token's slot on this rank, or -1 if another rank keeps it."""
-    size = group.world_size
-    if size == 1:
-        return batch.slots
-    return batch.memoized(
-        "local slots", lambda: (batch.slots // size).where(batch.slots % size == group.rank, -1)
-    )
+class LocalPlaces:
+    """Where a step's tokens lie on this rank, whose entries have `ratio` tokens each. All layers share it."""
 
+    def __init__(self, ctx: BuildContext, *, ratio: int = 1, group: ProcessGroup | None = None) -> None:
+        group = group or ctx.dcp_group
+        self._problem = PlacesProblem(ctx.device, ctx.dtype, group.rank, group.world_size, ratio)
+        self._local_places = ctx.library.bind(LOCAL_PLACES, self._problem, ctx.max_tokens)
 
-def local_context_lengths(batch: ForwardBatch, group: ProcessGroup) -> Tensor:
-    """Returns [tokens]: how much of each token's context lies on this rank."""
-    size = group.world_size
-    if size == 1:
-        return batch.context_lengths
-    return batch.memoized("local lengths", lambda: (batch.context_lengths + (size - 1 - group.rank)) // size)
+    def slots(self, batch: ForwardBatch) -> Tensor:
+        """Returns [tokens]: each token's slot on this rank, or -1 if another rank keeps it."""
+        return batch.slots if self._problem.world_size == 1 else self._places(batch)[0]
+
+    def lengths(self, batch: ForwardBatch) -> Tensor:
+        """Returns [tokens]: how many entries of each token's context lie on this rank, or 0 for padding."""
+        return self._places(batch)[1]
+
+    def _places(self, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
+        key = ("local places", self._problem.world_size, self._problem.ratio)
+        return batch.memoized(key, lambda: self._local_places(batch.positions, batch.slots))
 
 
 class DistributedTopK:
@@ -76,34 +90,36 @@ class DistributedAttention:
     """Every rank's heads attend to this rank's tokens. Each result goes back to its head's rank, which merges
     the parts by their log-sum-exp (LSE). With one rank there is nothing to send or merge.
 
-    A copy's time goes by its number of elements, so the packing views pairs of 16-bit values as 32 bits.
+    With `by_head`, the queries lie as [heads, tokens, size], so an all-gather leaves all heads in order.
     """
 
-    def __init__(self, ctx: BuildContext, *, num_heads: int, head_dim: int) -> None:
+    def __init__(self, ctx: BuildContext, *, num_heads: int, head_dim: int, by_head: bool) -> None:
         self._group = ctx.dcp_group
-        problem = MergeProblem(
+        self._by_head = by_head
+        self._problem = MergeProblem(
             ctx.device, ctx.dtype, world_size=self._group.world_size, heads=num_heads, head_dim=head_dim
         )
-        self._merge = ctx.library.bind(DCP_MERGE, problem, ctx.max_tokens) if problem.world_size > 1 else None
+        if self._group.world_size > 1:
+            self._pack = ctx.library.bind(PACK_PARTIALS, self._problem, ctx.max_tokens)
+            self._merge = ctx.library.bind(DCP_MERGE, self._problem, ctx.max_tokens)
 
-    def __call__(self, q: Tensor, attend_locally: Callable[[Tensor], MLAOutput]) -> Tensor:
-        """[tokens, num_heads, query size] -> [tokens, num_heads, head_dim]"""
-        if self._merge is None:
-            return attend_locally(q).out
-        out, lse = attend_locally(self._group.all_gather_columns(q.flatten(1)).view(len(q), -1, q.shape[2]))
+    def __call__(
+        self, q: Tensor, attend_locally: Callable[[Tensor], MLAOutput], *, may_leave_merge: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """[tokens, num_heads, query size] -> [tokens, num_heads, head_dim], and None.
+
+        If it leaves the merge to its caller, it returns the results of `unpack_partials` instead.
+        """
+        if self._group.world_size == 1:
+            return attend_locally(q).out, None
+        out, lse = attend_locally(self._all_heads(q))
         assert lse is not None
         if push := self._group.push_for(MERGE, out):
-            return push.merge(out, lse)
-        received = self._group.all_to_all(self._pack(out, lse)).transpose(0, 1)
-        head_dim = out.shape[-1]
-        return self._merge(received[..., :head_dim], received[..., head_dim:].view(torch.float32)[..., 0])
+            return push.merge(out, lse), None
+        parts = unpack_partials(self._problem, self._group.all_to_all(self._pack(out, lse)))
+        return parts if may_leave_merge else (self._merge(*parts), None)
 
-    def _pack(self, out: Tensor, lse: Tensor) -> Tensor:
-        """Returns [ranks, tokens, num_heads, ...] in `out`'s dtype: each output, then its float32 LSE."""
-        ranks = self._group.world_size
-        num_tokens, all_heads, head_dim = out.shape
-        packed = lse.new_empty(ranks, num_tokens, all_heads // ranks, head_dim * out.itemsize // 4 + 1)
-        by_token = packed.transpose(0, 1)
-        by_token[..., :-1] = out.view(torch.float32).unflatten(1, (ranks, -1))
-        by_token[..., -1] = lse.unflatten(1, (ranks, -1))
-        return packed.view(out.dtype)
+    def _all_heads(self, q: Tensor) -> Tensor:
+        if self._by_head:
+            return self._group.all_gather(q.transpose(0, 1)).flatten(0, 1).transpose(0, 1)
+        return self._group.all_gather_columns(q.flatten(1)).view(len(q), -1, q.shape[2])

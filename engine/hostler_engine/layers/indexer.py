@@ -16,7 +16,7 @@ from torch import Tensor
 from hostler_api.models.components.base import IndexerSpec
 from hostler_api.sizing import tokens_scored_at_once
 from hostler_engine.layers.build_context import BuildContext
-from hostler_engine.layers.dcp import DistributedTopK, local_context_lengths
+from hostler_engine.layers.dcp import DistributedTopK, LocalPlaces
 from hostler_engine.layers.forward_batch import ForwardBatch
 from hostler_engine.layers.gathered_cache import GatheredPrefills, gathered_prefills
 from hostler_kernels.formats.cache_layout import kv_plane_bytes
@@ -35,7 +35,7 @@ class Indexer:
     def __init__(self, ctx: BuildContext, spec: IndexerSpec, prefix: str) -> None:
         self._ctx = ctx
         self._region = f"{prefix}index"
-        self._ratio = spec.compress_ratio
+        self._places = LocalPlaces(ctx, ratio=spec.compress_ratio)
         self._dcp_group = ctx.dcp_group
         local_length = ceil_div(ctx.max_length, ctx.dcp_group.world_size)
         self._max_entries = max(1, local_length // spec.compress_ratio)
@@ -44,7 +44,7 @@ class Indexer:
         page_size = ctx.block_size // spec.compress_ratio
         key_format = KV_FORMATS.get(spec.key_dtype(ctx.kv_dtype))
         self._key_planes = kv_plane_bytes(key_format.name, spec.head_dim) if key_format else ()
-        write = CacheWriteProblem(
+        self.write_problem = CacheWriteProblem(
             ctx.device,
             ctx.dtype,
             vectors=(1,),
@@ -60,7 +60,7 @@ class Indexer:
             page_size=page_size,
             format=key_format,
         )
-        self._cache_write = ctx.library.bind(CACHE_WRITE, write, ctx.max_tokens)
+        self._cache_write = ctx.library.bind(CACHE_WRITE, self.write_problem, ctx.max_tokens)
         self._score = ctx.library.bind(INDEX_SCORES, scoring, self._tile_tokens)
         topk = TopKProblem(ctx.device, ctx.dtype, top_k=spec.topk, page_size=page_size)
         self._plain_topk = ctx.library.bind(INDEX_TOPK, topk, self._tile_tokens)
@@ -70,9 +70,13 @@ class Indexer:
                 ctx, topk=spec.topk, max_entries=self._max_entries, max_tokens=self._tile_tokens
             )
 
+    def cache(self, batch: ForwardBatch) -> Tensor:
+        """[blocks, 1, page size, key width]"""
+        return batch.caches[self._region]
+
     def write_keys(self, k: Tensor, slots: Tensor, batch: ForwardBatch) -> None:
         """Caches [tokens, 1, head_dim] at this rank's slots. A slot of -1 writes nothing."""
-        self._cache_write(k, batch.caches[self._region], slots)
+        self._cache_write(k, self.cache(batch), slots)
 
     def __call__(self, q: Tensor, weights: Tensor, batch: ForwardBatch) -> Tensor:
         """[tokens, heads, head_dim] and [tokens, heads] -> [tokens, topk]: slots in order, and then -1."""
@@ -88,15 +92,14 @@ class Indexer:
         """Scores the entries that this rank holds, for the step's first `len(q)` tokens."""
         # The scores of all tokens at once could take gigabytes, so tiles of tokens reuse one buffer.
         buffer = q.new_empty(min(len(q), self._tile_tokens), self._max_entries, dtype=torch.float32)
-        per_token = (q, weights, batch.request_indices[: len(q)], self._num_visible(batch)[: len(q)])
-        key_cache = batch.caches[self._region]
-        return self._choose(self._topk, buffer, key_cache, batch.inputs.block_table, per_token)
+        per_token = (q, weights, batch.request_indices[: len(q)], self._places.lengths(batch)[: len(q)])
+        return self._choose(self._topk, buffer, self.cache(batch), batch.inputs.block_table, per_token)
 
     def _choose_from_gathered(
         self, q: Tensor, weights: Tensor, batch: ForwardBatch, prefills: GatheredPrefills
     ) -> Tensor:
         """Each rank scores all entries for its share of the tokens, so the work stays the same."""
-        gathered_keys = prefills.start_gather(batch.caches[self._region], self._key_planes)
+        gathered_keys = prefills.start_gather(self.cache(batch), self._key_planes)
         first = prefills.first_token
         own = prefills.own_tokens()
         of_all = (q[first:], weights[first:], prefills.requests, prefills.lengths)
@@ -124,10 +127,3 @@ class Indexer:
             self._score(q, weights, scores, key_cache, block_table, requests, visible)
             topk_indices.append(topk(scores, block_table, requests, visible))
         return torch.cat(topk_indices) if len(topk_indices) > 1 else topk_indices[0]
-
-    def _num_visible(self, batch: ForwardBatch) -> Tensor:
-        """Returns [tokens]: the number of this rank's entries that each token may attend to."""
-        lengths = local_context_lengths(batch, self._dcp_group)
-        if self._ratio == 1:
-            return lengths
-        return batch.memoized(("visible entries", self._ratio), lambda: lengths // self._ratio)

@@ -9,9 +9,11 @@ from torch import Tensor
 from hostler_api.models.weight import INPUT_AXIS
 from hostler_engine.layers.build_context import BuildContext
 from hostler_engine.layers.fp8_readers import FP8Reader
-from hostler_kernels.formats.base import Packed
+from hostler_kernels.formats.base import Packed, Plain
 from hostler_kernels.ops.linear.op import LINEAR
 from hostler_kernels.ops.linear.reference import LinearProblem
+
+_PACKED_TILE_ROWS = 128
 
 
 class Linear:
@@ -32,8 +34,7 @@ class Linear:
         all_reduce: bool = True,
         grouped: bool = False,
     ) -> None:
-        biases_agree = len({f"{name}.bias" in ctx.parameters for name in names}) == 1
-        fused = [names] if biases_agree and ctx.parameters.can_fuse(*names) else [(name,) for name in names]
+        fused = [names] if _is_one_gemm(ctx, names) else [(name,) for name in names]
         self._gemms = [
             _GEMM(
                 ctx,
@@ -61,6 +62,37 @@ class Linear:
             return self._gemms[0](x)
         inputs = x.chunk(len(self._gemms), 1) if self._grouped else [x] * len(self._gemms)
         return torch.cat([gemm(part.contiguous()) for gemm, part in zip(self._gemms, inputs, strict=True)], 1)
+
+
+class JoinedLinears:
+    """Several `Linear`s of one input, none of them row-parallel. Neighbours share a GEMM where they can."""
+
+    def __init__(self, ctx: BuildContext, *each: Sequence[str]) -> None:
+        runs: list[list[Sequence[str]]] = []
+        for names in each:
+            if runs and _can_join(ctx, [name for part in runs[-1] for name in part], names):
+                runs[-1].append(names)
+            else:
+                runs.append([names])
+        self._linears = [Linear(ctx, *(name for names in run for name in names)) for run in runs]
+        self._sizes = [[ctx.parameters.rows_of(*names) for names in run] for run in runs]
+
+    def __call__(self, x: Tensor) -> list[Tensor]:
+        """Returns each one's [rows, outputs], whose rows may lie apart."""
+        products = zip(self._linears, self._sizes, strict=True)
+        return [part for linear, sizes in products for part in linear(x).split(sizes, 1)]
+
+
+def _is_one_gemm(ctx: BuildContext, names: Sequence[str]) -> bool:
+    biases_agree = len({f"{name}.bias" in ctx.parameters for name in names}) == 1
+    return biases_agree and ctx.parameters.can_fuse(*names)
+
+
+def _can_join(ctx: BuildContext, first: Sequence[str], second: Sequence[str]) -> bool:
+    """A packed matrix would lose its fastest routes if a ragged one joined it."""
+    is_plain = isinstance(ctx.parameters.format_of(first[0]), Plain)
+    keeps_routes = is_plain or ctx.parameters.rows_of(*second) % _PACKED_TILE_ROWS == 0
+    return keeps_routes and _is_one_gemm(ctx, [*first, *second])
 
 
 class _GEMM:

@@ -23,13 +23,15 @@ indexer of its own reuses the choice of the layer before it.
 Under DCP each rank holds only some of the entries. The ranks then exchange their queries and merge their
 results (`dcp.py`), or a long prefill gathers the cache instead (`gathered_cache.py`).
 
+`latents.py` has the norms and the cache write, and `absorbed_heads.py` the two products with `kv_up`.
 `heads` are this TP rank's. The lines for `k` and `latent` are the kernel operators `DENSE_MLA` and
 `SPARSE_MLA`, whose plain versions are in `hostler_kernels/ops/attention/mla/reference.py`.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -38,17 +40,19 @@ from hostler_api.cache_gather import slice_sizes
 from hostler_api.kv_cache_settings import KVDType
 from hostler_api.models.components.mla import MLASpec, SparseMLASpec
 from hostler_engine.distributed.collectives import PartialSums
+from hostler_engine.layers.absorbed_heads import AbsorbedHeads
 from hostler_engine.layers.build_context import BuildContext
-from hostler_engine.layers.dcp import DistributedAttention, local_context_lengths, local_slots
+from hostler_engine.layers.dcp import LocalPlaces
 from hostler_engine.layers.forward_batch import ForwardBatch
 from hostler_engine.layers.gathered_cache import GatheredPrefills, gathered_prefills
 from hostler_engine.layers.indexer import Indexer
 from hostler_engine.layers.interfaces import MixerOutput
-from hostler_engine.layers.linear import Linear
-from hostler_engine.layers.norm import NormRope, RMSNorm
+from hostler_engine.layers.latents import IndexKeys, Latents, query_norm
+from hostler_engine.layers.linear import JoinedLinears, Linear
+from hostler_engine.layers.norm import NormRope
 from hostler_engine.layers.rope import RotaryEmbedding
 from hostler_kernels.formats.mla import MLAEntry
-from hostler_kernels.ops.attention.mla.op import DENSE_MLA, MLA_CACHE_WRITE, SPARSE_MLA
+from hostler_kernels.ops.attention.mla.op import DENSE_MLA, SPARSE_MLA
 from hostler_kernels.ops.attention.mla.reference import (
     DenseMLAProblem,
     MLAOutput,
@@ -60,9 +64,6 @@ from hostler_kernels.ops.norm_rope.reference import Norm
 from hostler_kernels.runtime.cuda.program import aligned_contiguous
 from hostler_kernels.runtime.side_stream import with_side_stream
 
-# From x, c_q and the batch to [tokens, topk]: the chosen cache slots, and then -1.
-SelectSlots = Callable[[Tensor, Tensor, ForwardBatch], Tensor]
-
 INDEX_NORM_EPS = 1e-6
 
 
@@ -70,102 +71,81 @@ def mla_entry(latent_dim: int, rope_dim: int, kv_dtype: KVDType) -> MLAEntry:
     return MLAEntry(latent_dim, rope_dim, None if kv_dtype == "auto" else kv_dtype)
 
 
+class SlotSelector(Protocol):
+    """A sparse layer's indexer, with all that makes its inputs."""
+
+    projections: Sequence[Sequence[str]]  # its products of x, which join the down projection
+    keys: IndexKeys | None  # if the first of those is a key, to be cached with the token's entry
+
+    def __call__(self, projected: Sequence[Tensor], c_q: Tensor, batch: ForwardBatch) -> Tensor:
+        """Returns [tokens, topk]: the chosen cache slots, and then -1."""
+
+
 class MLAProjections:
     """All of MLA but the attention itself: the queries, the cache entries and the output."""
 
-    def __init__(self, ctx: BuildContext, spec: MLASpec, prefix: str) -> None:
+    def __init__(
+        self, ctx: BuildContext, spec: MLASpec, prefix: str, selector: SlotSelector | None = None
+    ) -> None:
         def rope_from(offset: int) -> RotaryEmbedding | None:
             if spec.rope.is_nope:
                 return None
             return RotaryEmbedding(ctx, spec.rope, offset=offset, interleaved=spec.rope_interleave)
 
         self._spec = spec
-        self._dcp_group = ctx.dcp_group
         self._region = f"{prefix}latent"
+        self.places = LocalPlaces(ctx)
         self.entry = mla_entry(spec.kv_lora_rank, spec.qk_rope_head_dim, ctx.kv_dtype)
 
-        self._q_norm: RMSNorm | None = None
-        if spec.q_lora_rank:
-            self._down_proj = Linear(ctx, f"{prefix}q_down", f"{prefix}kv_down")
-            self._q_norm = RMSNorm(ctx, f"{prefix}q_norm", size=spec.q_lora_rank, eps=spec.norm_eps)
-        else:
-            self._down_proj = Linear(ctx, f"{prefix}kv_down")
-        self._q_up_proj = Linear(ctx, f"{prefix}q_up")
-        self._q_rope: NormRope | None = None
-        if rope := rope_from(spec.qk_nope_head_dim):
-            self._q_rope = NormRope(ctx, num_heads=spec.num_heads, head_dim=spec.qk_head_dim, rope=rope)
-        self._kv_norm_rope = NormRope(
+        down = [f"{prefix}q_down", f"{prefix}kv_down"] if spec.q_lora_rank else [f"{prefix}kv_down"]
+        self._down_proj = JoinedLinears(ctx, down, *(selector.projections if selector else ()))
+        rank = spec.q_lora_rank
+        self._latents = Latents(
             ctx,
-            num_heads=1,
-            head_dim=self.entry.size,
-            norm=Norm(spec.kv_lora_rank, spec.norm_eps),
-            weight=f"{prefix}kv_norm",
-            rope=rope_from(spec.kv_lora_rank),
+            query=query_norm(ctx, prefix, size=rank, eps=spec.norm_eps) if rank else None,
+            entry=NormRope(
+                ctx,
+                num_heads=1,
+                head_dim=self.entry.size,
+                norm=Norm(spec.kv_lora_rank, spec.norm_eps),
+                weight=f"{prefix}kv_norm",
+                rope=rope_from(spec.kv_lora_rank),
+            ),
+            write=MLAWriteProblem(ctx.device, ctx.dtype, entry=self.entry, page_size=ctx.block_size),
+            keys=selector.keys if selector else None,
         )
-        self._kv_up = ctx.parameters.register(f"{prefix}kv_up")
+        self._q_up_proj = Linear(ctx, f"{prefix}q_up")
+        self.heads = AbsorbedHeads(ctx, spec, prefix, rope_from(spec.qk_nope_head_dim))
         self.o_proj = Linear(ctx, f"{prefix}o")
-        write = MLAWriteProblem(ctx.device, ctx.dtype, entry=self.entry, page_size=ctx.block_size)
-        self._cache_write = ctx.library.bind(MLA_CACHE_WRITE, write, ctx.max_tokens)
-
-    @property
-    def kv_up(self) -> Tensor:
-        """[heads, nope_dim + v_head_dim, kv_lora_rank]: each head's W_UK, and then its W_UV."""
-        return torch.unflatten(self._kv_up.value, 0, (self._spec.num_heads, -1))
 
     def cache(self, batch: ForwardBatch) -> Tensor:
         """[blocks, page size, entry width]"""
         return batch.caches[self._region]
 
-    def latents(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns c_q, and [tokens, kv_lora_rank + rope_dim] for `write_cache`."""
-        down = self._down_proj(x)
-        if self._q_norm is None:
-            return x, down
-        return self._q_norm(down[:, : -self.entry.size]), down[:, -self.entry.size :]
-
-    def write_cache(self, kv_down: Tensor, batch: ForwardBatch) -> None:
-        entries = self._kv_norm_rope(kv_down, batch.positions)[:, 0]
-        self._cache_write(entries, self.cache(batch), local_slots(batch, self._dcp_group))
+    def latents(self, x: Tensor, batch: ForwardBatch) -> tuple[Tensor, Sequence[Tensor]]:
+        """Caches the step's entries. Returns c_q, and the selector's projections."""
+        down, *projected = self._down_proj(x)
+        k = projected[0] if projected else None
+        c_q = self._latents(down, self.cache(batch), self.places.slots(batch), batch, k)
+        return x if c_q is None else c_q, projected
 
     def queries(self, c_q: Tensor, batch: ForwardBatch) -> Tensor:
-        """Returns [tokens, heads, nope_dim + rope_dim]."""
+        """Returns the absorbed queries, [tokens, heads, kv_lora_rank + rope_dim]."""
         q = self._q_up_proj(c_q).unflatten(1, (self._spec.num_heads, -1))
-        return self._q_rope(q, batch.positions) if self._q_rope else q
-
-    def absorb(self, q: Tensor) -> Tensor:
-        """[tokens, heads, nope_dim + rope_dim] -> [tokens, heads, kv_lora_rank + rope_dim]"""
-        nope_dim = self._spec.qk_nope_head_dim
-        latent_dim = self.entry.latent_dim
-        absorbed = q.new_empty(*q.shape[:2], self.entry.size)
-        _matmul_by_head(q[..., :nope_dim], self.kv_up[:, :nope_dim], out=absorbed[..., :latent_dim])
-        absorbed[..., latent_dim:] = q[..., nope_dim:]
-        return absorbed
+        return self.heads.absorb(q, batch, upcoming=self.o_proj.operands[0][0])
 
     def gather_beside_queries(
         self, c_q: Tensor, batch: ForwardBatch, prefills: GatheredPrefills
     ) -> tuple[Tensor, Tensor]:
         """Returns the gathered cache and the absorbed queries, which it computes while the pages travel."""
         gathered = prefills.start_gather(self.cache(batch))
-        q = self.absorb(self.queries(c_q, batch))
+        q = self.queries(c_q, batch)
         return gathered(), q
-
-    def values(self, latent: Tensor) -> Tensor:
-        """[tokens, heads, kv_lora_rank] -> [tokens, heads, v_head_dim]"""
-        out = latent.new_empty(*latent.shape[:2], self._spec.v_head_dim)
-        _matmul_by_head(latent, self.kv_up[:, self._spec.qk_nope_head_dim :].mT, out=out)
-        return out
-
-
-def _matmul_by_head(x: Tensor, matrices: Tensor, *, out: Tensor) -> None:
-    """[tokens, heads, m] @ [heads, m, n], straight into `out`, since a copy would take longer than this."""
-    torch.bmm(x.transpose(0, 1), matrices, out=out.transpose(0, 1))
 
 
 class DenseMLA:
     def __init__(self, ctx: BuildContext, spec: MLASpec, prefix: str) -> None:
         self._ctx = ctx
-        self._device = ctx.device
-        self._dcp_group = ctx.dcp_group
         self._projections = MLAProjections(ctx, spec, prefix)
         dcp_size = ctx.dcp_group.world_size
         problem = functools.partial(
@@ -183,22 +163,15 @@ class DenseMLA:
         if ctx.cache_gather:
             own_heads = problem(decodes=False, heads=spec.num_heads, returns_lse=False)
             self._gathered_prefill = ctx.library.bind(DENSE_MLA, own_heads, ctx.max_tokens)
-        self._across_ranks = DistributedAttention(ctx, num_heads=spec.num_heads, head_dim=spec.kv_lora_rank)
 
     def __call__(self, x: Tensor, batch: ForwardBatch, topk_indices: Tensor | None) -> MixerOutput:
         """[tokens, hidden_size] -> [tokens, hidden_size]"""
         projections = self._projections
-        c_q, kv_down = projections.latents(x)
+        c_q, _ = projections.latents(x, batch)
         if prefills := gathered_prefills(self._ctx, batch):
-            projections.write_cache(kv_down, batch)
             gathered, q = projections.gather_beside_queries(c_q, batch, prefills)
         else:
-            # The two are independent, so a CUDA graph runs them side by side.
-            _, q = with_side_stream(
-                self._device,
-                lambda: projections.write_cache(kv_down, batch),
-                lambda: projections.absorb(projections.queries(c_q, batch)),
-            )
+            q = projections.queries(c_q, batch)
         # The decodes are a call of their own, so that their long contexts are split over the device.
         num_decodes = batch.inputs.num_decodes + batch.num_drafts
         parts = []
@@ -208,7 +181,8 @@ class DenseMLA:
             context = self._context(batch, slice(num_decodes, None))._replace(
                 block_table=prefills.block_table, requests=prefills.requests, lengths=prefills.lengths
             )
-            parts.append(projections.values(self._gathered_prefill(q[num_decodes:], gathered, context).out))
+            latent = self._gathered_prefill(q[num_decodes:], gathered, context).out
+            parts.append(projections.heads.values(latent))
         elif num_decodes < len(x):
             parts.append(self._attend(self._prefill, q, batch, slice(num_decodes, None)))
         return MixerOutput(projections.o_proj((torch.cat(parts) if len(parts) > 1 else parts[0]).flatten(1)))
@@ -219,13 +193,12 @@ class DenseMLA:
         """Returns [tokens, heads, v_head_dim] for those tokens of the step."""
         context = self._context(batch, tokens)
         cache = self._projections.cache(batch)
-        latent = self._across_ranks(q[tokens], lambda all_heads: kernel(all_heads, cache, context))
-        return self._projections.values(latent)
+        return self._projections.heads.attend(q[tokens], lambda all_heads: kernel(all_heads, cache, context))
 
     def _context(self, batch: ForwardBatch, tokens: slice) -> PagedContext:
         def make() -> PagedContext:
             metadata = batch.token_metadata
-            lengths = local_context_lengths(batch, self._dcp_group)
+            lengths = self._projections.places.lengths(batch)
             columns = (metadata.requests, lengths, metadata.before, metadata.after)
             # A slice that starts further in may be unaligned, for which Triton would compile anew.
             aligned = (column[tokens].clone() if tokens.start else column[tokens] for column in columns)
@@ -238,8 +211,8 @@ class SparseMLA:
     def __init__(self, ctx: BuildContext, spec: SparseMLASpec, prefix: str) -> None:
         self._ctx = ctx
         self._device = ctx.device
-        self._projections = MLAProjections(ctx, spec, prefix)
         self._indexer = self._build_indexer(ctx, spec, prefix) if spec.indexer else None
+        self._projections = MLAProjections(ctx, spec, prefix, self._indexer)
         dcp_size = ctx.dcp_group.world_size
         problem = MLAProblem(
             ctx.device,
@@ -255,9 +228,8 @@ class SparseMLA:
         if ctx.cache_gather:
             own_heads = replace(problem, heads=spec.num_heads, returns_lse=False)
             self._gathered_mla = ctx.library.bind(SPARSE_MLA, own_heads, ctx.max_tokens)
-        self._across_ranks = DistributedAttention(ctx, num_heads=spec.num_heads, head_dim=spec.kv_lora_rank)
 
-    def _build_indexer(self, ctx: BuildContext, spec: SparseMLASpec, prefix: str) -> SelectSlots:
+    def _build_indexer(self, ctx: BuildContext, spec: SparseMLASpec, prefix: str) -> SlotSelector:
         return _DSAIndexer(ctx, spec, prefix)
 
     def __call__(self, x: Tensor, batch: ForwardBatch, topk_indices: Tensor | None) -> MixerOutput:
@@ -266,26 +238,25 @@ class SparseMLA:
         Given `topk_indices`, [tokens, topk], it attends to those cache slots and runs no indexer.
         """
         projections = self._projections
-        c_q, kv_down = projections.latents(x)
+        c_q, projected = projections.latents(x, batch)
 
-        def cache_and_index() -> Tensor:
-            projections.write_cache(kv_down, batch)
+        def choose() -> Tensor:
             if topk_indices is not None:
                 return topk_indices
             assert self._indexer is not None
-            return self._indexer(x, c_q, batch)
+            return self._indexer(projected, c_q, batch)
 
         if prefills := gathered_prefills(self._ctx, batch):
-            slots = cache_and_index()
+            slots = choose()
             gathered, q = projections.gather_beside_queries(c_q, batch, prefills)
             out = self._in_slices(q, slots, gathered, batch, prefills.first_token)
             return MixerOutput(out, topk_indices=slots, is_summed=True)
 
-        # The two are independent, so a CUDA graph runs them side by side.
-        slots, q = with_side_stream(
-            self._device, cache_and_index, lambda: projections.absorb(projections.queries(c_q, batch))
-        )
-        return MixerOutput(self._project(self._attend(q, slots, batch)), topk_indices=slots)
+        if topk_indices is None:  # The two are independent, so a CUDA graph runs them side by side.
+            slots, q = with_side_stream(self._device, choose, lambda: projections.queries(c_q, batch))
+        else:
+            slots, q = topk_indices, projections.queries(c_q, batch)
+        return MixerOutput(projections.o_proj(self._attend(q, slots, batch).flatten(1)), topk_indices=slots)
 
     def _in_slices(
         self, q: Tensor, slots: Tensor, gathered: Tensor, batch: ForwardBatch, first: int
@@ -299,22 +270,20 @@ class SparseMLA:
             latent = self._gathered_mla(
                 aligned_contiguous(own_q), gathered, aligned_contiguous(own_slots)
             ).out
+            values = self._projections.heads.values(latent)
             if first and not outputs:
-                latent = torch.cat([self._attend(q[:first], slots[:first], batch), latent])
-            outputs.append(self._project(latent).contiguous())
+                values = torch.cat([self._attend(q[:first], slots[:first], batch), values])
+            outputs.append(self._projections.o_proj(values.flatten(1)).contiguous())
             if isinstance(group, PartialSums):  # otherwise the projection has all-reduced
                 waits.append(group.whole.start_all_reduce(outputs[-1]))
         for wait in waits:
             wait()
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
-    def _project(self, latent: Tensor) -> Tensor:
-        return self._projections.o_proj(self._projections.values(latent).flatten(1))
-
     def _attend(self, q: Tensor, slots: Tensor, batch: ForwardBatch) -> Tensor:
-        """Attends over the cache where it lies. Returns [tokens, heads, kv_lora_rank]."""
+        """Attends over the cache where it lies. Returns [tokens, heads, v_head_dim]."""
         cache = self._projections.cache(batch)
-        return self._across_ranks(q, lambda all_heads: self._sparse_mla(all_heads, cache, slots))
+        return self._projections.heads.attend(q, lambda all_heads: self._sparse_mla(all_heads, cache, slots))
 
 
 class _DSAIndexer:
@@ -323,13 +292,10 @@ class _DSAIndexer:
     def __init__(self, ctx: BuildContext, mla: SparseMLASpec, prefix: str) -> None:
         spec = mla.indexer
         assert spec is not None
-        self._head_dim = spec.head_dim
-        self._dcp_group = ctx.dcp_group
         rope = RotaryEmbedding(ctx, mla.rope, interleaved=mla.indexer_rope_interleave)
         self._q_proj = Linear(ctx, f"{prefix}index_q")
-        self._k_and_weights_proj = Linear(ctx, f"{prefix}index_k", f"{prefix}index_weights")
         self._q_rope = NormRope(ctx, num_heads=spec.num_heads, head_dim=spec.head_dim, rope=rope)
-        self._k_norm_rope = NormRope(
+        k_norm_rope = NormRope(
             ctx,
             num_heads=1,
             head_dim=spec.head_dim,
@@ -338,11 +304,9 @@ class _DSAIndexer:
             rope=rope,
         )
         self._indexer = Indexer(ctx, spec, prefix)
+        self.projections: Sequence[Sequence[str]] = [[f"{prefix}index_k"], [f"{prefix}index_weights"]]
+        self.keys: IndexKeys | None = IndexKeys(k_norm_rope, self._indexer)
 
-    def __call__(self, x: Tensor, c_q: Tensor, batch: ForwardBatch) -> Tensor:
-        """Caches the step's index keys, and returns [tokens, topk]: the chosen cache slots, and then -1."""
-        k_and_weights = self._k_and_weights_proj(x)
-        k = self._k_norm_rope(k_and_weights[:, : self._head_dim], batch.positions)
-        self._indexer.write_keys(k, local_slots(batch, self._dcp_group), batch)
-        q = self._q_rope(self._q_proj(c_q), batch.positions)
-        return self._indexer(q, k_and_weights[:, self._head_dim :].contiguous(), batch)
+    def __call__(self, projected: Sequence[Tensor], c_q: Tensor, batch: ForwardBatch) -> Tensor:
+        _, weights = projected
+        return self._indexer(self._q_rope(self._q_proj(c_q), batch.positions), weights, batch)

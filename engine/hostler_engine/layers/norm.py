@@ -127,8 +127,8 @@ class NormRope:
         self._weight = ctx.parameters.register(weight) if weight else None
         self._bias = ctx.parameters.register(f"{weight}.bias") if norm and norm.centered else None
         self._num_heads = num_heads
-        self._cos_sin_cache = rope.cos_sin_cache if rope else None
-        problem = NormRopeProblem(
+        self.cos_sin_cache = rope.cos_sin_cache if rope else None
+        self.problem = NormRopeProblem(
             ctx.device,
             ctx.dtype,
             heads=num_heads,
@@ -138,7 +138,7 @@ class NormRope:
             gated=gated,
             silu_gate=silu_gate,
         )
-        self._norm_rope = ctx.library.bind(NORM_ROPE, problem, ctx.max_tokens)
+        self._norm_rope = ctx.library.bind(NORM_ROPE, self.problem, ctx.max_tokens)
 
     @property
     def weight(self) -> Tensor:
@@ -146,12 +146,15 @@ class NormRope:
         assert self._weight
         return self._weight.value
 
+    @property
+    def bias(self) -> Tensor | None:
+        return self._bias.value if self._bias else None
+
     def __call__(self, x: Tensor, positions: Tensor | None = None, gates: Tensor | None = None) -> Tensor:
         """[tokens, num_heads, head_dim], or that flattened to two axes -> [tokens, num_heads, head_dim]"""
         heads = x if x.ndim == 3 else x.unflatten(1, (self._num_heads, -1))
         weight = self._weight.value if self._weight else None
-        bias = self._bias.value if self._bias else None
-        return self._norm_rope(heads, weight, bias, positions, self._cos_sin_cache, gates)
+        return self._norm_rope(heads, weight, self.bias, positions, self.cos_sin_cache, gates)
 
 
 class RMSNorm:

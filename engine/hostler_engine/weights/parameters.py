@@ -118,6 +118,10 @@ class Parameters:
             for name in names[:-1]
         )
 
+    def rows_of(self, *names: str) -> int:
+        """The output features of this rank's shards of these weights, together."""
+        return sum(self._shard_rows(self._weights[name]) for name in names)
+
     def register(self, *names: str) -> Parameter:
         """Returns the parameter that will hold these weights. They load in the order of these calls."""
         parts = tuple(self._weights[name] for name in names)

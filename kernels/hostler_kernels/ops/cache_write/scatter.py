@@ -15,6 +15,24 @@ _VECTORS_PER_PROGRAM = 8
 
 
 @kernel()
+def store_entries(
+    page_ptrs: tl.tensor,
+    offset: tl.tensor,
+    mask: tl.tensor,
+    vectors: tl.tensor,
+    FORMAT: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+) -> None:
+    """Stores one token's vectors, which have zeros past DIM, in their pages at its offset."""
+    if FORMAT is None:
+        dims = tl.arange(0, vectors.shape[1])[None, :]
+        tl.store((page_ptrs + offset * DIM)[:, None] + dims, vectors, mask[:, None] & (dims < DIM))
+    else:
+        write_kv(page_ptrs, offset, mask, vectors.to(tl.float32), FORMAT, DIM, PAGE_SIZE)
+
+
+@kernel()
 def _cache_write(
     entries: tl.tensor,
     cache: tl.tensor,
@@ -40,10 +58,7 @@ def _cache_write(
         entries + token * token_stride + vector_ids[:, None] * DIM + dims, mask[:, None] & (dims < DIM), 0
     )
     page_ptrs = cache + slot // PAGE_SIZE * page_stride + vector_ids * (PAGE_SIZE * ENTRY_WIDTH)
-    if FORMAT is None:
-        tl.store((page_ptrs + slot % PAGE_SIZE * DIM)[:, None] + dims, vectors, mask[:, None] & (dims < DIM))
-    else:
-        write_kv(page_ptrs, slot % PAGE_SIZE, mask, vectors.to(tl.float32), FORMAT, DIM, PAGE_SIZE)
+    store_entries(page_ptrs, slot % PAGE_SIZE, mask, vectors, FORMAT, DIM, PAGE_SIZE)
 
 
 def cache_write(problem: CacheWriteProblem, entries: Tensor, cache: Tensor, slots: Tensor) -> None:

@@ -16,7 +16,7 @@ _VALUES_PER_PROGRAM = 2048
 
 
 @kernel()
-def _gains(weight: tl.tensor, dims: tl.tensor, mask: tl.tensor, WEIGHT_OFFSET: tl.constexpr) -> tl.tensor:
+def load_gains(weight: tl.tensor, dims: tl.tensor, mask: tl.tensor, WEIGHT_OFFSET: tl.constexpr) -> tl.tensor:
     gains = tl.full(mask.shape, 1, tl.float32)
     if weight is not None:
         gains = tl.load(weight + dims, mask, 0).to(tl.float32) + WEIGHT_OFFSET
@@ -40,6 +40,54 @@ def _normed(
             result += tl.load(bias + dims, (dims >= 0) & (dims < NORM_SIZE), 0).to(tl.float32)
         values = tl.where(dims < NORM_SIZE, result, values)
     return values
+
+
+@kernel()
+def norm_and_rotate(
+    source: tl.tensor,
+    dims: tl.tensor,
+    mask: tl.tensor,
+    gains: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    position: tl.tensor,
+    cos_sin_cache: tl.tensor,
+    NORM_SIZE: tl.constexpr,
+    EPSILON: tl.constexpr,
+    WEIGHT_OFFSET: tl.constexpr,
+    ROPE_OFFSET: tl.constexpr,
+    ROPE_SIZE: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    SIGN: tl.constexpr,
+) -> tl.tensor:
+    """Returns float32 [heads, dims] of the heads that start at `source`. `gains` is from `load_gains`."""
+    values = tl.load(source + dims, mask, 0).to(tl.float32)
+    if ROPE_SIZE:  # These loads come first, so that they travel during the norm's sums.
+        in_rope = (dims >= ROPE_OFFSET) & (dims < ROPE_OFFSET + ROPE_SIZE)
+        within = tl.where(in_rope, dims - ROPE_OFFSET, 0)
+        is_second = within % 2 if INTERLEAVED else within // (ROPE_SIZE // 2)
+        pair = within // 2 if INTERLEAVED else within % (ROPE_SIZE // 2)
+        # ptxas 12.8 miscompiles one lane in eight if a neighbour is found by adding 1 or -1.
+        partners = (
+            ROPE_OFFSET + ((dims - ROPE_OFFSET) ^ 1)
+            if INTERLEAVED
+            else dims + (1 - 2 * is_second) * (ROPE_SIZE // 2)
+        )
+        other = tl.load(source + partners, mask & in_rope, 0).to(tl.float32)
+        other_gains = load_gains(weight, partners, mask & in_rope & (partners < NORM_SIZE), WEIGHT_OFFSET)
+        cos, sin = load_cos_sin(cos_sin_cache, position, pair, None, ROPE_SIZE)
+    mean = 0.0
+    scale = 1.0
+    if NORM_SIZE:
+        if bias is not None:
+            mean = tl.sum(tl.where(dims < NORM_SIZE, values, 0), 1)[:, None] / NORM_SIZE
+        centered = tl.where(dims < NORM_SIZE, values - mean, 0)
+        scale = inverse_rms(centered * centered, NORM_SIZE, EPSILON)
+    result = _normed(values, dims, mean, scale, gains, bias, NORM_SIZE)
+    if ROPE_SIZE:
+        other = _normed(other, partners, mean, scale, other_gains, bias, NORM_SIZE)
+        result = tl.where(in_rope, rotate(result, other, cos, sin, SIGN * (2 * is_second - 1)), result)
+    return result
 
 
 @kernel()
@@ -77,34 +125,13 @@ def _norm_rope(
     source = heads + token * token_stride + head * head_stride
     if weight is not None:
         weight += tl.minimum(head, HEADS - 1) * (NORM_SIZE if BY_HEAD else 0)
-    gains = _gains(weight, dims, mask & (dims < NORM_SIZE), WEIGHT_OFFSET)
+    gains = load_gains(weight, dims, mask & (dims < NORM_SIZE), WEIGHT_OFFSET)
     pdl_wait(PDL)
-    values = tl.load(source + dims, mask, 0).to(tl.float32)
-    mean = 0.0
-    scale = 1.0
-    if NORM_SIZE:
-        if bias is not None:
-            mean = tl.sum(tl.where(dims < NORM_SIZE, values, 0), 1)[:, None] / NORM_SIZE
-        centered = tl.where(dims < NORM_SIZE, values - mean, 0)
-        scale = inverse_rms(centered * centered, NORM_SIZE, EPSILON)
-    result = _normed(values, dims, mean, scale, gains, bias, NORM_SIZE)
-    if ROPE_SIZE:
-        in_rope = (dims >= ROPE_OFFSET) & (dims < ROPE_OFFSET + ROPE_SIZE)
-        within = tl.where(in_rope, dims - ROPE_OFFSET, 0)
-        is_second = within % 2 if INTERLEAVED else within // (ROPE_SIZE // 2)
-        pair = within // 2 if INTERLEAVED else within % (ROPE_SIZE // 2)
-        # ptxas 12.8 miscompiles one lane in eight if a neighbour is found by adding 1 or -1.
-        partners = (
-            ROPE_OFFSET + ((dims - ROPE_OFFSET) ^ 1)
-            if INTERLEAVED
-            else dims + (1 - 2 * is_second) * (ROPE_SIZE // 2)
-        )
-        other = tl.load(source + partners, mask & in_rope, 0).to(tl.float32)
-        gains = _gains(weight, partners, mask & in_rope & (partners < NORM_SIZE), WEIGHT_OFFSET)
-        other = _normed(other, partners, mean, scale, gains, bias, NORM_SIZE)
-        cos, sin = load_cos_sin(cos_sin_cache, tl.load(positions + token), pair, None, ROPE_SIZE)
-        rotated = rotate(result, other, cos, sin, SIGN * (2 * is_second - 1))
-        result = tl.where(in_rope, rotated, result)
+    position = tl.load(positions + token) if ROPE_SIZE else None
+    result = norm_and_rotate(
+        source, dims, mask, gains, weight, bias, position, cos_sin_cache,
+        NORM_SIZE, EPSILON, WEIGHT_OFFSET, ROPE_OFFSET, ROPE_SIZE, INTERLEAVED, SIGN,
+    )  # fmt: skip
     if gates is not None:
         logits = tl.load(gates + token * gate_token_stride + head * gate_head_stride + dims, mask, 0)
         result *= tl.sigmoid(logits.to(tl.float32))

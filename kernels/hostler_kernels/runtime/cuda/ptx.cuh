@@ -157,6 +157,12 @@ INLINE void ldmatrix_x4_transposed(u32 (&out)[4], const Vec* row) {
                : "memory");
 }
 
+// Transposes a matrix of 8 by 8, of which lane l has columns 2 (l % 4) and the next in row l / 4.
+INLINE u32 movmatrix_transposed(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 INLINE void cp_async(Vec* shared, const Vec* global) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
 }

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hostler_kernels.ops.attention.dcp import reference
-from hostler_kernels.ops.attention.dcp.reference import DistributedTopKProblem, MergeProblem
+from hostler_kernels.ops.attention.dcp.reference import DistributedTopKProblem, MergeProblem, PlacesProblem
 from hostler_kernels.ops.attention.mla.reference import EMPTY_LSE
 from hostler_kernels.runtime.random_inputs import RandomInputs
 from hostler_kernels.runtime.rounding import ceil_div
@@ -43,14 +43,34 @@ def _global_topk_example(problem: DistributedTopKProblem, tokens: int, rng: Rand
     return rng.integers(0, 3, tokens), candidates, rng.permutation(3 * num_blocks).view(3, num_blocks)
 
 
+def _places_example(problem: PlacesProblem, tokens: int, rng: RandomInputs) -> tuple[Any, ...]:
+    slots = rng.integers(0, 9999, tokens)
+    slots[2::5] = -1
+    return rng.integers(0, 9999, tokens), slots
+
+
+def _partials_example(problem: MergeProblem, tokens: int, rng: RandomInputs) -> tuple[Tensor, Tensor]:
+    lse = rng.normal(tokens, problem.world_size * problem.heads, scale=3, dtype=torch.float32)
+    lse[::3, : problem.heads] = EMPTY_LSE
+    lse[2::9] = EMPTY_LSE
+    return rng.normal(*lse.shape, problem.head_dim), lse
+
+
 def _merge_example(problem: MergeProblem, tokens: int, rng: RandomInputs) -> tuple[Any, ...]:
-    """The arguments lie as the all-to-all delivers them: by rank, and each head's result beside its LSE."""
-    lse = rng.normal(problem.world_size, tokens, problem.heads, 1, scale=3, dtype=torch.float32)
-    lse[0, ::3] = EMPTY_LSE
-    lse[:, 2::9] = EMPTY_LSE
-    partials = rng.normal(*lse.shape[:3], problem.head_dim)
-    received = torch.cat([partials, lse.view(problem.dtype)], -1).transpose(0, 1)
-    return received[..., : problem.head_dim], received[..., problem.head_dim :].view(torch.float32)[..., 0]
+    messages = reference.pack_partials(problem, *_partials_example(problem, tokens, rng))
+    return reference.unpack_partials(problem, messages)
+
+
+def _load_places() -> Implementation:
+    from hostler_kernels.ops.attention.dcp.places import local_places
+
+    return local_places
+
+
+def _load_pack_partials() -> Implementation:
+    from hostler_kernels.ops.attention.dcp.merge import pack_partials
+
+    return pack_partials
 
 
 def _load_pack_candidates() -> Implementation:
@@ -71,6 +91,12 @@ def _load_merge() -> Implementation:
     return merge_ranks
 
 
+LOCAL_PLACES = Operator(
+    "local_places",
+    reference.local_places,
+    routes=(Route[PlacesProblem]("interleaved.places", _load_places, needs_gpu, batch_invariant=True),),
+    example=_places_example,
+)
 PACK_CANDIDATES = Operator(
     "index_offer",
     reference.pack_candidates,
@@ -90,6 +116,12 @@ GLOBAL_TOPK = Operator(
         ),
     ),
     example=_global_topk_example,
+)
+PACK_PARTIALS = Operator(
+    "pack_partials",
+    reference.pack_partials,
+    routes=(Route[MergeProblem]("interleaved.pack", _load_pack_partials, needs_gpu, batch_invariant=True),),
+    example=_partials_example,
 )
 DCP_MERGE = Operator(
     "merge_ranks",

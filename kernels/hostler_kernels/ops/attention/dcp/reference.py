@@ -34,6 +34,24 @@ class MergeProblem(Problem):
     head_dim: int
 
 
+@dataclass(frozen=True)
+class PlacesProblem(Problem):
+    rank: int
+    world_size: int
+    ratio: int = 1  # the tokens of one entry
+
+
+def local_places(problem: PlacesProblem, positions: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each token's slot on this rank or -1, and how many whole entries of its context lie there.
+
+    All are [tokens]. A token of padding has a slot of -1, and no context.
+    """
+    size = problem.world_size
+    own_slots = (slots // size).where(slots % size == problem.rank, -1)
+    lengths = (positions + 1) * (slots >= 0)
+    return own_slots, (lengths + (size - 1 - problem.rank)) // size // problem.ratio
+
+
 def pack_candidates(problem: DistributedTopKProblem, scores: Tensor, local_topk: Tensor) -> Tensor:
     """Returns int64 [tokens, top_k]. `local_topk` lists this rank's best entries in order, and then -1."""
     values = scores.gather(1, local_topk.clamp(min=0).long())
@@ -58,6 +76,23 @@ def global_topk(
     blocks = block_table[requests[:, None], entries // problem.page_size]
     slots = blocks * problem.page_size + entries % problem.page_size
     return slots.masked_fill(is_dropped, -1).int()
+
+
+def pack_partials(problem: MergeProblem, partials: Tensor, lse: Tensor) -> Tensor:
+    """Takes [tokens, all ranks' heads, head_dim] and its LSE. Returns each rank's message, as int32."""
+    by_rank = (len(partials), problem.world_size, -1)
+    planes = (plane.reshape(by_rank).transpose(0, 1).flatten(1) for plane in (partials, lse))
+    return torch.cat([plane.contiguous().view(torch.int32) for plane in planes], 1)
+
+
+def unpack_partials(problem: MergeProblem, messages: Tensor) -> tuple[Tensor, Tensor]:
+    """Views every rank's message as the two arguments of `merge_ranks`."""
+    num_results = messages.shape[1] // (problem.head_dim * problem.dtype.itemsize // 4 + 1)
+    partials = (
+        messages[:, :-num_results].view(problem.dtype).unflatten(1, (-1, problem.heads, problem.head_dim))
+    )
+    lse = messages[:, -num_results:].view(torch.float32).unflatten(1, (-1, problem.heads))
+    return partials.transpose(0, 1), lse.transpose(0, 1)
 
 
 def merge_ranks(problem: MergeProblem, partials: Tensor, lse: Tensor) -> Tensor:

@@ -37,7 +37,7 @@ def _scores_example(problem: ScoringProblem, tokens: int, rng: RandomInputs) -> 
     block_table, requests, visible = _random_requests(tokens, 333, problem.page_size, rng)
     keys = rng.normal(block_table.numel(), 1, problem.page_size, problem.head_dim)
     queries = rng.normal(tokens, problem.heads, problem.head_dim)
-    weights = rng.normal(tokens, problem.heads)
+    weights = rng.normal(tokens, problem.heads + 3)[:, : problem.heads]
     out = rng.normal(tokens, 341, dtype=torch.float32)
     cache = problem.format.paged(keys) if problem.format else keys
     return queries, weights, out, cache, block_table, requests, visible

@@ -68,7 +68,7 @@ def index_scores(
         (num_tiles, num_splits),
         problem.device,
         aligned_contiguous(queries),
-        weights,
+        weights.contiguous(),
         out[0],
         cache[0],
         block_table[0],

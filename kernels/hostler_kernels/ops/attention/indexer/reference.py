@@ -43,7 +43,7 @@ def index_scores(
     """Scores an entry as the sum over the heads of weight x relu(query . key).
 
     queries  [tokens, heads, head_dim]
-    weights  [tokens, heads]
+    weights  [tokens, heads], whose rows may lie apart
     out      [tokens, most entries] in float32; what a token cannot see is left as it was
     cache    [blocks, 1, page_size, entry]: one key for each entry, plain or as in formats/kv.py
     """

@@ -18,7 +18,7 @@ _TILE_ROWS = 128  # tokens times heads, in a tile of several tokens
 _MAX_UNSHARED_TOKENS = 64  # so few tokens mostly belong to different requests
 
 
-@kernel("out_stride", "table_stride", "num_tokens")
+@kernel("weights", "out_stride", "table_stride", "weight_stride", "num_tokens")
 def _index_scores(
     queries: tl.tensor,
     weights: tl.tensor,
@@ -30,6 +30,7 @@ def _index_scores(
     page_stride: tl.tensor,
     out_stride: tl.tensor,
     table_stride: tl.tensor,
+    weight_stride: tl.tensor,
     num_tokens: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -51,7 +52,8 @@ def _index_scores(
     lengths = tl.load(visible + tokens, tokens < num_tokens, 0)
     pending = tl.load(requests + tokens, tokens < num_tokens, -1)
     query = tl.load(queries + heads[:, None] * DIM + dims, head_mask[:, None] & (dims < DIM), 0)
-    weight = tl.load(weights + heads, head_mask, 0).to(tl.float32)
+    weight_ptrs = weights + (first_token + tile_rows // BLOCK_HEADS) * weight_stride + tile_rows % BLOCK_HEADS
+    weight = tl.load(weight_ptrs, head_mask, 0).to(tl.float32)
     request = tl.max(pending)
     while request >= 0:
         request_lengths = tl.where(pending == request, lengths, 0)
@@ -107,6 +109,7 @@ def index_scores(
         page_stride=cache.stride(0),
         out_stride=out.stride(0),
         table_stride=block_table.stride(0),
+        weight_stride=weights.stride(0),
         num_tokens=num_tokens,
         HEADS=problem.heads,
         DIM=problem.head_dim,

@@ -50,6 +50,14 @@ def _mma_contract(problem: MLAProblem) -> str | None:
     return _sparse_pipeline(problem, MMA_HEADS) or needs_mma(problem)
 
 
+def _quantized_contract(problem: MLAProblem) -> str | None:
+    if not problem.entry.format or problem.dtype.itemsize > 2:
+        return "needs a quantized cache, and 16-bit activations"
+    if problem.device.capability < 80:
+        return "needs sm_80"
+    return _sparse_pipeline(problem, MMA_HEADS)
+
+
 def _dense_pipeline(problem: DenseMLAProblem) -> str | None:
     if problem.entry.latent_dim != 512 or problem.entry.rope_dim not in (0, 64):
         return "needs a latent size of 512, and a RoPE part of 64 or none"
@@ -170,6 +178,12 @@ def _load_mma() -> Implementation:
     return sparse_mla_by_warp
 
 
+def _load_quantized() -> Implementation:
+    from hostler_kernels.ops.attention.mla.quantized import sparse_mla
+
+    return sparse_mla
+
+
 def _load_split_kv() -> Implementation:
     from hostler_kernels.ops.attention.mla.split_kv import sparse_mla
 
@@ -213,6 +227,7 @@ SPARSE_MLA = Operator(
     reference.sparse_mla,
     routes=(
         Route("attention.latent-warpgroup", _load_warpgroup, _warpgroup_contract),
+        Route("attention.latent-quantized", _load_quantized, _quantized_contract),
         Route("attention.latent-mma", _load_mma, _mma_contract),
         Route[MLAProblem]("attention.latent", _load_split_kv, _triton_contract),
         Route[MLAProblem]("attention.qpn-latent", _load_quadpair, _quadpair_contract),

@@ -19,6 +19,7 @@ from hostler_kernels.ops.attention.mla.reference import MLAOutput, MLAProblem, S
 from hostler_kernels.ops.attention.online_softmax import LOWEST_SCORE, online_softmax_step, start_from_sinks
 from hostler_kernels.ops.attention.splits import Splits, store_split
 from hostler_kernels.ops.state_ring.update import history_pointers
+from hostler_kernels.runtime.cuda.program import aligned_contiguous
 from hostler_kernels.runtime.jit import kernel, launch, pdl_wait
 from hostler_kernels.runtime.rounding import ceil_div, next_power_of_two
 from hostler_kernels.runtime.routes import Problem
@@ -43,6 +44,7 @@ def _sparse_mla(
     RING_LENGTH: tl.constexpr,
     SCALE: tl.constexpr,
     HEADS: tl.constexpr,
+    BY_HEAD: tl.constexpr,
     TOP_K: tl.constexpr,
     SPLIT_SIZE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
@@ -70,7 +72,8 @@ def _sparse_mla(
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
     latent_dims = tl.arange(0, BLOCK_LATENT)[None, :]
     rope_dims = tl.arange(0, BLOCK_ROPE)[None, :]
-    query_ptrs = queries + (token * HEADS + heads)[:, None] * (LATENT_DIM + ROPE_DIM)
+    query_rows = heads.to(tl.int64) * tl.num_programs(0) + token if BY_HEAD else token * HEADS + heads
+    query_ptrs = queries + query_rows[:, None] * (LATENT_DIM + ROPE_DIM)
     head_mask = heads < HEADS
     pdl_wait(PDL)
     q_latent = tl.load(query_ptrs + latent_dims, head_mask[:, None] & (latent_dims < LATENT_DIM), 0)
@@ -161,13 +164,9 @@ def choose_tile(problem: Problem, num_tokens: int, rows: int) -> _Tile:
     return _Tile(rows=16, keys=32 if is_16_bits else 16, warps=4, stages=3 if is_large else 1)
 
 
-def plan_splits(problem: MLAProblem, queries: Tensor, head_tiles: int) -> tuple[Splits, Tensor | None]:
-    """Returns the splits, and a tensor for the merged LSE if the problem asks for that."""
-    out = queries.new_empty(len(queries), problem.heads, problem.value_size)
-    splits = Splits.plan(
-        problem.device, out, programs_per_token=head_tiles, num_keys=problem.window + problem.top_k
-    )
-    return with_merged_lse(splits, problem.returns_lse)
+def in_kernel_order(problem: MLAProblem, queries: Tensor) -> Tensor:
+    """Under DCP the kernels read [heads, tokens, size], as an all-gather leaves the ranks' heads."""
+    return aligned_contiguous(queries.transpose(0, 1) if problem.returns_lse else queries)
 
 
 def with_merged_lse(splits: Splits, is_wanted: bool) -> tuple[Splits, Tensor | None]:
@@ -186,12 +185,16 @@ def sparse_mla(
 ) -> MLAOutput:
     tile = choose_tile(problem, len(queries), problem.heads)
     head_tiles = ceil_div(problem.heads, tile.rows)
-    splits, lse = plan_splits(problem, queries, head_tiles)
+    out = queries.new_empty(len(queries), problem.heads, problem.value_size)
+    splits = Splits.plan(
+        problem.device, out, programs_per_token=head_tiles, num_keys=problem.window + problem.top_k
+    )
+    splits, lse = with_merged_lse(splits, problem.returns_lse)
     launch(
         _sparse_mla,
         (len(queries), head_tiles, splits.num_splits),
         problem.device,
-        queries,
+        in_kernel_order(problem, queries),
         cache,
         slots,
         new_entries=window.new_entries if window else None,
@@ -208,6 +211,7 @@ def sparse_mla(
         RING_LENGTH=problem.ring_length,
         SCALE=problem.scale / math.log(2),
         HEADS=problem.heads,
+        BY_HEAD=problem.returns_lse,
         TOP_K=problem.top_k,
         SPLIT_SIZE=splits.size,
         PAGE_SIZE=problem.page_size,

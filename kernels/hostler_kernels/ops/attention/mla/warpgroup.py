@@ -3,6 +3,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -17,18 +18,50 @@ from hostler_kernels.ops.attention.mla.reference import (
     PagedContext,
     SlidingWindow,
 )
-from hostler_kernels.ops.attention.mla.split_kv import plan_splits
+from hostler_kernels.ops.attention.mla.split_kv import in_kernel_order, with_merged_lse
+from hostler_kernels.ops.attention.splits import Splits
 from hostler_kernels.runtime.cuda.launcher import launch_program
-from hostler_kernels.runtime.cuda.program import FORMAT_TYPES, Program, aligned_contiguous, float_bits
+from hostler_kernels.runtime.cuda.program import (
+    FORMAT_TYPES,
+    Constant,
+    Program,
+    aligned_contiguous,
+    float_bits,
+)
+from hostler_kernels.runtime.rounding import ceil_div, next_power_of_two
+
+_MAX_SPLITS = 32
+_MAX_SHARED_SPLITS = 16  # Under DCP most of a token's entries lie on other ranks.
+_CTAS_PER_SM = 2
+
+
+def entry_constants(problem: MLAProblem | DenseMLAProblem, out_dtype: torch.dtype) -> dict[str, Constant]:
+    """The constants of a kernel whose entries have a latent of 512."""
+    entry = problem.entry
+    return {
+        "Value": problem.dtype,
+        "Output": out_dtype,
+        "Format": FORMAT_TYPES[entry.format or "plain"],
+        "SCALES_OFFSET": entry.layout.scales_offset,
+        "ROPE_OFFSET": entry.layout.rope_offset,
+        "ROPE_PANELS": entry.rope_dim // 64,
+        "ENTRY_VECS": entry.width // (16 if entry.format else 8),
+        "PAGE_SIZE": problem.page_size,
+        "HEADS": problem.heads,
+        "SCALE_BITS": float_bits(problem.scale / math.log(2)),
+    }
+
+
+def _stage_keys(rows: int) -> int:
+    return 64 if rows == WGMMA_HEADS else 32
 
 
 @functools.cache
 def _program(
     name: str, problem: MLAProblem | DenseMLAProblem, out_dtype: torch.dtype, rows: int, **constants: int
 ) -> Program:
-    entry = problem.entry
     wgmma = rows == WGMMA_HEADS
-    stage_bytes = (64 if wgmma else 32) * entry.size * 2  # that many entries, dequantized to 16 bits
+    stage_bytes = _stage_keys(rows) * problem.entry.size * 2  # dequantized to 16 bits
     return Program.pipelined(
         f"ops/attention/mla/{name}.cu",
         stages=2,
@@ -36,18 +69,45 @@ def _program(
         other_bytes=stage_bytes if wgmma else 0,  # for the queries
         wgmma=wgmma,
         ROWS=rows,
-        Value=problem.dtype,
-        Output=out_dtype,
-        Format=FORMAT_TYPES[entry.format or "plain"],
-        SCALES_OFFSET=entry.layout.scales_offset,
-        ROPE_OFFSET=entry.layout.rope_offset,
-        ROPE_PANELS=entry.rope_dim // 64,
-        ENTRY_VECS=entry.width // (16 if entry.format else 8),
-        PAGE_SIZE=problem.page_size,
-        HEADS=problem.heads,
+        **entry_constants(problem, out_dtype),
         **constants,
-        SCALE_BITS=float_bits(problem.scale / math.log(2)),
     )
+
+
+def count_splits(problem: MLAProblem, num_tokens: int, rows: int, keys: int) -> int:
+    """`rows` is the heads of a thread block, and `keys` the entries of its tile."""
+    programs = next_power_of_two(num_tokens) * (problem.heads // rows)
+    most = min(_MAX_SHARED_SPLITS if problem.returns_lse else _MAX_SPLITS, ceil_div(problem.top_k, keys))
+    return max(1, min(most, _CTAS_PER_SM * problem.device.num_sms // programs))
+
+
+def launch_sparse(
+    program: Callable[[torch.dtype], Program],
+    problem: MLAProblem,
+    queries: Tensor,
+    cache: Tensor | None,
+    slots: Tensor | None,
+    *,
+    rows: int,
+    keys: int,
+) -> MLAOutput:
+    """Launches a kernel whose splits take turns, and merges them. `program` gets the results' type."""
+    assert cache is not None  # the contract admits no window, so there is a cache
+    out = queries.new_empty(len(queries), problem.heads, problem.value_size)
+    splits = Splits.into(out, count_splits(problem, len(queries), rows, keys))
+    splits, lse = with_merged_lse(splits, problem.returns_lse)
+    launch_program(
+        program(splits.partials.dtype),
+        (len(queries), problem.heads // rows, splits.num_splits),
+        problem.device,
+        in_kernel_order(problem, queries),
+        cache,
+        slots,
+        splits.partials,
+        splits.lse,
+        cache.stride(0) * cache.itemsize // 16,
+    )
+    return MLAOutput(splits.merge(problem.device, lse), lse)
 
 
 def _sparse_mla(
@@ -58,26 +118,14 @@ def _sparse_mla(
     slots: Tensor | None,
     window: SlidingWindow | None = None,
 ) -> MLAOutput:
-    assert cache is not None  # the contract admits no window, so there is a cache
     rows = WGMMA_HEADS if wgmma else math.gcd(problem.heads, 2 * MMA_HEADS)
-    head_tiles = problem.heads // rows
-    splits, lse = plan_splits(problem, queries, head_tiles)
-    program = _program(
-        "mla_wgmma", problem, splits.partials.dtype, rows, TOP_K=problem.top_k, SPLIT_SIZE=splits.size
-    )
-    page_vecs = cache.stride(0) * cache.itemsize // 16
-    launch_program(
-        program,
-        (len(queries), head_tiles, splits.num_splits),
-        problem.device,
-        aligned_contiguous(queries),
-        cache,
-        slots,
-        splits.partials,
-        splits.lse,
-        page_vecs,
-    )
-    return MLAOutput(splits.merge(problem.device, lse), lse)
+
+    def program(out_dtype: torch.dtype) -> Program:
+        return _program(
+            "mla_wgmma", problem, out_dtype, rows, TOP_K=problem.top_k, BY_HEAD=problem.returns_lse
+        )
+
+    return launch_sparse(program, problem, queries, cache, slots, rows=rows, keys=_stage_keys(rows))
 
 
 def _dense_mla(

@@ -150,6 +150,13 @@ inline void ldmatrix_x4_transposed(u32 (&out)[4], const Vec* row) {
   for (int i = 0, line = threadIdx.x % 4 * 2; i < 4; ++i, line += 8) out[i] = at(line) | at(line + 1) << 16;
 }
 
+inline u32 movmatrix_transposed(u32 pair) {
+  emulator::offer(&pair, sizeof pair);
+  const int column = threadIdx.x % 32 / 4;
+  const auto at = [=](int row) { return u32(u16(*emulator::offered_by(4 * row + column / 2) >> column % 2 * 16)); };
+  return at(threadIdx.x % 4 * 2) | at(threadIdx.x % 4 * 2 + 1) << 16;
+}
+
 // A copy spoils its target at once, and lands only when it is waited for.
 template <int BYTES = 16> void cp_async(void* shared, const void* global) {
   emulator::faults += (i64(shared) | i64(global)) % BYTES != 0;

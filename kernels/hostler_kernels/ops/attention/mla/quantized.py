@@ -1,0 +1,38 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Sparse MLA that decodes a quantized cache in registers. The kernel is `sparse_mla_quantized.cu`."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from hostler_kernels.ops.attention.mla.reference import MMA_HEADS, MLAOutput, MLAProblem, SlidingWindow
+from hostler_kernels.ops.attention.mla.warpgroup import entry_constants, launch_sparse
+from hostler_kernels.runtime.cuda.program import Program
+
+_KEYS = 32
+_CTAS_PER_SM = 2
+
+
+@functools.cache
+def _program(problem: MLAProblem, out_dtype: torch.dtype) -> Program:
+    return Program.of(
+        "ops/attention/mla/sparse_mla_quantized.cu",
+        128,
+        **entry_constants(problem, out_dtype),
+        TOP_K=problem.top_k,
+        BY_HEAD=problem.returns_lse,
+        KEYS=_KEYS if problem.entry.format == "nvfp4" else 16,
+        CTAS_PER_SM=_CTAS_PER_SM,
+    )
+
+
+def sparse_mla(
+    problem: MLAProblem,
+    queries: Tensor,
+    cache: Tensor | None,
+    slots: Tensor | None,
+    window: SlidingWindow | None = None,
+) -> MLAOutput:
+    program = functools.partial(_program, problem)
+    return launch_sparse(program, problem, queries, cache, slots, rows=MMA_HEADS, keys=_KEYS)

@@ -1,0 +1,153 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The routes of MLA's stages. Where none serves, a layer calls the plain operators' kernels in turn."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hostler_kernels.ops.attention.dcp.op import DCP_MERGE
+from hostler_kernels.ops.attention.dcp.reference import MergeProblem
+from hostler_kernels.ops.attention.mla.op import MLA_CACHE_WRITE
+from hostler_kernels.ops.mla_stages import reference
+from hostler_kernels.ops.mla_stages.reference import (
+    AbsorbProblem,
+    HeadsProblem,
+    Latent,
+    LatentsProblem,
+    ValuesProblem,
+)
+from hostler_kernels.ops.norm_rope.reference import NormRopeProblem
+from hostler_kernels.runtime.random_inputs import RandomInputs
+from hostler_kernels.runtime.routes import Implementation, Operator, Route, needs_gpu, needs_tensor_cores
+
+_MERGE_MAX_ROWS = 32  # Each tile of a head's outputs repeats the merge.
+_MERGE_MAX_RANKS = 8
+
+
+def _values_contract(problem: ValuesProblem) -> str | None:
+    return "merges nothing" if problem.ranks > 1 else needs_tensor_cores(problem)
+
+
+def _merge_contract(problem: ValuesProblem) -> str | None:
+    if not 1 < problem.ranks <= _MERGE_MAX_RANKS:
+        return f"is for the partial results of 2 to {_MERGE_MAX_RANKS} ranks"
+    return needs_tensor_cores(problem)
+
+
+def _apart(tensor: Tensor) -> Tensor:
+    """Returns a copy with gaps between its rows, as a part of a projection or a region of a cache has."""
+    rows = tensor.flatten(1)
+    return torch.cat([rows, rows.new_zeros(len(rows), 16)], 1)[:, :-16].view(tensor.shape)
+
+
+def _latents_example(problem: LatentsProblem, tokens: int, rng: RandomInputs) -> tuple[Any, ...]:
+    def latent(part: NormRopeProblem, cache: Tensor | None = None) -> Latent:
+        assert part.norm
+        bias = rng.normal(part.norm.size) if part.norm.centered else None
+        values = _apart(rng.normal(tokens, part.head_dim) + 0.5)
+        return Latent(values, rng.normal(part.norm.size), bias, None if cache is None else _apart(cache))
+
+    _, cache, slots = MLA_CACHE_WRITE.example(problem.write, tokens, rng)
+    rope = problem.entry.rope
+    cos_sin_cache = rng.normal(99, rope.size, dtype=torch.float32) if rope else None
+    query = latent(problem.query) if problem.query else None
+    key = None
+    if problem.key and (write := problem.key_write):
+        keys = rng.normal(len(cache), 1, write.block_size, write.head_dim)
+        key = latent(problem.key, write.format.paged(keys) if write.format else keys)
+    return slots, rng.integers(0, 99, tokens), cos_sin_cache, latent(problem.entry, cache), query, key
+
+
+def _compare_latents(
+    function: Implementation, problem: LatentsProblem, slots: Tensor, *rest: Any
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """A value's last bit can move its code, so the caches must hold the codes of the route's own values."""
+    entry, _, key = rest[-3:]
+    caches = [entry.cache, key.cache if key else None]
+    expected_caches = [None if cache is None else cache.clone() for cache in caches]
+    normed = function(problem, slots, *rest)
+    reference.write_latents(problem, slots, normed, *expected_caches)
+    yield from (pair for pair in zip(caches, expected_caches, strict=True) if pair[0] is not None)  # type: ignore[misc]
+    expected = reference.norm_latents(problem, slots, *rest)
+    yield from (pair for pair in zip(normed, expected, strict=True) if pair[0] is not None)
+
+
+def _kv_up(problem: HeadsProblem, rng: RandomInputs, inputs: int) -> Tensor:
+    rows = problem.nope_dim + problem.value_dim
+    return rng.normal(problem.heads, rows, problem.latent_dim, scale=inputs**-0.5)
+
+
+def _absorb_example(problem: AbsorbProblem, tokens: int, rng: RandomInputs) -> tuple[Any, ...]:
+    queries = rng.normal(tokens, problem.heads, problem.nope_dim + problem.rope_dim)
+    kv_up = _kv_up(problem, rng, problem.nope_dim)
+    cos_sin_cache = rng.normal(99, problem.rope_dim, dtype=torch.float32) if problem.rope else None
+    return queries, kv_up, rng.integers(0, 99, tokens), cos_sin_cache, kv_up.view(-1).view(torch.uint8)
+
+
+def _values_example(problem: ValuesProblem, tokens: int, rng: RandomInputs) -> tuple[Any, ...]:
+    kv_up = _kv_up(problem, rng, problem.latent_dim)
+    if problem.ranks == 1:
+        return rng.normal(tokens, problem.heads, problem.latent_dim), kv_up
+    merge = MergeProblem(problem.device, problem.dtype, problem.ranks, problem.heads, problem.latent_dim)
+    partials, lse = DCP_MERGE.example(merge, tokens, rng)
+    return partials, kv_up, lse
+
+
+def _load_latents() -> Implementation:
+    from hostler_kernels.ops.mla_stages.latents import norm_latents
+
+    return norm_latents
+
+
+def _load_absorb() -> Implementation:
+    from hostler_kernels.ops.mla_stages.head_linear import absorb
+
+    return absorb
+
+
+def _load_values() -> Implementation:
+    from hostler_kernels.ops.mla_stages.head_linear import head_values
+
+    return head_values
+
+
+LATENTS = Operator(
+    "latents",
+    reference.norm_latents,
+    routes=(
+        Route[LatentsProblem](
+            "stage.latents",
+            _load_latents,
+            needs_gpu,
+            batch_invariant=True,
+            compare=_compare_latents,
+            builds_on=("norm.rotate", "cache.record", "cache.write"),
+        ),
+    ),
+    example=_latents_example,
+    writes=(3, 5),
+    is_stage=True,
+)
+ABSORB = Operator(
+    "absorb",
+    reference.absorb,
+    routes=(
+        Route[AbsorbProblem]("stage.absorb", _load_absorb, needs_tensor_cores, builds_on=("norm.rotate",)),
+    ),
+    example=_absorb_example,
+    is_stage=True,
+)
+HEAD_VALUES = Operator(
+    "head_values",
+    reference.head_values,
+    routes=(
+        Route(
+            "stage.merge-values", _load_values, _merge_contract, _MERGE_MAX_ROWS, builds_on=("stage.values",)
+        ),
+        Route("stage.values", _load_values, _values_contract),
+    ),
+    example=_values_example,
+    is_stage=True,
+)
