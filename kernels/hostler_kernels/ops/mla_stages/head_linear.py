@@ -30,6 +30,7 @@ def _load_inputs(
     part_stride: tl.tensor,
     K: tl.constexpr,
     PARTS: tl.constexpr,
+    BLOCK_PARTS: tl.constexpr,
 ) -> tl.tensor:
     """Returns [tokens, inputs]. Several PARTS are merged by their LSE, and rounded as in `merge_by_lse`."""
     ptrs = rows[:, None] + inputs[None, :]
@@ -37,17 +38,13 @@ def _load_inputs(
     if PARTS == 1:
         result = tl.load(ptrs, has_value, 0)
     else:
+        parts = tl.arange(0, BLOCK_PARTS)[:, None, None]
         lse_stride = part_stride * rows.dtype.element_ty.primitive_bitwidth // 32
-        largest = tl.load(lse_ptrs, mask, 0)
-        for part in tl.static_range(1, PARTS):
-            largest = tl.maximum(largest, tl.load(lse_ptrs + part * lse_stride, mask, 0))
-        sums = tl.zeros(ptrs.shape, tl.float32)
-        total = tl.zeros(mask.shape, tl.float32)
-        for part in tl.static_range(PARTS):
-            weight = tl.exp2(tl.load(lse_ptrs + part * lse_stride, mask, 0) - largest)
-            sums += tl.load(ptrs + part * part_stride, has_value, 0).to(tl.float32) * weight[:, None]
-            total += weight
-        result = sums * (1 / total)[:, None]
+        lse = tl.load(lse_ptrs[None, :, None] + parts * lse_stride, mask[None, :, None] & (parts < PARTS), 0)
+        results = tl.load(ptrs[None] + parts * part_stride, has_value[None] & (parts < PARTS), 0)
+        lse = tl.where(parts < PARTS, lse, float("-inf"))
+        weights = tl.exp2(lse - tl.max(lse, 0)[None])
+        result = tl.sum(results.to(tl.float32) * (weights / tl.sum(weights, 0)[None]), 0)
     return result
 
 
@@ -86,6 +83,7 @@ def _head_linear(
     PDL: tl.constexpr,
     lse: tl.tensor | None = None,
     PARTS: tl.constexpr = 1,
+    BLOCK_PARTS: tl.constexpr = 1,
     PART_STRIDE: tl.constexpr = 0,
     positions: tl.tensor | None = None,
     cos_sin_cache: tl.tensor | None = None,
@@ -105,6 +103,7 @@ def _head_linear(
     mask = tokens < num_tokens
     rows = x + (tokens * HEADS + head) * (K + ROPE_SIZE)
     lse_ptrs = lse + tokens * HEADS + head if PARTS > 1 else None
+    part_stride = num_tokens * PART_STRIDE
     out_rows = out + (head * num_tokens + tokens if BY_HEAD else tokens * HEADS + head) * (N + ROPE_SIZE)
     if tl.program_id(0) * BLOCK_N < N:
         inputs = tl.arange(0, BLOCK_K)
@@ -113,7 +112,7 @@ def _head_linear(
         if BLOCK_K >= K:
             weights = tl.load(weight_ptrs, (inputs < K)[:, None] & (outputs < N), 0)
             pdl_wait(PDL)
-            values = _load_inputs(rows, lse_ptrs, mask, inputs, num_tokens * PART_STRIDE, K, PARTS)
+            values = _load_inputs(rows, lse_ptrs, mask, inputs, part_stride, K, PARTS, BLOCK_PARTS)
             sums = tl.dot(values.to(weights.dtype), weights, input_precision="ieee")
         else:
             pdl_wait(PDL)
@@ -122,7 +121,7 @@ def _head_linear(
                 has_weight = (first + inputs < K)[:, None] & (outputs < N)
                 weights = tl.load(weight_ptrs + first * INPUT_STRIDE, has_weight, 0)
                 values = _load_inputs(
-                    rows, lse_ptrs, mask, first + inputs, num_tokens * PART_STRIDE, K, PARTS
+                    rows, lse_ptrs, mask, first + inputs, part_stride, K, PARTS, BLOCK_PARTS
                 )
                 sums = tl.dot(values.to(weights.dtype), weights, sums, input_precision="ieee")
         tl.store(out_rows[:, None] + outputs, sums, mask[:, None] & (outputs < N))
@@ -156,7 +155,10 @@ def _choose_tile(problem: HeadsProblem, num_tokens: int, k: int, n: int) -> _Til
     if num_tokens > _FEW_TOKENS:
         return _Tile(64, min(128, whole_n), min(128 // itemsize, whole_k), warps=4, stages=3)
     inputs = min(whole_k, _HELD_BYTES // (32 * itemsize))
-    return _Tile(16, min(whole_n, _HELD_BYTES // (inputs * itemsize)), inputs, warps=4, stages=1)
+    outputs = min(whole_n, _HELD_BYTES // (inputs * itemsize))
+    if isinstance(problem, ValuesProblem) and problem.ranks > 1:  # A program holds every rank's part.
+        return _Tile(min(4, next_power_of_two(num_tokens)), outputs, inputs, warps=4, stages=1)
+    return _Tile(16, outputs, inputs, warps=4, stages=1)
 
 
 def _launch(
@@ -229,5 +231,13 @@ def head_values(problem: ValuesProblem, latents: Tensor, kv_up: Tensor, lse: Ten
     out = kv_up.new_empty(len(latents), problem.heads, problem.value_dim)
     if lse is None:
         return _launch(problem, latents.contiguous(), matrices, out)
-    part_stride = problem.heads * (problem.latent_dim + lse.itemsize // latents.itemsize)
-    return _launch(problem, latents, matrices, out, lse=lse, PARTS=problem.ranks, PART_STRIDE=part_stride)
+    return _launch(
+        problem,
+        latents,
+        matrices,
+        out,
+        lse=lse,
+        PARTS=problem.ranks,
+        BLOCK_PARTS=next_power_of_two(problem.ranks),
+        PART_STRIDE=problem.heads * (problem.latent_dim + lse.itemsize // latents.itemsize),
+    )

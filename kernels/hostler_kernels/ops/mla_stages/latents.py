@@ -7,8 +7,8 @@ from torch import Tensor
 from hostler_kernels.formats.mla_triton import entry_constants, write_mla_entry
 from hostler_kernels.ops.cache_write.scatter import store_entries
 from hostler_kernels.ops.mla_stages.reference import Latent, LatentsProblem, NormedLatents
+from hostler_kernels.ops.norm_rope.arithmetic import find_partners, load_cos_sin, rotate
 from hostler_kernels.ops.norm_rope.fused import load_gains, norm_and_rotate
-from hostler_kernels.ops.norm_rope.reference import Norm, NormRopeProblem, Rope
 from hostler_kernels.runtime.jit import kernel, launch, pdl_wait
 from hostler_kernels.runtime.rounding import next_power_of_two
 
@@ -16,122 +16,140 @@ _WARPS = 4
 
 
 @kernel()
-def _norm_latent(
-    values: tl.tensor,
-    stride: tl.tensor,
+def _cache_entry(
+    source: tl.tensor,
     weight: tl.tensor,
-    bias: tl.tensor,
     out: tl.tensor,
-    slots: tl.tensor,
-    positions: tl.tensor,
+    cache: tl.tensor,
+    page_stride: tl.tensor,
+    slot_ptr: tl.tensor,
+    position_ptr: tl.tensor,
     cos_sin_cache: tl.tensor,
-    SIZE: tl.constexpr,
-    NORM_SIZE: tl.constexpr,
+    NORMS_ROPE: tl.constexpr,
     EPSILON: tl.constexpr,
-    ROPE_START: tl.constexpr,
-    ROPE_SIZE: tl.constexpr,
     INTERLEAVED: tl.constexpr,
-    BLOCK: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    FORMAT: tl.constexpr,
+    LATENT_DIM: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    SCALE_GROUP: tl.constexpr,
+    SCALES_OFFSET: tl.constexpr,
+    ROPE_OFFSET: tl.constexpr,
+    ENTRY_WIDTH: tl.constexpr,
+    BLOCK_LATENT: tl.constexpr,
+    BLOCK_ROPE: tl.constexpr,
     PDL: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Stores the program's latent. Returns it as [1, BLOCK] with zeros past SIZE, and the token's slot."""
-    token = tl.program_id(0).to(tl.int64)
-    dims = tl.arange(0, BLOCK)[None, :]
-    gains = load_gains(weight, dims, dims < NORM_SIZE, 0.0)
+) -> None:
+    """Holds the latent and the RoPE part apart, as the cache's formats take them."""
+    latent_dims = tl.arange(0, BLOCK_LATENT)
+    rope_dims = LATENT_DIM + tl.arange(0, BLOCK_ROPE)
+    in_rope = rope_dims < LATENT_DIM + ROPE_DIM
+    gains = load_gains(weight, latent_dims, latent_dims < LATENT_DIM, 0.0)
+    rope_weight = weight if NORMS_ROPE else None
     pdl_wait(PDL)
-    slot = tl.load(slots + token).to(tl.int64)
-    position = tl.load(positions + token) if ROPE_SIZE else None
-    result = norm_and_rotate(
-        values + token * stride, dims, dims < SIZE, gains, weight, bias, position, cos_sin_cache,
-        NORM_SIZE, EPSILON, 0.0, ROPE_START, ROPE_SIZE, INTERLEAVED, 1,
-    ).to(out.dtype.element_ty)  # fmt: skip
-    tl.store(out + token * SIZE + dims, result, dims < SIZE)
-    return result, slot
-
-
-@kernel()
-def _part_of(latent: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    """[1, size] -> [BLOCK]: COUNT values from FIRST on, and then zeros."""
-    dims = tl.arange(0, BLOCK)
-    part = tl.gather(tl.reshape(latent, [latent.shape[1]]), tl.where(dims < COUNT, FIRST + dims, 0), 0)
-    return tl.where(dims < COUNT, part, 0)
+    slot = tl.load(slot_ptr).to(tl.int64)
+    latent = tl.load(source + latent_dims, latent_dims < LATENT_DIM, 0).to(tl.float32)
+    unrotated = tl.load(source + rope_dims, in_rope, 0).to(tl.float32)
+    rope = unrotated * load_gains(rope_weight, rope_dims, in_rope, 0.0)
+    if cos_sin_cache is not None:  # The norm's factor commutes with the rotation.
+        _, partners, pair, sign = find_partners(rope_dims, LATENT_DIM, ROPE_DIM, INTERLEAVED)
+        other = tl.load(source + partners, in_rope, 0) * load_gains(rope_weight, partners, in_rope, 0.0)
+        cos, sin = load_cos_sin(cos_sin_cache, tl.load(position_ptr), pair, None, ROPE_DIM)
+        rope = rotate(rope, other, cos, sin, sign)
+    squares = tl.sum(latent * latent)
+    if NORMS_ROPE:
+        scale = tl.rsqrt((squares + tl.sum(unrotated * unrotated)) / (LATENT_DIM + ROPE_DIM) + EPSILON)
+        rope *= scale
+    else:
+        scale = tl.rsqrt(squares / LATENT_DIM + EPSILON)
+    latent = (latent * scale * gains).to(out.dtype.element_ty)
+    rope = rope.to(out.dtype.element_ty)
+    tl.store(out + latent_dims, latent, latent_dims < LATENT_DIM)
+    tl.store(out + rope_dims, rope, in_rope)
+    if slot >= 0:
+        entry_ptr = cache + slot // PAGE_SIZE * page_stride + slot % PAGE_SIZE * ENTRY_WIDTH
+        write_mla_entry(
+            entry_ptr, latent, rope, FORMAT, LATENT_DIM, ROPE_DIM, SCALE_GROUP, SCALES_OFFSET, ROPE_OFFSET
+        )
 
 
 @kernel()
 def _norm_latents(
-    slots: tl.tensor, positions: tl.tensor, cos_sin_cache: tl.tensor,
-    entry: tl.tensor, entry_stride: tl.tensor, entry_weight: tl.tensor, entry_bias: tl.tensor,
-    entry_out: tl.tensor, entry_cache: tl.tensor, entry_page_stride: tl.tensor,
-    query: tl.tensor, query_stride: tl.tensor, query_weight: tl.tensor, query_bias: tl.tensor,
-    query_out: tl.tensor,
-    key: tl.tensor, key_stride: tl.tensor, key_weight: tl.tensor, key_bias: tl.tensor,
-    key_out: tl.tensor, key_cache: tl.tensor, key_page_stride: tl.tensor,
-    ENTRY_SIZE: tl.constexpr, ENTRY_NORM_SIZE: tl.constexpr, ENTRY_EPSILON: tl.constexpr,
-    ENTRY_ROPE_START: tl.constexpr, ENTRY_ROPE_SIZE: tl.constexpr, ENTRY_INTERLEAVED: tl.constexpr,
-    ENTRY_BLOCK: tl.constexpr,
-    QUERY_SIZE: tl.constexpr, QUERY_NORM_SIZE: tl.constexpr, QUERY_EPSILON: tl.constexpr,
-    QUERY_ROPE_START: tl.constexpr, QUERY_ROPE_SIZE: tl.constexpr, QUERY_INTERLEAVED: tl.constexpr,
-    QUERY_BLOCK: tl.constexpr,
-    KEY_SIZE: tl.constexpr, KEY_NORM_SIZE: tl.constexpr, KEY_EPSILON: tl.constexpr,
-    KEY_ROPE_START: tl.constexpr, KEY_ROPE_SIZE: tl.constexpr, KEY_INTERLEAVED: tl.constexpr,
-    KEY_BLOCK: tl.constexpr, KEY_FORMAT: tl.constexpr,
-    PAGE_SIZE: tl.constexpr, FORMAT: tl.constexpr, LATENT_DIM: tl.constexpr, ROPE_DIM: tl.constexpr,
-    SCALE_GROUP: tl.constexpr, SCALES_OFFSET: tl.constexpr, ROPE_OFFSET: tl.constexpr,
-    ENTRY_WIDTH: tl.constexpr, BLOCK_LATENT: tl.constexpr, BLOCK_ROPE: tl.constexpr, PDL: tl.constexpr,
-) -> None:  # fmt: skip
+    slots: tl.tensor,
+    positions: tl.tensor,
+    cos_sin_cache: tl.tensor,
+    entries: tl.tensor,
+    entry_stride: tl.tensor,
+    entry_weight: tl.tensor,
+    entries_out: tl.tensor,
+    cache: tl.tensor,
+    page_stride: tl.tensor,
+    NORMS_ROPE: tl.constexpr,
+    EPSILON: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    FORMAT: tl.constexpr,
+    LATENT_DIM: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
+    SCALE_GROUP: tl.constexpr,
+    SCALES_OFFSET: tl.constexpr,
+    ROPE_OFFSET: tl.constexpr,
+    ENTRY_WIDTH: tl.constexpr,
+    BLOCK_LATENT: tl.constexpr,
+    BLOCK_ROPE: tl.constexpr,
+    PDL: tl.constexpr,
+    queries: tl.tensor | None = None,
+    query_stride: tl.tensor | None = None,
+    query_weight: tl.tensor | None = None,
+    queries_out: tl.tensor | None = None,
+    QUERY_SIZE: tl.constexpr = 0,
+    QUERY_EPSILON: tl.constexpr = 0,
+    BLOCK_QUERY: tl.constexpr = 0,
+    keys: tl.tensor | None = None,
+    key_stride: tl.tensor | None = None,
+    key_weight: tl.tensor | None = None,
+    key_bias: tl.tensor | None = None,
+    keys_out: tl.tensor | None = None,
+    key_cache: tl.tensor | None = None,
+    key_page_stride: tl.tensor | None = None,
+    KEY_SIZE: tl.constexpr = 0,
+    KEY_EPSILON: tl.constexpr = 0,
+    KEY_INTERLEAVED: tl.constexpr = False,
+    KEY_FORMAT: tl.constexpr = None,
+    BLOCK_KEY: tl.constexpr = 0,
+) -> None:
     """The grid is [tokens, latents]: the entry, and then the query and the key if there are any."""
+    token = tl.program_id(0).to(tl.int64)
     if tl.program_id(1) == 0:
-        normed_entry, slot = _norm_latent(
-            entry, entry_stride, entry_weight, entry_bias, entry_out, slots, positions, cos_sin_cache,
-            ENTRY_SIZE, ENTRY_NORM_SIZE, ENTRY_EPSILON, ENTRY_ROPE_START, ENTRY_ROPE_SIZE, ENTRY_INTERLEAVED,
-            ENTRY_BLOCK, PDL,
+        _cache_entry(
+            entries + token * entry_stride, entry_weight, entries_out + token * (LATENT_DIM + ROPE_DIM),
+            cache, page_stride, slots + token, positions + token, cos_sin_cache,
+            NORMS_ROPE, EPSILON, INTERLEAVED, PAGE_SIZE, FORMAT, LATENT_DIM, ROPE_DIM,
+            SCALE_GROUP, SCALES_OFFSET, ROPE_OFFSET, ENTRY_WIDTH, BLOCK_LATENT, BLOCK_ROPE, PDL,
         )  # fmt: skip
-        if slot >= 0:
-            write_mla_entry(
-                entry_cache + slot // PAGE_SIZE * entry_page_stride + slot % PAGE_SIZE * ENTRY_WIDTH,
-                _part_of(normed_entry, 0, LATENT_DIM, BLOCK_LATENT),
-                _part_of(normed_entry, LATENT_DIM, ROPE_DIM, BLOCK_ROPE),
-                FORMAT, LATENT_DIM, ROPE_DIM, SCALE_GROUP, SCALES_OFFSET, ROPE_OFFSET,
-            )  # fmt: skip
     elif tl.program_id(1) == 1:
-        if query is not None:
-            _norm_latent(
-                query, query_stride, query_weight, query_bias, query_out, slots, positions, cos_sin_cache,
-                QUERY_SIZE, QUERY_NORM_SIZE, QUERY_EPSILON, QUERY_ROPE_START, QUERY_ROPE_SIZE,
-                QUERY_INTERLEAVED, QUERY_BLOCK, PDL,
+        if queries is not None:
+            dims = tl.arange(0, BLOCK_QUERY)[None, :]
+            gains = load_gains(query_weight, dims, dims < QUERY_SIZE, 0.0)
+            pdl_wait(PDL)
+            query = norm_and_rotate(
+                queries + token * query_stride, dims, dims < QUERY_SIZE, gains, query_weight, None, None,
+                None, QUERY_SIZE, QUERY_EPSILON, 0.0, 0, 0, False, 1,
             )  # fmt: skip
-    elif key is not None:
-        normed_key, key_slot = _norm_latent(
-            key, key_stride, key_weight, key_bias, key_out, slots, positions, cos_sin_cache,
-            KEY_SIZE, KEY_NORM_SIZE, KEY_EPSILON, KEY_ROPE_START, KEY_ROPE_SIZE, KEY_INTERLEAVED, KEY_BLOCK,
-            PDL,
-        )  # fmt: skip
-        page_ptr = key_cache + key_slot // PAGE_SIZE * key_page_stride + tl.arange(0, 1)
-        has_slot = key_slot + tl.arange(0, 1) >= 0
-        store_entries(page_ptr, key_slot % PAGE_SIZE, has_slot, normed_key, KEY_FORMAT, KEY_SIZE, PAGE_SIZE)
-
-
-def _arguments(
-    name: str, problem: NormRopeProblem | None, latent: Latent | None, out: Tensor | None
-) -> dict[str, object]:
-    """The kernel's arguments for one latent, whose names start with its own."""
-    size = problem.head_dim if problem else 0
-    norm = (problem and problem.norm) or Norm(size=0, epsilon=0)
-    rope = (problem and problem.rope) or Rope(offset=0, size=0, interleaved=False)
-    return {
-        name: latent.values if latent else None,
-        f"{name}_stride": latent.values.stride(0) if latent else None,
-        f"{name}_weight": latent.weight if latent else None,
-        f"{name}_bias": latent.bias if latent else None,
-        f"{name}_out": out,
-        f"{name.upper()}_SIZE": size,
-        f"{name.upper()}_NORM_SIZE": norm.size,
-        f"{name.upper()}_EPSILON": norm.epsilon,
-        f"{name.upper()}_ROPE_START": rope.offset,
-        f"{name.upper()}_ROPE_SIZE": rope.size,
-        f"{name.upper()}_INTERLEAVED": rope.interleaved,
-        f"{name.upper()}_BLOCK": next_power_of_two(size),
-    }
+            tl.store(queries_out + token * QUERY_SIZE + dims, query, dims < QUERY_SIZE)
+    elif keys is not None:
+        key_dims = tl.arange(0, BLOCK_KEY)[None, :]
+        key_gains = load_gains(key_weight, key_dims, key_dims < KEY_SIZE, 0.0)
+        pdl_wait(PDL)
+        slot = tl.load(slots + token + tl.arange(0, 1)).to(tl.int64)
+        key = norm_and_rotate(
+            keys + token * key_stride, key_dims, key_dims < KEY_SIZE, key_gains, key_weight, key_bias,
+            tl.load(positions + token), cos_sin_cache,
+            KEY_SIZE, KEY_EPSILON, 0.0, 0, ROPE_DIM, KEY_INTERLEAVED, 1,
+        ).to(keys_out.dtype.element_ty)  # fmt: skip
+        tl.store(keys_out + token * KEY_SIZE + key_dims, key, key_dims < KEY_SIZE)
+        page_ptr = key_cache + slot // PAGE_SIZE * key_page_stride
+        store_entries(page_ptr, slot % PAGE_SIZE, slot >= 0, key, KEY_FORMAT, KEY_SIZE, PAGE_SIZE)
 
 
 def norm_latents(
@@ -143,14 +161,41 @@ def norm_latents(
     query: Latent | None,
     key: Latent | None,
 ) -> NormedLatents:
-    assert entry.cache is not None
     out = NormedLatents(
         entry=entry.values.new_empty(entry.values.shape),
         query=query.values.new_empty(query.values.shape) if query else None,
         key=key.values.new_empty(key.values.shape) if key else None,
     )
-    key_cache = key.cache if key else None
-    key_format = problem.key_write.format if problem.key_write else None
+    options: dict[str, object] = {}
+    if query:
+        assert problem.query and problem.query.norm
+        options |= {
+            "queries": query.values,
+            "query_stride": query.values.stride(0),
+            "query_weight": query.weight,
+            "queries_out": out.query,
+            "QUERY_SIZE": problem.query.head_dim,
+            "QUERY_EPSILON": problem.query.norm.epsilon,
+            "BLOCK_QUERY": next_power_of_two(problem.query.head_dim),
+        }
+    if key:
+        assert problem.key and problem.key.norm and problem.key.rope and problem.key_write
+        assert key.cache is not None
+        options |= {
+            "keys": key.values,
+            "key_stride": key.values.stride(0),
+            "key_weight": key.weight,
+            "key_bias": key.bias,
+            "keys_out": out.key,
+            "key_cache": key.cache,
+            "key_page_stride": key.cache.stride(0),
+            "KEY_SIZE": problem.key.head_dim,
+            "KEY_EPSILON": problem.key.norm.epsilon,
+            "KEY_INTERLEAVED": problem.key.rope.interleaved,
+            "KEY_FORMAT": problem.key_write.format.name if problem.key_write.format else None,
+            "BLOCK_KEY": next_power_of_two(problem.key.head_dim),
+        }
+    assert problem.entry.norm and entry.cache is not None
     launch(
         _norm_latents,
         (len(slots), 1 + bool(query) + bool(key)),
@@ -158,16 +203,18 @@ def norm_latents(
         slots,
         positions,
         cos_sin_cache,
-        **_arguments("entry", problem.entry, entry, out.entry),
-        **_arguments("query", problem.query, query, out.query),
-        **_arguments("key", problem.key, key, out.key),
-        entry_cache=entry.cache,
-        entry_page_stride=entry.cache.stride(0),
-        key_cache=key_cache,
-        key_page_stride=None if key_cache is None else key_cache.stride(0),
-        KEY_FORMAT=key_format.name if key_format else None,
+        entries=entry.values,
+        entry_stride=entry.values.stride(0),
+        entry_weight=entry.weight,
+        entries_out=out.entry,
+        cache=entry.cache,
+        page_stride=entry.cache.stride(0),
+        NORMS_ROPE=problem.entry.norm.size > problem.write.entry.latent_dim,
+        EPSILON=problem.entry.norm.epsilon,
+        INTERLEAVED=problem.entry.rope is not None and problem.entry.rope.interleaved,
         PAGE_SIZE=problem.write.page_size,
         **entry_constants(problem.write.entry),
+        **options,
         num_warps=_WARPS,
     )
     return out

@@ -26,6 +26,12 @@ _MERGE_MAX_ROWS = 32  # Each tile of a head's outputs repeats the merge.
 _MERGE_MAX_RANKS = 8
 
 
+def _latents_contract(problem: LatentsProblem) -> str | None:
+    if problem.key and not (problem.query and problem.entry.rope):
+        return "needs a query's latent and RoPE beside an index key"
+    return needs_gpu(problem)
+
+
 def _values_contract(problem: ValuesProblem) -> str | None:
     return "merges nothing" if problem.ranks > 1 else needs_tensor_cores(problem)
 
@@ -120,7 +126,7 @@ LATENTS = Operator(
         Route[LatentsProblem](
             "stage.latents",
             _load_latents,
-            needs_gpu,
+            _latents_contract,
             batch_invariant=True,
             compare=_compare_latents,
             builds_on=("norm.rotate", "cache.record", "cache.write"),

@@ -19,12 +19,12 @@ from hostler_kernels.runtime.routes import Problem
 
 @dataclass(frozen=True)
 class LatentsProblem(Problem):
-    """Each of its norms has one head, and a weight."""
+    """Each of its norms has one head, and a weight with no offset."""
 
-    entry: NormRopeProblem
+    entry: NormRopeProblem  # an RMSNorm of the latent or of the whole entry, and any RoPE of its RoPE part
     write: MLAWriteProblem
-    query: NormRopeProblem | None = None
-    key: NormRopeProblem | None = None  # of an indexer, whose RoPE has the entry's angles
+    query: NormRopeProblem | None = None  # an RMSNorm
+    key: NormRopeProblem | None = None  # an indexer's norm, and RoPE of its first values by the same angles
     key_write: CacheWriteProblem | None = None
 
 

@@ -37,3 +37,17 @@ def rotate(
 ) -> tl.tensor:
     """Rotates one value of each pair. `sign` is -1 for a pair's first value, and 1 for its second."""
     return values * cos + partners * sin * sign
+
+
+@kernel()
+def find_partners(
+    dims: tl.tensor, OFFSET: tl.constexpr, SIZE: tl.constexpr, INTERLEAVED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """For RoPE of SIZE values from OFFSET on: whether it covers each dim, its partner, pair and sign."""
+    in_rope = (dims >= OFFSET) & (dims < OFFSET + SIZE)
+    within = tl.where(in_rope, dims - OFFSET, 0)
+    is_second = within % 2 if INTERLEAVED else within // (SIZE // 2)
+    pair = within // 2 if INTERLEAVED else within % (SIZE // 2)
+    # ptxas 12.8 miscompiles one lane in eight if a neighbour is found by adding 1 or -1.
+    partners = OFFSET + ((dims - OFFSET) ^ 1) if INTERLEAVED else dims + (1 - 2 * is_second) * (SIZE // 2)
+    return in_rope, partners, pair, 2 * is_second - 1

@@ -7,7 +7,7 @@ Each value loads and norms its RoPE partner too. Bound by memory, and for a few 
 import triton.language as tl
 from torch import Tensor
 
-from hostler_kernels.ops.norm_rope.arithmetic import inverse_rms, load_cos_sin, rotate
+from hostler_kernels.ops.norm_rope.arithmetic import find_partners, inverse_rms, load_cos_sin, rotate
 from hostler_kernels.ops.norm_rope.reference import Norm, NormRopeProblem, Rope
 from hostler_kernels.runtime.jit import kernel, launch, pdl_wait
 from hostler_kernels.runtime.rounding import ceil_div, next_power_of_two
@@ -63,16 +63,7 @@ def norm_and_rotate(
     """Returns float32 [heads, dims] of the heads that start at `source`. `gains` is from `load_gains`."""
     values = tl.load(source + dims, mask, 0).to(tl.float32)
     if ROPE_SIZE:  # These loads come first, so that they travel during the norm's sums.
-        in_rope = (dims >= ROPE_OFFSET) & (dims < ROPE_OFFSET + ROPE_SIZE)
-        within = tl.where(in_rope, dims - ROPE_OFFSET, 0)
-        is_second = within % 2 if INTERLEAVED else within // (ROPE_SIZE // 2)
-        pair = within // 2 if INTERLEAVED else within % (ROPE_SIZE // 2)
-        # ptxas 12.8 miscompiles one lane in eight if a neighbour is found by adding 1 or -1.
-        partners = (
-            ROPE_OFFSET + ((dims - ROPE_OFFSET) ^ 1)
-            if INTERLEAVED
-            else dims + (1 - 2 * is_second) * (ROPE_SIZE // 2)
-        )
+        in_rope, partners, pair, sign = find_partners(dims, ROPE_OFFSET, ROPE_SIZE, INTERLEAVED)
         other = tl.load(source + partners, mask & in_rope, 0).to(tl.float32)
         other_gains = load_gains(weight, partners, mask & in_rope & (partners < NORM_SIZE), WEIGHT_OFFSET)
         cos, sin = load_cos_sin(cos_sin_cache, position, pair, None, ROPE_SIZE)
@@ -86,7 +77,7 @@ def norm_and_rotate(
     result = _normed(values, dims, mean, scale, gains, bias, NORM_SIZE)
     if ROPE_SIZE:
         other = _normed(other, partners, mean, scale, other_gains, bias, NORM_SIZE)
-        result = tl.where(in_rope, rotate(result, other, cos, sin, SIGN * (2 * is_second - 1)), result)
+        result = tl.where(in_rope, rotate(result, other, cos, sin, SIGN * sign), result)
     return result
 
 
