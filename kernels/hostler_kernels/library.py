@@ -25,6 +25,7 @@ from hostler_kernels.ops.host_table.op import HOST_TABLE
 from hostler_kernels.ops.hyper_connections.op import HC_GATE, HC_POST, HC_PRE
 from hostler_kernels.ops.linear.op import LINEAR
 from hostler_kernels.ops.mla_stages.op import ABSORB, HEAD_VALUES, LATENTS
+from hostler_kernels.ops.model_ends.op import JOIN_NORMS, MEAN_NORM, PLACE_LOGITS
 from hostler_kernels.ops.moe.exl3.op import EXL3_EXPERTS
 from hostler_kernels.ops.moe.experts.op import EXPERTS
 from hostler_kernels.ops.moe.routing.op import ROUTING
@@ -94,6 +95,9 @@ OPERATORS: tuple[Operator[Any, ..., Any], ...] = (
     GATED_LINEAR,
     ROTARY_LINEAR,
     ROUTED_EXPERTS,
+    JOIN_NORMS,
+    MEAN_NORM,
+    PLACE_LOGITS,
     LATENTS,
     ABSORB,
     HEAD_VALUES,

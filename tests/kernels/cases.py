@@ -47,6 +47,8 @@ from hostler_kernels.ops.linear.op import LINEAR
 from hostler_kernels.ops.linear.reference import LinearProblem
 from hostler_kernels.ops.mla_stages.op import ABSORB, HEAD_VALUES, LATENTS
 from hostler_kernels.ops.mla_stages.reference import AbsorbProblem, LatentsProblem, ValuesProblem
+from hostler_kernels.ops.model_ends.op import JOIN_NORMS, MEAN_NORM, PLACE_LOGITS
+from hostler_kernels.ops.model_ends.reference import EndNormProblem, LogitsProblem
 from hostler_kernels.ops.moe.exl3.op import EXL3_EXPERTS
 from hostler_kernels.ops.moe.exl3.reference import EXL3ExpertsProblem
 from hostler_kernels.ops.moe.experts.op import EXPERTS
@@ -321,7 +323,8 @@ SMALL = [
     (NORM_ROPE, NormRopeProblem, (3, 20, Norm(20, 1e-6), None, True, True), (2,)),
     (NORM_ROPE, NormRopeProblem, (1, 24, Norm(12, 1e-6, centered=True), None), (2,)),
     (CAUSAL_CONV1D, ConvolutionProblem, (120, 7, 4, 1, 12), (3,)),
-    (CAUSAL_CONV1D, ConvolutionProblem, (120, 7, 4, 1, 12, True), (3, 19)),
+    (CAUSAL_CONV1D, ConvolutionProblem, (120, 7, 4, 1, 12, (12,)), (3,)),
+    (CAUSAL_CONV1D, ConvolutionProblem, (120, 7, 4, 1, 12, (3, 9)), (19,)),
     (LINEAR, LinearProblem, (192, 64, False, None, None, 3), (3,)),
     (LINEAR, LinearProblem, (256, 160, False, None, FP8(), 2), (3,)),
     (LINEAR, LinearProblem, (17, 2600, False, None, None), (1, 2, 7)),
@@ -355,7 +358,14 @@ SMALL = [
     (FEED_NORM, fed, (3, 50, 2, 0.25), (3,)),
     (NGRAM_GATE, NGramGateProblem, (3, 50, 1e-6), (3,)),
     (EMBED, EmbedProblem, (1100,), (3,)),
+    (EMBED, EmbedProblem, (20, range(200, 300), 3, False, True), (19,)),
+    (EMBED, EmbedProblem, (6, None, 1, False, False, True), (3,)),
+    (JOIN_NORMS, EndNormProblem, (Norm(50, 1e-6, offset=1),), (3,)),
+    (MEAN_NORM, EndNormProblem, (Norm(50, 1e-6), 3), (3,)),
+    (PLACE_LOGITS, LogitsProblem, (3, 2100, 0.5), (2,)),
+    (PLACE_LOGITS, LogitsProblem, (1, 50, 2.0, 30.0), (2,)),
     (LOGITS, staged, (50, 48, True, None, None), (3,)),
+    (LOGITS, staged, (50, 48, False, None, None), (9,)),
     (NORM_LINEAR, staged, (21, 576, True, None, (1.0, 0.75), torch.float32), (1,)),
     (GATED_LINEAR, gated, (21, CLAMPED, 96, True, RowFP8(), None), (7,)),
     (GATED_LINEAR, gated, (12, SILU, 416, False, NVFP4(), NORMED), (1, 2)),
@@ -460,7 +470,7 @@ REAL = [
     (GATED_DELTA_RULE, GatedDeltaProblem, (16, 48, 128, 128, 3), (135,)),
     (GATED_DELTA_RULE, GatedDeltaProblem, (16, 48, 128, 128, 0), (1,)),
     (GATED_DELTA_RULE, GatedDeltaProblem, (64, 64, 128, 128, 3, True, -5.0), (135,)),
-    (CAUSAL_CONV1D, ConvolutionProblem, (24576, 7, 4, 1, 8256, True), (1, 777)),
+    (CAUSAL_CONV1D, ConvolutionProblem, (24576, 7, 4, 1, 8256, (64, 8192)), (1, 777)),
     (NORM_ROPE, NormRopeProblem, (48, 128, Norm(128, 1e-6), None, True, True), (777,)),
     (HC_PRE, HCPreProblem, (4, 4096, 1e-6, 1e-6, 20), (1, 777)),
     (HC_GATE, HCGateProblem, (4, 2560, 320), (1, 777)),
@@ -483,7 +493,11 @@ REAL = [
     (FEED_NORM, fed, (4, 2560, 2, 0.25), (777,)),
     (NGRAM_GATE, NGramGateProblem, (4, 2560, 1e-6), (777,)),
     (EMBED, EmbedProblem, (5120,), (777,)),
-    (LOGITS, staged, (49155, 1024, False, None, None, torch.float32), (1,)),
+    (EMBED, EmbedProblem, (6144, range(38720, 77440), 1, True, True), (777,)),
+    (JOIN_NORMS, EndNormProblem, (Norm(6144, 1e-5),), (777,)),
+    (MEAN_NORM, EndNormProblem, (Norm(4096, 1e-5), 4), (777,)),
+    (PLACE_LOGITS, LogitsProblem, (4, 38720, 1.0, 30.0), (25,)),
+    (LOGITS, staged, (49155, 1024, False, None, None, torch.float32), (1, 49)),
     (NORM_LINEAR, staged, (128, 2048, False, None, NORMED, torch.float32), (1, 2, 7)),
     (GATED_LINEAR, gated, (17408, SILU, 5120, False, FP8(), None), (1, 7)),
     (GATED_LINEAR, gated, (3072, SILU, 1024, False, None, NORMED), (1,)),

@@ -39,6 +39,7 @@ from tests.kernels.cases import REAL, REAL_IN_FLOAT16, problem_of, trials
 from tests.kernels.volta_cases import VOLTA_OPERATORS, VOLTA_REAL
 
 HOPPER = CARDS["sm_90"]
+CUBLAS_ROUTES = {"linear.cublas", "stage.logits-cublas"}  # They launch none of our kernels.
 # The count only moves the splits of a sum, and one for all cards lets them share more code.
 _NUM_SMS = 100
 _TENSOR_MEMORY_COLUMNS = 512  # of sm_100
@@ -215,7 +216,7 @@ def distinct_launches(cards, prefixes):
     seen = set()
     for card, route, is_preferred, call in all_calls(cards):
         is_wanted = route.startswith(prefixes) if prefixes else is_preferred or (card, route) not in seen
-        if not is_wanted or route == "linear.cublas":
+        if not is_wanted or route in CUBLAS_ROUTES:
             continue
         seen.add((card, route))
         DRIVER.capability = card.capability

@@ -10,6 +10,7 @@ import pytest
 
 from hostler_api.cards import CARDS
 from hostler_kernels.library import ROUTE_NAMES
+from tests.kernels.compile_for import CUBLAS_ROUTES
 
 
 @pytest.mark.slow
@@ -22,5 +23,5 @@ def test_routes_compile_and_fit(pytestconfig):
     )
     assert result.returncode == 0, result.stderr
     routes, cards = zip(*re.findall(r"^(\S+) (sm_\d+):", result.stdout, re.MULTILINE), strict=True)
-    assert set(routes) == {*ROUTE_NAMES, "online.exl3"} - {"linear.cublas"}
+    assert set(routes) == {*ROUTE_NAMES, "online.exl3"} - CUBLAS_ROUTES
     assert set(cards) == set(CARDS)

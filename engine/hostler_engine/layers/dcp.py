@@ -11,7 +11,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from hostler_engine.distributed.collectives import ProcessGroup
 from hostler_engine.layers.build_context import BuildContext
 from hostler_engine.layers.forward_batch import ForwardBatch
 from hostler_kernels.ops.attention.dcp.op import (
@@ -37,10 +36,12 @@ from hostler_kernels.runtime.rounding import ceil_div
 class LocalPlaces:
     """Where a step's tokens lie on this rank, whose entries have `ratio` tokens each. All layers share it."""
 
-    def __init__(self, ctx: BuildContext, *, ratio: int = 1, group: ProcessGroup | None = None) -> None:
-        group = group or ctx.dcp_group
+    def __init__(self, ctx: BuildContext, *, ratio: int = 1) -> None:
+        group = ctx.dcp_group
         self._problem = PlacesProblem(ctx.device, ctx.dtype, group.rank, group.world_size, ratio)
-        self._local_places = ctx.library.bind(LOCAL_PLACES, self._problem, ctx.max_tokens)
+        self._is_divided = group.world_size * ratio > 1
+        if self._is_divided:
+            self._local_places = ctx.library.bind(LOCAL_PLACES, self._problem, ctx.max_tokens)
 
     def slots(self, batch: ForwardBatch) -> Tensor:
         """Returns [tokens]: each token's slot on this rank, or -1 if another rank keeps it."""
@@ -48,10 +49,10 @@ class LocalPlaces:
 
     def lengths(self, batch: ForwardBatch) -> Tensor:
         """Returns [tokens]: how many entries of each token's context lie on this rank, or 0 for padding."""
-        return self._places(batch)[1]
+        return self._places(batch)[1] if self._is_divided else batch.context_lengths
 
     def _places(self, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
-        key = ("local places", self._problem.world_size, self._problem.ratio)
+        key = ("local places", self._problem.ratio)
         return batch.memoized(key, lambda: self._local_places(batch.positions, batch.slots))
 
 

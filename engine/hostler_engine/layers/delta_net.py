@@ -40,13 +40,19 @@ class GatedDeltaNet:
         self._in_proj = Linear(ctx, qkv, z) if is_paired else Linear(ctx, qkv, b, a, z)
         self._gates_proj = Linear(ctx, b, a) if is_paired else None
         self._recurrence = _Recurrence(
-            ctx, spec, prefix, convolutions=[f"{prefix}convolution"], has_gates_apart=is_paired
+            ctx,
+            spec,
+            prefix,
+            convolutions=[f"{prefix}convolution"],
+            gates_apart=(spec.gates_size,) if is_paired else (),
         )
 
     def __call__(self, x: Tensor, batch: ForwardBatch, topk_indices: Tensor | None) -> MixerOutput:
-        gates = None
+        gates: tuple[Tensor, ...] = ()
         if gates_proj := self._gates_proj:
-            projected, gates = with_side_stream(self._device, lambda: self._in_proj(x), lambda: gates_proj(x))
+            projected, gates = with_side_stream(
+                self._device, lambda: self._in_proj(x), lambda: (gates_proj(x),)
+            )
         else:
             projected = self._in_proj(x)
         return self._recurrence(projected[:, : -self._z_size], gates, projected[:, -self._z_size :], batch)
@@ -64,14 +70,14 @@ class KDA:
             spec,
             prefix,
             convolutions=[f"{prefix}{name}_convolution" for name in "qkv"],
-            has_gates_apart=True,
+            gates_apart=(self._b_proj.out_features, spec.gates_size - self._b_proj.out_features),
             lower_bound=spec.lower_bound,
         )
 
     def __call__(self, x: Tensor, batch: ForwardBatch, topk_indices: Tensor | None) -> MixerOutput:
-        def gates_and_z() -> tuple[Tensor, Tensor]:
+        def gates_and_z() -> tuple[tuple[Tensor, Tensor], Tensor]:
             a, z = self._up_proj(self._down_proj(x)).chunk(2, 1)
-            return torch.cat([self._b_proj(x), a], 1), z
+            return (self._b_proj(x), a), z
 
         # In a CUDA graph, the small products run beside the large one.
         qkv, small = with_side_stream(self._device, lambda: self._qkv_proj(x), gates_and_z)
@@ -88,7 +94,7 @@ class _Recurrence:
         prefix: str,
         *,
         convolutions: Sequence[str],
-        has_gates_apart: bool,
+        gates_apart: tuple[int, ...],
         lower_bound: float | None = None,
     ) -> None:
         self._state_region = f"{prefix}state"
@@ -98,7 +104,7 @@ class _Recurrence:
             weights=convolutions,
             region=f"{prefix}convolved",
             passthrough=spec.gates_size,
-            appends=has_gates_apart,
+            appends=gates_apart,
         )
         self._pending_drafts = StateRing(ctx, f"{prefix}pending")
         self._a_log = ctx.parameters.register(f"{prefix}log_rates")
@@ -127,9 +133,9 @@ class _Recurrence:
         self._o_proj = Linear(ctx, f"{prefix}o")
 
     def __call__(
-        self, projected: Tensor, gates: Tensor | None, z: Tensor, batch: ForwardBatch
+        self, projected: Tensor, gates: tuple[Tensor, ...], z: Tensor, batch: ForwardBatch
     ) -> MixerOutput:
-        """Each is [tokens, size]. `projected` holds q, k and v, and then b and a unless `gates` does."""
+        """Each is [tokens, size]. `projected` holds q, k and v, and then b and a unless `gates` do."""
         qkvba = self._conv1d(projected, batch, gates)
         # The stored state never includes drafts. The operator first applies those that were accepted since.
         step = DeltaStep(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hostler_api.models.region import Region
-from hostler_kernels.ops.token_places.reference import chunk_places
+from hostler_kernels.ops.token_places.reference import ChunkPlaces, chunk_places
 from hostler_kernels.runtime.batch import COUNT, FIRST, Batch, TokenMetadata
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ class ForwardBatch:
     logits_indices: Tensor | None = None  # If set, a model may return the features of these tokens alone.
     # By region name, for the regions outside the first cache group, which `inputs` describes.
     group_inputs: Mapping[str, GroupInputs] = field(default_factory=dict)
-    place_in_chunks: Callable[[Tensor, Tensor], tuple[Tensor, TokenMetadata]] = chunk_places
+    place_in_chunks: Callable[[Tensor, Tensor], ChunkPlaces] = chunk_places
     _memo: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     def memoized(self, key: Hashable, compute: Callable[[], T]) -> T:
@@ -77,27 +77,27 @@ class ForwardBatch:
         return torch.arange(len(self.inputs.tokens), dtype=torch.int32, device=self.inputs.plan.device)
 
     @cached_property
-    def _places(self) -> tuple[Tensor, TokenMetadata]:
+    def _places(self) -> ChunkPlaces:
         return self.place_in_chunks(self.positions, self.inputs.plan)
 
     @property
     def chunk_ids(self) -> Tensor:
         """[tokens]: the index of the chunk that each token belongs to."""
-        return self._places[0]
+        return self._places.chunk_ids
 
     @property
     def token_metadata(self) -> TokenMetadata:
-        return self._places[1]
+        return self._places.metadata
 
     @property
     def request_indices(self) -> Tensor:
         """[tokens]: the index of each token's request, or -1 for padding."""
         return self.token_metadata.requests
 
-    @cached_property
+    @property
     def context_lengths(self) -> Tensor:
         """[tokens]: the length of each token's sequence up to and including itself, or 0 for padding."""
-        return (self.positions + 1) * (self.slots >= 0)
+        return self._places.context_lengths
 
     @cached_property
     def drafts_as_decodes(self) -> Batch:

@@ -15,9 +15,12 @@ from hostler_engine.layers.build_context import BuildContext
 from hostler_engine.layers.embedding import Embedding
 from hostler_engine.layers.interfaces import Connection, Features, FinalNorm, Residual, ResidualStream, Start
 from hostler_engine.layers.linear import Linear
-from hostler_engine.layers.norm import NormRope, RMSNorm, stream_norm
+from hostler_engine.layers.norm import NormRope, stream_norm
 from hostler_kernels.ops.hyper_connections.op import HC_GATE, HC_POST, HC_PRE
 from hostler_kernels.ops.hyper_connections.reference import HCGateProblem, HCPostProblem, HCPreProblem
+from hostler_kernels.ops.model_ends.op import MEAN_NORM
+from hostler_kernels.ops.model_ends.reference import EndNormProblem
+from hostler_kernels.ops.norm_rope.reference import Norm
 from hostler_kernels.ops.stream_stages.op import FEED_NORM
 from hostler_kernels.ops.stream_stages.reference import FeedNormProblem
 
@@ -35,9 +38,10 @@ class _HyperStream(ResidualStream):
         return [(self._num_streams, self._hidden_size)]
 
     def start(self, embedding: Embedding) -> Start:
-        return lambda token_ids: (embedding(token_ids)[:, None].repeat(1, self._num_streams, 1),)
+        embed = embedding.in_copies(self._ctx, self._num_streams)
+        return lambda token_ids: (embed(token_ids),)
 
-    def from_hidden(self, hidden: Tensor) -> Residual:
+    def from_hidden(self, hidden: Tensor, zeros: Tensor) -> Residual:
         return (hidden,)
 
     def connection(self, name: str, *, follows_embedding: bool = False) -> Connection:
@@ -65,10 +69,16 @@ class MHCStream(_HyperStream):
     def final_norm(self, name: str) -> FinalNorm:
         if not self._spec.ends_in_mean:
             return super().final_norm(name)
-        norm = RMSNorm(self._ctx, f"{name}_norm", size=self._hidden_size, eps=self._spec.norm_eps)
+        ctx = self._ctx
+        rms = Norm(self._hidden_size, self._spec.norm_eps)
+        norm = NormRope(ctx, num_heads=1, head_dim=rms.size, norm=rms, weight=f"{name}_norm")
+        stage = EndNormProblem(ctx.device, ctx.dtype, rms, self._num_streams)
+        mean_norm = ctx.library.bind(MEAN_NORM, stage, ctx.max_tokens)
 
         def features(residual: Residual) -> Features:
-            normed = norm(residual[0].mean(1))
+            (streams,) = residual
+            is_fused = mean_norm.has_route(len(streams))
+            normed = mean_norm(streams, norm.weight) if is_fused else norm(streams.mean(1))[:, 0]
             return Features(for_head=normed, for_draft=normed)
 
         return features

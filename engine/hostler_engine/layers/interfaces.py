@@ -83,8 +83,8 @@ class ResidualStream(ABC):
         """Builds what makes the first layer's `Residual`."""
 
     @abstractmethod
-    def from_hidden(self, hidden: Tensor) -> Residual:
-        """Starts the stream from a tensor in the shape of `Features.for_draft`."""
+    def from_hidden(self, hidden: Tensor, zeros: Tensor) -> Residual:
+        """Starts the stream from a tensor like `Features.for_draft`. `zeros` is [tokens, hidden_size]."""
 
     def settled(self, residual: Residual) -> Residual:
         """Returns it in the form of `shapes`, for a reader that is not the next connection."""

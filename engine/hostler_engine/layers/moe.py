@@ -15,6 +15,7 @@ from torch import Tensor
 from hostler_api.models.components.mlp import MLPSpec
 from hostler_api.models.components.moe import MoESpec
 from hostler_engine.layers.build_context import BuildContext
+from hostler_engine.layers.embedding import RowLookup
 from hostler_engine.layers.forward_batch import ForwardBatch
 from hostler_engine.layers.fp8_readers import FP8Reader
 from hostler_engine.layers.interfaces import StartsWithStage
@@ -33,7 +34,7 @@ from hostler_kernels.ops.moe.experts.reference import ExpertsProblem
 from hostler_kernels.ops.moe.routing.op import ROUTING
 from hostler_kernels.ops.moe.routing.reference import RoutingProblem
 from hostler_kernels.ops.stages.op import ROUTED_EXPERTS
-from hostler_kernels.ops.stages.reference import RoutedExpertsProblem
+from hostler_kernels.ops.stages.reference import EmbedProblem, RoutedExpertsProblem
 from hostler_kernels.runtime.kernel import Kernel
 from hostler_kernels.runtime.side_stream import with_side_stream
 
@@ -75,6 +76,9 @@ class MoE(StartsWithStage):
         self._correction_bias = register(f"{prefix}expert_bias") if spec.has_correction_bias else None
         self._expert_scales = register(f"{prefix}expert_scales") if spec.scales_experts else None
         self._hash_table = register(f"{prefix}experts_by_token") if spec.hash_vocab_size else None
+        if self._hash_table:
+            lookup = EmbedProblem(ctx.device, ctx.dtype, spec.top_k, with_zeros=False, holds_ids=True)
+            self._look_up_experts = RowLookup(ctx, lookup)
 
         self._shared_expert: MLP | None = None
         if spec.shared_intermediate_size:
@@ -112,7 +116,7 @@ class MoE(StartsWithStage):
     def _routed_experts(self, x: Tensor, scores: Tensor, batch: ForwardBatch) -> Tensor:
         """Returns their weighted sum. `scores` is [tokens, experts]."""
         if self._hash_table:
-            ids_or_bias: Tensor | None = self._hash_table.value[batch.inputs.tokens].int()
+            ids_or_bias: Tensor | None = self._look_up_experts(batch.inputs.tokens, self._hash_table.value)[1]
         else:
             by_expert = self._correction_bias or self._expert_scales
             ids_or_bias = by_expert.value if by_expert else None

@@ -18,6 +18,8 @@ from hostler_engine.layers.norm import NormRope, stream_norm
 from hostler_engine.layers.state_ring import CausalConv1d
 from hostler_kernels.ops.host_table.op import HOST_TABLE
 from hostler_kernels.ops.host_table.reference import HostTableProblem
+from hostler_kernels.ops.hyper_connections.op import HC_POST
+from hostler_kernels.ops.hyper_connections.reference import HCPostProblem
 from hostler_kernels.ops.ngram_embedding.op import NGRAM_IDS
 from hostler_kernels.ops.ngram_embedding.reference import NGramProblem
 from hostler_kernels.ops.stream_stages.op import NGRAM_GATE
@@ -44,14 +46,17 @@ class NGramEmbedding:
         self._ngram_ids = ctx.library.bind(NGRAM_IDS, hashing, ctx.max_tokens)
         self._fp8_scale = ctx.parameters.register(f"{name}_scale") if spec.in_fp8 else None
         table = HostTableProblem(ctx.device, ctx.dtype, width=spec.head_dim, in_fp8=spec.in_fp8)
-        lookup = ctx.library.bind(HOST_TABLE, table, ctx.max_tokens)
-        self._table = Embedding(ctx, *ctx.parameters.names_under(f"{name}_table."), lookup=lookup)
+        self._look_up = ctx.library.bind(HOST_TABLE, table, ctx.max_tokens)
+        self._table = Embedding(ctx, *ctx.parameters.names_under(f"{name}_table."))
         self._key_value_proj = Linear(ctx, f"{name}_key", f"{name}_value")
         self._key_norm = norm("key")
         self._query_norm = norm("query")
         self._conv_norm = norm("conv")
         gate = NGramGateProblem(ctx.device, ctx.dtype, spec.num_streams, hidden_size, epsilon=spec.norm_eps)
         self._gate = ctx.library.bind(NGRAM_GATE, gate, ctx.max_tokens)
+        # On a single stream, this operator is a plain sum.
+        add = HCPostProblem(ctx.device, ctx.dtype, streams=1, hidden_size=spec.num_streams * hidden_size)
+        self._add = ctx.library.bind(HC_POST, add, ctx.max_tokens)
         self._conv1d = CausalConv1d(
             ctx, weights=[f"{name}_convolution"], region=name, dilation=spec.max_ngram
         )
@@ -59,7 +64,8 @@ class NGramEmbedding:
     def __call__(self, streams: Tensor, batch: ForwardBatch) -> Tensor:
         """[tokens, streams, hidden_size] -> the same shape"""
         out, normed_values = self._add_values(streams, self._key_value_proj(self._embed(batch)))
-        return out + self._conv1d(normed_values.flatten(1), batch).view_as(streams)
+        convolved = self._conv1d(normed_values.flatten(1), batch)
+        return self._add(out.flatten(1)[:, None], convolved, None, None).view_as(streams)
 
     def _add_values(self, streams: Tensor, key_value: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the streams plus their values, and the values' norms."""
@@ -81,7 +87,7 @@ class NGramEmbedding:
             self._head_rows.value,
             self._head_starts.value,
         )
-        embeddings = self._table(ids)
+        embeddings = self._table.through(self._look_up, ids)
         if self._fp8_scale:
             embeddings.mul_(self._fp8_scale.value)
         return embeddings.flatten(1)

@@ -6,6 +6,7 @@ groups = the indexer's top-k groups of tokens, each keyed by the mean of its ind
 out    = o_proj(sigmoid(gate) * softmax(q K' / sqrt(head_dim)) V)   # over those groups and the open one
 """
 
+import torch
 from torch import Tensor
 
 from hostler_api.models.components.qsa import QSASpec
@@ -58,6 +59,7 @@ class QSA:
             norm_rope=norm_rope("index_k", 1, indexer.head_dim),
         )
         self._indexer = Indexer(ctx, indexer, prefix)
+        self._equal_weights = torch.ones(indexer.num_heads, dtype=ctx.dtype, device=ctx.device.torch_device)
 
         kv_format = KV_FORMATS.get(ctx.kv_dtype)
         write = CacheWriteProblem(
@@ -106,5 +108,4 @@ class QSA:
         group_keys, slots = self._index_compressor(index_k, batch)
         self._indexer.write_keys(group_keys, slots, batch)
         q = self._index_q_norm_rope(index_q, batch.positions)
-        weights = batch.memoized("equal index weights", lambda: q.new_ones(q.shape[:2]))
-        return self._indexer(q, weights, batch)
+        return self._indexer(q, self._equal_weights.expand(len(q), -1), batch)

@@ -8,7 +8,6 @@ For a few tokens, both the add and the norm are left to the sublayer's first sta
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from hostler_api.models.components.residual import PreNormSpec
@@ -40,8 +39,8 @@ class DeferredAddStream(ResidualStream):
     def start(self, embedding: Embedding) -> Start:
         return embedding.beside_zeros(self._ctx)
 
-    def from_hidden(self, hidden: Tensor) -> Residual:
-        return torch.zeros_like(hidden), hidden
+    def from_hidden(self, hidden: Tensor, zeros: Tensor) -> Residual:
+        return zeros, hidden
 
     def final_norm(self, name: str) -> FinalNorm:
         connection = self.connection_after_sublayer(name)

@@ -112,7 +112,7 @@ class _SandwichAndPLE(_Sandwich):
 
 class _PLEVectors:
     def __init__(self, ctx: BuildContext, spec: PLESpec, eps: float) -> None:
-        self._table = Embedding(ctx, "ple_table")
+        self._table = Embedding(ctx, "ple_table").in_copies(ctx, 1)
         self._table_scale = spec.size**0.5
         self._projection = Linear(ctx, "ple_projection")
         self._norm = NormRope(

@@ -38,7 +38,7 @@ class StateRing:
 class CausalConv1d:
     """A depthwise causal convolution and then SiLU. The last `passthrough` channels are only copied.
 
-    Each of `weights` covers some channels. One that `appends` gets the copied channels as a tensor by itself.
+    Each of `weights` covers some channels. The copied ones may come in tensors of the widths in `appends`.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class CausalConv1d:
         region: str,
         dilation: int = 1,
         passthrough: int = 0,
-        appends: bool = False,
+        appends: tuple[int, ...] = (),
     ) -> None:
         self._weight = ctx.parameters.register(*weights)
         self._ring = StateRing(ctx, region)
@@ -65,7 +65,7 @@ class CausalConv1d:
         )
         self._conv1d = ctx.library.bind(CAUSAL_CONV1D, problem, ctx.max_tokens)
 
-    def __call__(self, x: Tensor, batch: ForwardBatch, appended: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, batch: ForwardBatch, appended: tuple[Tensor, ...] = ()) -> Tensor:
         """Returns [tokens, channels + passthrough], which is the shape of `x` and `appended` together."""
         out = self._conv1d(x, self._ring.view(batch), batch.token_metadata, self._weight.value, appended)
         self._ring.update(x[:, : self._ring.width], batch)

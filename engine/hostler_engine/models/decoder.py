@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """A decoder-only model: embed, run the layers, norm, and project to logits."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -26,7 +27,6 @@ class Decoder:
     def __init__(self, ctx: BuildContext, spec: ModelSpec, layers: range) -> None:
         self._spec = spec
         self._dtype = ctx.dtype
-        self._tp_group = ctx.tp_group
         self._stream = residual_stream(ctx, spec.layers[-1].residual, spec.hidden_size)
         self._is_last = layers.stop == spec.num_layers
         mtp = spec.active_mtp if self._is_last else None
@@ -40,6 +40,8 @@ class Decoder:
                 "embedding" if spec.tied_head else "head",
                 vocab_size=spec.vocab_size,
                 max_rows=max(LOGIT_ROWS, ctx.max_logit_rows),
+                scale=spec.logit_scale,
+                cap=spec.logit_cap,
             )
         self._layers = [DecoderLayer(ctx, spec, number) for number in layers]
         if self._is_last:
@@ -60,10 +62,10 @@ class Decoder:
 
     def logits(self, features: Tensor, out: Tensor | None = None) -> Tensor:
         """[tokens, hidden_size] -> float32 [tokens, vocab_size], or the same numbers in the shape of `out`"""
-        if out is not None and self._spec.logit_scale == 1 and not self._spec.logit_cap:
-            self.head.fill(features, out.view(len(features), -1))
-            return out
-        return self._scaled(self.head(features), out)
+        if out is None:
+            return self.head(features)
+        self.head(features, out.view(len(features), -1))
+        return out
 
     def start_logits(self, features: Tensor, out: Tensor) -> Tensor | None:
         """Fills `out` as `logits` does, unless the ranks could exchange only their best logits.
@@ -73,8 +75,8 @@ class Decoder:
         if not self.head.candidates_pay(len(features)):
             self.logits(features, out)
             return None
-        shard = self.head.shard(features)
-        return self._scaled(shard, out.view(-1)[: shard.numel()].view_as(shard))
+        shape = (len(features), self.head.shard_size)
+        return self.head.shard(features, out.view(-1)[: math.prod(shape)].view(shape))
 
     def end_logits(self, shard: Tensor, out: Tensor, *, best_only: bool) -> None:
         if best_only:
@@ -83,20 +85,14 @@ class Decoder:
         # A row of `out` covers only the shard's later rows, so the last go first.
         for first in reversed(range(0, len(shard), LOGIT_ROWS)):
             rows = slice(first, first + LOGIT_ROWS)
-            out[rows] = self._tp_group.all_gather_columns(shard[rows])
+            self.head.gather_all(shard[rows], out[rows])
 
     def draft_logits(self, features: Tensor, linear: Callable[[Tensor], Tensor] | None) -> Tensor:
         """Returns `logits`, or only each rank's best of them, since any token will do as a draft."""
         if not self.head.candidates_pay(len(features)):
-            return self._scaled(self.head(features, linear), None)
-        shard = self._scaled(self.head.shard(features, linear), None)
+            return self.head(features, linear=linear)
+        shard = self.head.shard(features, linear=linear)
         return self.head.gather_best(shard, shard.new_empty(len(shard), self._spec.vocab_size))
-
-    def _scaled(self, logits: Tensor, out: Tensor | None) -> Tensor:
-        scale = self._spec.logit_scale
-        if cap := self._spec.logit_cap:
-            logits, scale = logits.mul_(scale / cap).tanh_(), cap
-        return torch.mul(logits if out is None else logits.view(out.shape), scale, out=out)
 
     def input_specs(self, layer: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
         """Returns one token's shape, and the dtype, of each tensor of the hidden states before a layer."""

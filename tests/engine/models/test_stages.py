@@ -17,7 +17,7 @@ from tests.support.models import TINY_FAMILIES, tiny_model
 from tests.support.sparse_models import randomized
 from tests.support.stages import use_stages
 
-ENDS = {"stage.embed", "stage.logits"}
+ENDS = {"stage.embed", "stage.logits", "stage.logits-cublas"}
 OF_MOE = ENDS | {"stage.norm", "stage.norm-rotary", "stage.top-k"}
 
 
@@ -38,9 +38,9 @@ def stages_of(case, card="sm_90", tensor=1, disable=()):
         ("moe-nvfp4", {}, OF_MOE),
         ("moe-nvfp4", {"card": "sm_120"}, OF_MOE),
         ("moe-nvfp4", {"card": "sm_80"}, OF_MOE - {"stage.norm-rotary"}),
-        ("moe-nvfp4", {"card": "sm_70"}, {"stage.embed"}),
+        ("moe-nvfp4", {"card": "sm_70"}, ENDS - {"stage.logits"}),
         ("moe-nvfp4", {"disable": ["stage.norm"]}, OF_MOE - {"stage.norm", "stage.norm-rotary"}),
-        ("moe-nvfp4", {"disable": ["linear.thin", "experts.thin"]}, {"stage.embed"}),
+        ("moe-nvfp4", {"disable": ["linear.thin", "experts.thin"]}, ENDS - {"stage.logits"}),
         ("llama-1b", {"card": "sm_80", "disable": ["stage.norm"]}, ENDS | {"stage.gated"}),
     ],
     ids=lambda value: "" if isinstance(value, set) else str(value),
@@ -57,7 +57,8 @@ def test_a_large_matrix_leaves_the_norm_to_its_own_kernel(monkeypatch):
 def test_a_norm_stays_with_the_all_reduce_before_it():
     """Only the first layer's first norm follows none, and that feeds the projection of attention."""
     expected = {"stage.norm": 2, "stage.norm-rotary": 2, "stage.top-k": 1}  # A router's norm would take 8.
-    assert stages_of("moe-nvfp4", tensor=2) == expected
+    stages = stages_of("moe-nvfp4", tensor=2)
+    assert {name: rows for name, rows in stages.items() if name not in ENDS} == expected
 
 
 @pytest.mark.parametrize(

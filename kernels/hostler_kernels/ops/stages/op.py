@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from hostler_kernels.formats.base import Plain
 from hostler_kernels.gemm.gemv.plan import gemv_contract
 from hostler_kernels.ops.linear.op import LINEAR
 from hostler_kernels.ops.moe.experts.op import EXPERTS, THIN_EXPERTS
@@ -133,7 +134,14 @@ def _routed_example(problem: RoutedExpertsProblem, tokens: int, rng: RandomInput
 
 
 def _embed_example(problem: EmbedProblem, tokens: int, rng: RandomInputs) -> tuple[Any, ...]:
-    return rng.integers(0, 99, tokens), rng.normal(99, problem.width)
+    """Of a shard it draws only the first rows, and a third of the ids are 0 or just past its end."""
+    table = (
+        rng.integers(0, 999, 99, problem.width).long() if problem.holds_ids else rng.normal(99, problem.width)
+    )
+    ids = rng.integers(0, 99, tokens)
+    if shard := problem.shard:
+        ids = (shard.start + ids % min(99, len(shard))).where(ids % 3 > 0, ids % 2 * shard.stop)
+    return ids, table, rng.integers(0, 4, tokens) if problem.masks_first_token else None
 
 
 def _logits_example(problem: StageProblem, tokens: int, rng: RandomInputs) -> tuple[Any, ...]:
@@ -141,6 +149,19 @@ def _logits_example(problem: StageProblem, tokens: int, rng: RandomInputs) -> tu
     return *LINEAR.example(linear, tokens, rng), rng.normal(
         tokens, linear.out_features, dtype=linear.out_dtype
     )
+
+
+def _cublas_logits_contract(problem: StageProblem) -> str | None:
+    linear = problem.linear
+    if not isinstance(linear.format, Plain) or linear.has_bias:
+        return "needs plain weights, and no bias"
+    return needs_gpu(problem)
+
+
+def _load_cublas_logits() -> Implementation:
+    from hostler_kernels.ops.stages.cublas import linear_into_cublas
+
+    return linear_into_cublas
 
 
 def _load_embed() -> Implementation:
@@ -191,6 +212,13 @@ LOGITS = Operator(
     reference.linear_into,
     routes=(
         Route("stage.logits", _load_logits, _epilogue_contract, _GEMV_MAX_ROWS, builds_on=("linear.thin",)),
+        Route(
+            "stage.logits-cublas",
+            _load_cublas_logits,
+            _cublas_logits_contract,
+            min_rows=_GEMV_MAX_ROWS + 1,
+            builds_on=("linear.cublas", "stage.logits"),
+        ),
     ),
     example=_logits_example,
     writes=(3,),

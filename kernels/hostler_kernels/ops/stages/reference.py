@@ -61,12 +61,28 @@ class RoutedExpertsProblem(Problem):
 @dataclass(frozen=True)
 class EmbedProblem(Problem):
     width: int
+    shard: range | None = None  # the ids whose rows this rank has; the others get zeros
+    copies: int = 1  # of each row, side by side
+    with_zeros: bool = True
+    masks_first_token: bool = False  # a sequence's first token gets zeros
+    holds_ids: bool = False  # the table is of int64, and the result of int32
 
 
-def embed(problem: EmbedProblem, ids: Tensor, table: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns an empty residual, and the table's rows as its first update. Each is [tokens, width]."""
-    rows = table.index_select(0, ids)
-    return torch.zeros_like(rows), rows
+def embed(
+    problem: EmbedProblem, ids: Tensor, table: Tensor, positions: Tensor | None = None
+) -> tuple[Tensor | None, Tensor]:
+    """Returns an empty residual, [tokens, width], or None, and the rows, [tokens, copies x width]."""
+    if shard := problem.shard:
+        is_elsewhere = (ids < shard.start) | (ids >= shard.stop)
+        rows = table.index_select(0, (ids - shard.start).masked_fill(is_elsewhere, 0))
+        rows.masked_fill_(is_elsewhere[:, None], 0)
+    else:
+        rows = table.index_select(0, ids)
+    if positions is not None:
+        rows.masked_fill_(positions[:, None] == 0, 0)
+    zeros = torch.zeros_like(rows) if problem.with_zeros else None
+    rows = rows.int() if problem.holds_ids else rows
+    return zeros, rows.repeat(1, problem.copies) if problem.copies > 1 else rows
 
 
 def linear_into(problem: StageProblem, x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor) -> None:

@@ -21,14 +21,18 @@ def _causal_conv1d(
     positions: tl.tensor,
     before: tl.tensor,
     weight: tl.tensor,
-    appended: tl.tensor,
+    first: tl.tensor | None,
+    second: tl.tensor | None,
     out: tl.tensor,
     token_stride: tl.tensor,
     ring_stride: tl.tensor,
+    first_stride: tl.tensor | None,
+    second_stride: tl.tensor | None,
     num_tokens: tl.tensor,
     RING_LENGTH: tl.constexpr,
     WIDTH: tl.constexpr,
     PASSTHROUGH: tl.constexpr,
+    SECOND_WIDTH: tl.constexpr,
     KERNEL_SIZE: tl.constexpr,
     DILATION: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -56,10 +60,14 @@ def _causal_conv1d(
             )
         total += earlier.to(tl.float32) * tl.load(weight + columns * KERNEL_SIZE + tap, mask, 0)
     total *= tl.sigmoid(total)
-    if appended is not None:
-        value_ptrs = appended + tokens * PASSTHROUGH + (columns - WIDTH)
+    SECOND_START: tl.constexpr = WIDTH + PASSTHROUGH - SECOND_WIDTH
+    if first is not None:
+        value_ptrs = first + tokens * first_stride + (columns - WIDTH)
     if PASSTHROUGH:
-        total += tl.load(value_ptrs, token_mask & (columns >= WIDTH) & (columns < WIDTH + PASSTHROUGH), 0)
+        total += tl.load(value_ptrs, token_mask & (columns >= WIDTH) & (columns < SECOND_START), 0)
+    if second is not None:
+        in_second = token_mask & (columns >= SECOND_START) & (columns < WIDTH + PASSTHROUGH)
+        total += tl.load(second + tokens * second_stride + (columns - SECOND_START), in_second, 0)
     tl.store(
         out + tokens * (WIDTH + PASSTHROUGH) + columns, total, token_mask & (columns < WIDTH + PASSTHROUGH)
     )
@@ -71,9 +79,10 @@ def causal_conv1d(
     ring: Tensor,
     metadata: TokenMetadata,
     weight: Tensor,
-    appended: Tensor | None = None,
+    appended: tuple[Tensor, ...] = (),
 ) -> Tensor:
     num_tokens = len(values)
+    first, second = (*appended, None, None)[:2]
     out = values.new_empty(num_tokens, problem.width + problem.passthrough)
     tokens = _TOKENS if num_tokens > _TOKENS else 1
     launch(
@@ -86,14 +95,18 @@ def causal_conv1d(
         positions=metadata.positions,
         before=metadata.before,
         weight=weight,
-        appended=appended,
+        first=first,
+        second=second,
         out=out,
         token_stride=values.stride(0),
         ring_stride=ring.stride(0),
+        first_stride=None if first is None else first.stride(0),
+        second_stride=None if second is None else second.stride(0),
         num_tokens=num_tokens,
         RING_LENGTH=problem.length,
         WIDTH=problem.width,
         PASSTHROUGH=problem.passthrough,
+        SECOND_WIDTH=sum(problem.appends[1:]),
         KERNEL_SIZE=problem.kernel_size,
         DILATION=problem.dilation,
         TOKENS=tokens,

@@ -72,7 +72,7 @@ def _conv1d_example(problem: ConvolutionProblem, tokens: int, rng: RandomInputs)
         problem.width, problem.length, tokens, rng, 0 if problem.appends else problem.passthrough
     )
     weight = rng.normal(problem.width, 1, problem.kernel_size)
-    return *history, weight, rng.normal(tokens, problem.passthrough) if problem.appends else None
+    return *history, weight, tuple(rng.normal(tokens, 2 * width)[:, :width] for width in problem.appends)
 
 
 def _pool_example(problem: PoolProblem, tokens: int, rng: RandomInputs) -> tuple[Any, ...]:

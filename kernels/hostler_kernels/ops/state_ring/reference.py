@@ -31,7 +31,7 @@ class ConvolutionProblem(Problem):
     kernel_size: int
     dilation: int
     passthrough: int = 0  # columns after the convolved ones, which come out unchanged
-    appends: bool = False  # those columns come in a tensor of their own
+    appends: tuple[int, ...] = ()  # the widths of one or two tensors of their own that those come in
 
 
 @dataclass(frozen=True)
@@ -97,15 +97,13 @@ def causal_conv1d(
     ring: Tensor,
     metadata: TokenMetadata,
     weight: Tensor,
-    appended: Tensor | None = None,
+    appended: tuple[Tensor, ...] = (),
 ) -> Tensor:
     """A depthwise causal convolution and then SiLU. `weight` is [width, 1, kernel_size].
 
-    `appended` is a contiguous [tokens, passthrough], if the problem appends.
+    `appended` has a [tokens, width] for each width that the problem appends, whose rows may lie apart.
     """
-    if appended is not None:
-        values = torch.cat([values, appended], 1)
-    values, passthrough = values.split([problem.width, problem.passthrough], 1)
+    values, passthrough = torch.cat([values, *appended], 1).split([problem.width, problem.passthrough], 1)
     total = torch.zeros_like(values, dtype=torch.float32)
     for tap in range(problem.kernel_size):
         earlier, _ = gather_history(

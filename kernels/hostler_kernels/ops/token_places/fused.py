@@ -11,7 +11,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from hostler_kernels.ops.token_places.reference import GroupsProblem
+from hostler_kernels.ops.token_places.reference import ChunkPlaces, GroupsProblem
 from hostler_kernels.runtime.batch import TokenMetadata
 from hostler_kernels.runtime.batch_triton import read_chunk
 from hostler_kernels.runtime.jit import kernel, launch
@@ -24,10 +24,12 @@ _BLOCK = 512
 @kernel()
 def _place_in_chunks(
     plan: tl.tensor,
+    positions: tl.tensor,
     chunk_ids: tl.tensor,
     requests: tl.tensor,
     before: tl.tensor,
     after: tl.tensor,
+    lengths: tl.tensor,
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -41,6 +43,8 @@ def _place_in_chunks(
         tl.store(requests + first + offsets, request, mask)
         tl.store(before + first + offsets, offsets, mask)
         tl.store(after + first + offsets, count - 1 - offsets, mask)
+        position = tl.load(positions + first + offsets, mask & (request >= 0), -1)
+        tl.store(lengths + first + offsets, position + 1, mask)
 
 
 @kernel("num_tokens")
@@ -63,12 +67,13 @@ def _place_in_groups(
     tl.store(group_slots + tokens, tl.where(ends_group, slot // RATIO, -1), mask)
 
 
-def place_in_chunks(problem: Problem, positions: Tensor, plan: Tensor) -> tuple[Tensor, TokenMetadata]:
+def place_in_chunks(problem: Problem, positions: Tensor, plan: Tensor) -> ChunkPlaces:
     chunk_ids = torch.empty_like(positions, dtype=torch.int64)
-    requests, before, after = (torch.empty_like(positions) for _ in range(3))
+    requests, before, after, lengths = (torch.empty_like(positions) for _ in range(4))
     device = replace(problem.device, allows_pdl=False)
-    launch(_place_in_chunks, (len(plan),), device, plan, chunk_ids, requests, before, after, BLOCK=_BLOCK)
-    return chunk_ids, TokenMetadata(requests, positions, before=before, after=after)
+    outputs = (chunk_ids, requests, before, after, lengths)
+    launch(_place_in_chunks, (len(plan),), device, plan, positions, *outputs, BLOCK=_BLOCK)
+    return ChunkPlaces(chunk_ids, TokenMetadata(requests, positions, before=before, after=after), lengths)
 
 
 def place_in_groups(problem: GroupsProblem, positions: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:

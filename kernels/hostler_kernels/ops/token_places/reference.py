@@ -2,6 +2,7 @@
 """Arithmetic on a step's positions, which several layers share. Every tensor but the plan is [tokens]."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,17 +16,23 @@ class GroupsProblem(Problem):
     ratio: int  # the tokens in a group
 
 
-def chunk_places(positions: Tensor, plan: Tensor) -> tuple[Tensor, TokenMetadata]:
-    """Returns the index of each token's chunk, in int64, and where it stands in that."""
+class ChunkPlaces(NamedTuple):
+    chunk_ids: Tensor  # in int64
+    metadata: TokenMetadata
+    context_lengths: Tensor  # of each token's sequence up to and including itself, or 0 for padding
+
+
+def chunk_places(positions: Tensor, plan: Tensor) -> ChunkPlaces:
     indices = torch.arange(len(positions), dtype=torch.int32, device=plan.device)
     chunk_ids = torch.bucketize(indices, plan[:, FIRST].contiguous(), right=True) - 1
     chunks = plan.index_select(0, chunk_ids)
     before = indices - chunks[:, FIRST]
     requests = chunks[:, REQUEST].contiguous()
-    return chunk_ids, TokenMetadata(requests, positions, before=before, after=chunks[:, COUNT] - 1 - before)
+    metadata = TokenMetadata(requests, positions, before=before, after=chunks[:, COUNT] - 1 - before)
+    return ChunkPlaces(chunk_ids, metadata, (positions + 1) * (requests >= 0))
 
 
-def place_in_chunks(problem: Problem, positions: Tensor, plan: Tensor) -> tuple[Tensor, TokenMetadata]:
+def place_in_chunks(problem: Problem, positions: Tensor, plan: Tensor) -> ChunkPlaces:
     return chunk_places(positions, plan)
 
 
