@@ -80,7 +80,7 @@ def test_each_stage_stops_at_its_own_rows(case, expected):
         ("granitemoe", {"embed", "rotary_linear", "norm_linear", "routed_experts"}),
         # It has an output gate, a shared expert and zero-centered norms.
         ("qwen3_5_moe_text", {"embed", "norm_linear", "gated_linear", "routed_experts", "logits"}),
-        ("qwen4_exp_text", {"feed_norm", "ngram_gate", "gated_linear", "routed_experts", "logits"}),
+        ("qwen4_exp_text", {"embed", "feed_norm", "ngram_gate", "gated_linear", "routed_experts", "logits"}),
     ],
 )
 def test_logits_through_the_stages_are_those_of_transformers(family, stages, tmp_path, monkeypatch):

@@ -91,7 +91,7 @@ def _place_logits(
     columns = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     pdl_wait(PDL)
     logits = tl.load(parts + (rank * tl.num_programs(0) + token) * WIDTH + columns, columns < WIDTH)
-    logits = CAP * (2 * tl.sigmoid(logits * (2 * SCALE / CAP)) - 1) if CAP else logits * SCALE
+    logits = CAP * (2 * tl.sigmoid(logits * (2 * SCALE / CAP)) - 1) if CAP is not None else logits * SCALE
     tl.store(out + (token * tl.num_programs(1) + rank) * WIDTH + columns, logits, columns < WIDTH)
 
 
@@ -104,6 +104,6 @@ def place_logits(problem: LogitsProblem, parts: Tensor, out: Tensor) -> None:
         out,
         WIDTH=problem.width,
         SCALE=problem.scale,
-        CAP=problem.cap,
+        CAP=problem.cap or None,
         BLOCK=_LOGITS_BLOCK,
     )
