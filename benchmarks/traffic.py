@@ -25,7 +25,7 @@ from hostler_engine.distributed import push_screen
 from hostler_engine.distributed.collectives import ProcessGroup
 from hostler_engine.distributed.push_group import PushGroup
 from hostler_engine.distributed.state import ParallelState
-from hostler_engine.layers.forward_batch import region_views
+from hostler_engine.layers.forward_batch import SAVE_ENDS, region_views
 from hostler_engine.protocol.sampling import Sampling
 from hostler_engine.protocol.step import Chunk, RequestStart, StepPlan
 from hostler_engine.weights.dummy import DummyWeights
@@ -78,14 +78,14 @@ class CountedRank:
         self, profile: Profile = GLM52, *, has_peer_access: bool = False, disable: Sequence[str] = ()
     ) -> None:
         engine = profile.settings["engine"]
-        engine = engine | {"kernels": engine["kernels"] | {"disable": list(disable)}}
+        engine = engine | {"kernels": engine.get("kernels", {}) | {"disable": list(disable)}}
         document = {"version": 1, "model": {"source": "file:///", "names": ["bench"]}} | profile.settings
         config = EngineConfig.model_validate(document | {"engine": engine})
         model = describe(profile.model).speculating(config.engine.speculation)
         self.sizing = Sizing(config, model, on_gpu=True)
-        device = Device(_META).posing_as(CARDS["sm_120"])
+        device = Device(_META, num_sms=CARDS["sm_120"].num_sms).posing_as(CARDS["sm_120"])
         world_size = config.parallelism.tensor
-        assert config.parallelism.decode_context == world_size
+        assert config.parallelism.decode_context in (1, world_size)
 
         self._reference = _CountingGroup(0, world_size)
         self._pushed: list[int] = []
@@ -100,7 +100,7 @@ class CountedRank:
                 max_bytes=dict.fromkeys(PUSH_ROUTES, capacity),
                 pushed=self._pushed,
             )
-        state = ParallelState(group, group)
+        state = ParallelState(group, group if config.parallelism.decode_context > 1 else ProcessGroup())
         ctx = make_build_context(self.sizing, DummyWeights(model), device, state)
         runner = build_model_runner(ctx, self.sizing, state)
         ctx.parameters.allocate()
@@ -109,10 +109,17 @@ class CountedRank:
                 kernel.compile_and_screen()
         block_bytes = self.sizing.block_bytes(ctx.dtype.itemsize)
         blocks = torch.empty(1, block_bytes, dtype=torch.uint8, device=_META)
-        runner.bind_caches(region_views(blocks, self.sizing.page_regions_by_group[0], ctx.dtype))
         states = RecurrentStates(
-            self.sizing.sequences, num_spares=0, num_blocks=0, block_bytes=block_bytes, device=_META
+            self.sizing.sequences,
+            num_spares=self.sizing.inner_saves,
+            num_blocks=self.sizing.state_blocks(ctx.dtype.itemsize),
+            block_bytes=block_bytes,
+            device=_META,
         )
+        caches = region_views(states.live.flatten(1), self.sizing.state_regions, ctx.dtype)
+        for regions in self.sizing.page_regions_by_group:
+            caches |= region_views(blocks, regions, ctx.dtype)
+        runner.bind_caches(caches | {SAVE_ENDS: states.save_ends})
         self._steps = StepQueue(runner, blocks, states, [], lambda: 0, ctx.cache_gather)
 
     def decode(self, sequences: int, sampling: Sampling = _SAMPLING) -> tuple[Traffic, list[int]]:

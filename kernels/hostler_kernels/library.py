@@ -12,6 +12,7 @@ from hostler_kernels.ops.attention.dcp.op import (
     DCP_MERGE,
     GLOBAL_TOPK,
     LOCAL_PLACES,
+    ORDER_PAGES,
     PACK_CANDIDATES,
     PACK_PARTIALS,
 )
@@ -25,7 +26,7 @@ from hostler_kernels.ops.host_table.op import HOST_TABLE
 from hostler_kernels.ops.hyper_connections.op import HC_GATE, HC_POST, HC_PRE
 from hostler_kernels.ops.linear.op import LINEAR
 from hostler_kernels.ops.mla_stages.op import ABSORB, HEAD_VALUES, LATENTS
-from hostler_kernels.ops.model_ends.op import JOIN_NORMS, MEAN_NORM, PLACE_LOGITS
+from hostler_kernels.ops.model_ends.op import JOIN_NORMS, MEAN_NORM, OFFER_LOGITS, PLACE_LOGITS, SPREAD_LOGITS
 from hostler_kernels.ops.moe.exl3.op import EXL3_EXPERTS
 from hostler_kernels.ops.moe.experts.op import EXPERTS
 from hostler_kernels.ops.moe.routing.op import ROUTING
@@ -56,6 +57,7 @@ OPERATORS: tuple[Operator[Any, ..., Any], ...] = (
     CHUNK_PLACES,
     GROUP_PLACES,
     LOCAL_PLACES,
+    ORDER_PAGES,
     ADD_NORM,
     SANDWICH_NORM,
     LINEAR,
@@ -98,6 +100,8 @@ OPERATORS: tuple[Operator[Any, ..., Any], ...] = (
     JOIN_NORMS,
     MEAN_NORM,
     PLACE_LOGITS,
+    OFFER_LOGITS,
+    SPREAD_LOGITS,
     LATENTS,
     ABSORB,
     HEAD_VALUES,

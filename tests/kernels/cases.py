@@ -23,10 +23,16 @@ from hostler_kernels.ops.attention.dcp.op import (
     DCP_MERGE,
     GLOBAL_TOPK,
     LOCAL_PLACES,
+    ORDER_PAGES,
     PACK_CANDIDATES,
     PACK_PARTIALS,
 )
-from hostler_kernels.ops.attention.dcp.reference import DistributedTopKProblem, MergeProblem, PlacesProblem
+from hostler_kernels.ops.attention.dcp.reference import (
+    DistributedTopKProblem,
+    MergeProblem,
+    PagesProblem,
+    PlacesProblem,
+)
 from hostler_kernels.ops.attention.gqa.op import DECODE_ATTENTION, PREFILL_ATTENTION, WRITE_AND_DECODE
 from hostler_kernels.ops.attention.gqa.reference import AttentionProblem
 from hostler_kernels.ops.attention.group_slots.op import GROUP_SLOTS
@@ -47,8 +53,8 @@ from hostler_kernels.ops.linear.op import LINEAR
 from hostler_kernels.ops.linear.reference import LinearProblem
 from hostler_kernels.ops.mla_stages.op import ABSORB, HEAD_VALUES, LATENTS
 from hostler_kernels.ops.mla_stages.reference import AbsorbProblem, LatentsProblem, ValuesProblem
-from hostler_kernels.ops.model_ends.op import JOIN_NORMS, MEAN_NORM, PLACE_LOGITS
-from hostler_kernels.ops.model_ends.reference import EndNormProblem, LogitsProblem
+from hostler_kernels.ops.model_ends.op import JOIN_NORMS, MEAN_NORM, OFFER_LOGITS, PLACE_LOGITS, SPREAD_LOGITS
+from hostler_kernels.ops.model_ends.reference import BestLogitsProblem, EndNormProblem, LogitsProblem
 from hostler_kernels.ops.moe.exl3.op import EXL3_EXPERTS
 from hostler_kernels.ops.moe.exl3.reference import EXL3ExpertsProblem
 from hostler_kernels.ops.moe.experts.op import EXPERTS
@@ -282,6 +288,8 @@ SMALL = [
     (PACK_CANDIDATES, DistributedTopKProblem, (37, 16, 1, 3), (7,)),
     (GLOBAL_TOPK, DistributedTopKProblem, (37, 16, 1, 3), (7,)),
     (LOCAL_PLACES, PlacesProblem, (2, 3, 4), (777,)),
+    (ORDER_PAGES, PagesProblem, (3, 16, (70, 1), torch.int32), (2,)),
+    (ORDER_PAGES, PagesProblem, (1, 16, (5,), torch.uint8), (3,)),
     (PACK_PARTIALS, MergeProblem, (3, 2, 48), (3,)),
     (DCP_MERGE, MergeProblem, (3, 2, 48), (7,)),
     (LATENTS, latents, (MLAEntry(48, 8, "nvfp4"), 48, 40, 24, FP8Entries()), (4,)),
@@ -362,6 +370,8 @@ SMALL = [
     (EMBED, EmbedProblem, (6, None, 1, False, False, True), (3,)),
     (JOIN_NORMS, EndNormProblem, (Norm(50, 1e-6, offset=1),), (3,)),
     (MEAN_NORM, EndNormProblem, (Norm(50, 1e-6), 3), (3,)),
+    (OFFER_LOGITS, BestLogitsProblem, (3, 50, 5), (2,)),
+    (SPREAD_LOGITS, BestLogitsProblem, (3, 2100, 70), (2,)),
     (PLACE_LOGITS, LogitsProblem, (3, 2100, 0.5), (2,)),
     (PLACE_LOGITS, LogitsProblem, (1, 50, 2.0, 30.0), (2,)),
     (LOGITS, staged, (50, 48, True, None, None), (3,)),
@@ -448,6 +458,7 @@ REAL = [
     (PACK_CANDIDATES, DistributedTopKProblem, (2048, 64, 1, 4), (97,)),
     (GLOBAL_TOPK, DistributedTopKProblem, (2048, 64, 1, 4), (97,)),
     (LOCAL_PLACES, PlacesProblem, (1, 4), (777,)),
+    (ORDER_PAGES, PagesProblem, (4, 64, (46,), torch.int64), (7,)),
     (PACK_PARTIALS, MergeProblem, (4, 16, 512), (97,)),
     (DCP_MERGE, MergeProblem, (4, 16, 512), (97,)),
     (LATENTS, latents, (MLAEntry(512, 64, "nvfp4"), 512, 2048, 128, FP8Entries()), (777,)),
@@ -496,6 +507,8 @@ REAL = [
     (EMBED, EmbedProblem, (6144, range(38720, 77440), 1, True, True), (777,)),
     (JOIN_NORMS, EndNormProblem, (Norm(6144, 1e-5),), (777,)),
     (MEAN_NORM, EndNormProblem, (Norm(4096, 1e-5), 4), (777,)),
+    (OFFER_LOGITS, BestLogitsProblem, (4, 38720, 128), (25,)),
+    (SPREAD_LOGITS, BestLogitsProblem, (4, 38720, 128), (25,)),
     (PLACE_LOGITS, LogitsProblem, (4, 38720, 1.0, 30.0), (25,)),
     (LOGITS, staged, (49155, 1024, False, None, None, torch.float32), (1, 49)),
     (NORM_LINEAR, staged, (128, 2048, False, None, NORMED, torch.float32), (1, 2, 7)),

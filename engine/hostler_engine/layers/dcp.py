@@ -80,11 +80,13 @@ class DistributedTopK:
         ]
         self._zeros = self._identity_table.new_zeros(max_tokens)
 
-    def __call__(self, scores: Tensor, block_table: Tensor, requests: Tensor, num_visible: Tensor) -> Tensor:
+    def __call__(
+        self, scores: Tensor, block_table: Tensor, requests: Tensor, num_visible: Tensor, out: Tensor
+    ) -> Tensor:
         """[tokens, max_entries] -> [tokens, topk]: this rank's slots among the global top-k, and then -1."""
         best = self._local_topk(scores, self._identity_table, self._zeros[: len(scores)], num_visible)
         candidates = self._group.all_gather(self._pack_candidates(scores, best))
-        return self._global_topk(requests, candidates, block_table)
+        return self._global_topk(requests, candidates, block_table, out)
 
 
 class DistributedAttention:

@@ -12,8 +12,10 @@ from hostler_api import logit_candidates
 from hostler_engine.distributed.collectives import ProcessGroup
 from hostler_engine.layers.build_context import BuildContext
 from hostler_engine.layers.linear import Linear
-from hostler_kernels.ops.model_ends.op import PLACE_LOGITS
-from hostler_kernels.ops.model_ends.reference import LogitsProblem
+from hostler_kernels.ops.attention.indexer.op import INDEX_TOPK
+from hostler_kernels.ops.attention.indexer.reference import TopKProblem
+from hostler_kernels.ops.model_ends.op import OFFER_LOGITS, PLACE_LOGITS, SPREAD_LOGITS
+from hostler_kernels.ops.model_ends.reference import BestLogitsProblem, LogitsProblem
 from hostler_kernels.ops.stages.op import EMBED, LOGITS
 from hostler_kernels.ops.stages.reference import EmbedProblem, StageProblem, embed
 from hostler_kernels.runtime.kernel import Kernel
@@ -85,6 +87,29 @@ class Embedding:
         return embed_in_copies
 
 
+class BestLogits:
+    """The exchange of each rank's best logits. A NaN counts as the best, so a broken row stays broken."""
+
+    def __init__(self, ctx: BuildContext, *, width: int, max_rows: int) -> None:
+        self._tp_group = ctx.tp_group
+        count = logit_candidates.NUM_CANDIDATES
+        # An indexer's top-k finds them. In one request whose only page is the shard, a slot is an index.
+        top_k = TopKProblem(ctx.device, ctx.dtype, top_k=count, page_size=width)
+        self._top_k = ctx.library.bind(INDEX_TOPK, top_k, max_rows)
+        self._zeros = torch.zeros(max_rows, dtype=torch.int32, device=ctx.device.torch_device)
+        self._widths = torch.full_like(self._zeros, width)
+        problem = BestLogitsProblem(ctx.device, ctx.dtype, ctx.tp_group.world_size, width, count)
+        self._offer = ctx.library.bind(OFFER_LOGITS, problem, max_rows)
+        self._spread = ctx.library.bind(SPREAD_LOGITS, problem, max_rows)
+
+    def __call__(self, shard: Tensor, out: Tensor) -> Tensor:
+        """Takes [tokens, width], and fills [tokens, vocab_size], which may overlap it."""
+        rows = len(shard)
+        best = self._top_k(shard, self._zeros[None, :1], self._zeros[:rows], self._widths[:rows])
+        self._spread(self._tp_group.all_gather(self._offer(shard, best)).transpose(0, 1), out)
+        return out
+
+
 class LMHead:
     """Every rank gets the same bits for every token of the vocabulary, so that all sample alike.
 
@@ -111,6 +136,8 @@ class LMHead:
         if not self._is_replicated:
             gathered = LogitsProblem(ctx.device, ctx.dtype, ctx.tp_group.world_size, self.shard_size)
             self._place = ctx.library.bind(PLACE_LOGITS, gathered, max_rows)
+        if self.candidates_pay(max_rows):
+            self._best = BestLogits(ctx, width=self.shard_size, max_rows=max_rows)
 
     def __call__(
         self, x: Tensor, out: Tensor | None = None, linear: Callable[[Tensor], Tensor] | None = None
@@ -153,14 +180,5 @@ class LMHead:
         return self._allows_candidates and logit_candidates.candidates_pay(rows, self._vocab_size, world_size)
 
     def gather_best(self, shard: Tensor, out: Tensor) -> Tensor:
-        """Fills [tokens, vocab_size] with every rank's best logits, and the rest with -inf.
-
-        A NaN counts as the best, so a broken row stays broken. `out` may overlap `shard`.
-        """
-        best = shard.topk(logit_candidates.NUM_CANDIDATES, sorted=False)
-        message = torch.cat([best.values.view(torch.int32), best.indices.int()], 1)
-        by_rank = (len(shard), self._tp_group.world_size, -1)
-        bits, tokens = self._tp_group.all_gather_columns(message).view(by_rank).chunk(2, 2)
-        indices = tokens.long().clamp_(min=0)  # a collective that gave up leaves negative ones
-        out.fill_(-torch.inf).view(by_rank).scatter_(2, indices, bits.view(torch.float32))
-        return out
+        """Fills [tokens, vocab_size] with every rank's best logits, and the rest with -inf."""
+        return self._best(shard, out)

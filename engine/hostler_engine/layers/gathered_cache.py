@@ -9,12 +9,16 @@ which a rank attends with only its own heads. `hostler_api/cache_gather.py` says
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from hostler_engine.layers.build_context import BuildContext
 from hostler_engine.layers.forward_batch import ForwardBatch
+from hostler_kernels.ops.attention.dcp.op import ORDER_PAGES
+from hostler_kernels.ops.attention.dcp.reference import PagesProblem
 from hostler_kernels.runtime.batch import REQUEST
 from hostler_kernels.runtime.rounding import ceil_div
 
@@ -25,16 +29,14 @@ class GatheredPrefills:
     """The prefills of a step that gathers. Their tokens come after the decodes', from `first_token` on."""
 
     def __init__(self, ctx: BuildContext, batch: ForwardBatch) -> None:
-        assert ctx.cache_gather is not None
         inputs = batch.inputs
         counts = inputs.gathered_blocks
         self._group = ctx.dcp_group
         self._page_size = ctx.block_size
-        self._max_blocks = ctx.cache_gather.max_blocks
         world_size = self._group.world_size
 
         tables = inputs.block_table.index_select(0, inputs.plan[inputs.num_decodes :, REQUEST])
-        self._blocks = torch.cat([table[:count] for table, count in zip(tables, counts, strict=True)])
+        self.blocks = torch.cat([table[:count] for table, count in zip(tables, counts, strict=True)])
         # A block's pages on all ranks become as many consecutive pages of the gathered cache.
         pages = torch.arange(max(counts) * world_size, dtype=torch.int32, device=tables.device)
         starts = itertools.accumulate(counts[:-1], initial=0)
@@ -47,41 +49,18 @@ class GatheredPrefills:
         self.requests = (batch.chunk_ids[self.first_token :] - inputs.num_decodes).int()
         self.lengths = batch.context_lengths[self.first_token :].clone()
 
-    def start_gather(self, cache: Tensor, planes: Sequence[int] = ()) -> Callable[[], Tensor]:
-        """Starts the all-gather of one region. The result waits for it, and returns the gathered cache.
+    @cached_property
+    def own_tokens(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Deals the prefills' tokens out, and returns this rank's, with their requests and lengths.
 
-        `planes` are the bytes that an entry has in each plane of a page, if the format has several.
+        The last token is repeated to even the ranks' shares.
         """
         world_size = self._group.world_size
-        num_blocks = len(self._blocks)
-        page_bytes = math.prod(cache.shape[1:]) * cache.itemsize
-        widths = planes or [page_bytes // self._page_size]
-        word = _WORD_OF_SIZE.get(math.gcd(8, *widths), torch.uint8)  # a copy's time goes by its elements
-
-        def allocate(num_ranks: int) -> Tensor:
-            """It takes the most that any step does, so that the warm-up measures that."""
-            memory = cache.new_empty(num_ranks * self._max_blocks, page_bytes // word.itemsize, dtype=word)
-            return memory[: num_ranks * num_blocks]
-
-        own = torch.index_select(cache.flatten(1).view(word), 0, self._blocks, out=allocate(1))
-        by_rank = allocate(world_size).view(world_size, num_blocks, -1)
-        wait = self._group.start_all_gather(own, by_rank)
-
-        def in_order() -> Tensor:
-            wait()
-            pages = allocate(world_size)
-            sizes = [self._page_size * width // word.itemsize for width in widths]
-            for source, target in zip(by_rank.split(sizes, -1), pages.split(sizes, -1), strict=True):
-                _interleave(source, target, self._page_size)
-            return pages.view(cache.dtype).view(-1, *cache.shape[1:])
-
-        return in_order
-
-    def own_tokens(self) -> Tensor:
-        """Deals the prefills' tokens out, and returns this rank's. The last is repeated to even them."""
-        world_size = self._group.world_size
-        rounds = torch.arange(ceil_div(len(self.lengths), world_size), device=self.lengths.device)
-        return (rounds * world_size + self._group.rank).clamp_(max=len(self.lengths) - 1)
+        count = len(self.lengths)
+        end = ceil_div(count, world_size) * world_size
+        own = torch.arange(self._group.rank, end, world_size, dtype=torch.int32, device=self.lengths.device)
+        own.clamp_(max=count - 1)
+        return own + self.first_token, self.requests.index_select(0, own), self.lengths.index_select(0, own)
 
     def join(self, own: Tensor) -> Tensor:
         """Takes a row for each of `own_tokens`, and returns one for each of the prefills' tokens."""
@@ -92,8 +71,46 @@ class GatheredPrefills:
         world_size = self._group.world_size
         is_dropped = (slots < 0) | (slots % world_size != self._group.rank)
         entries = slots.clamp(min=0) // world_size
-        local = self._blocks[entries // self._page_size] * self._page_size + entries % self._page_size
+        local = self.blocks[entries // self._page_size] * self._page_size + entries % self._page_size
         return local.masked_fill_(is_dropped, -1).gather(1, is_dropped.byte().argsort(dim=1, stable=True))
+
+
+class PageGather:
+    """Gathers one region's pages. `planes` are the bytes that an entry has in each plane of a page."""
+
+    def __init__(self, ctx: BuildContext, planes: Sequence[int]) -> None:
+        assert ctx.cache_gather is not None
+        self._group = ctx.dcp_group
+        self._max_blocks = ctx.cache_gather.max_blocks
+        self._word = _WORD_OF_SIZE.get(math.gcd(8, *planes), torch.uint8)
+        words = tuple(size // self._word.itemsize for size in planes)
+        order = PagesProblem(ctx.device, ctx.dtype, self._group.world_size, ctx.block_size, words, self._word)
+        take = replace(order, world_size=1, plane_words=(sum(words),))
+        self._take = ctx.library.bind(ORDER_PAGES, take, self._max_blocks)
+        self._order = ctx.library.bind(ORDER_PAGES, order, self._max_blocks)
+
+    def start(self, cache: Tensor, blocks: Tensor) -> Callable[[], Tensor]:
+        """Starts the all-gather of those blocks. The result waits for it, and returns the gathered cache."""
+        world_size = self._group.world_size
+        own_pages = cache.flatten(1).view(self._word)
+
+        def allocate(num_ranks: int) -> Tensor:
+            """It takes the most that any step does, so that the warm-up measures that."""
+            memory = own_pages.new_empty(num_ranks * self._max_blocks, own_pages.shape[1])
+            return memory[: num_ranks * len(blocks)]
+
+        own = allocate(1)
+        self._take(own[:, None], own_pages[:, None], blocks)
+        by_rank = allocate(world_size).view(world_size, len(blocks), -1)
+        wait = self._group.start_all_gather(own, by_rank)
+
+        def in_order() -> Tensor:
+            wait()
+            pages = allocate(world_size)
+            self._order(pages.view(len(blocks), world_size, -1), by_rank.transpose(0, 1), None)
+            return pages.view(cache.dtype).view(-1, *cache.shape[1:])
+
+        return in_order
 
 
 def gathered_prefills(ctx: BuildContext, batch: ForwardBatch) -> GatheredPrefills | None:
@@ -109,16 +126,3 @@ def for_decodes(ctx: BuildContext, batch: ForwardBatch, topk_indices: Tensor) ->
         return topk_indices
     first = prefills.first_token
     return torch.cat([topk_indices[:first], prefills.to_local_slots(topk_indices[first:])])
-
-
-def _interleave(by_rank: Tensor, pages: Tensor, page_size: int) -> None:
-    """Copies one plane from [ranks, blocks, page] to [blocks x ranks, page], in the order of positions."""
-    world_size = len(by_rank)
-    by_position = by_rank.unflatten(2, (page_size, -1)).permute(1, 2, 0, 3)
-    if pages.is_contiguous():  # it is the only plane
-        pages.view(by_position.shape).copy_(by_position)
-    elif page_size % world_size == 0:
-        by_page = by_position.unflatten(1, (world_size, -1))
-        pages.view(by_page.shape).copy_(by_page)
-    else:  # a page ends among one entry's ranks, which no view expresses
-        pages.copy_(by_position.reshape(pages.shape))

@@ -9,6 +9,7 @@ since they change no choice.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -17,24 +18,27 @@ from hostler_api.models.components.base import IndexerSpec
 from hostler_api.sizing import tokens_scored_at_once
 from hostler_engine.layers.build_context import BuildContext
 from hostler_engine.layers.dcp import DistributedTopK, LocalPlaces
+from hostler_engine.layers.embedding import RowLookup
 from hostler_engine.layers.forward_batch import ForwardBatch
-from hostler_engine.layers.gathered_cache import GatheredPrefills, gathered_prefills
+from hostler_engine.layers.gathered_cache import GatheredPrefills, PageGather, gathered_prefills
 from hostler_kernels.formats.cache_layout import kv_plane_bytes
 from hostler_kernels.formats.kv import KV_FORMATS
 from hostler_kernels.ops.attention.indexer.op import INDEX_SCORES, INDEX_TOPK
 from hostler_kernels.ops.attention.indexer.reference import ScoringProblem, TopKProblem
 from hostler_kernels.ops.cache_write.op import CACHE_WRITE
 from hostler_kernels.ops.cache_write.reference import CacheWriteProblem
+from hostler_kernels.ops.stages.reference import EmbedProblem
 from hostler_kernels.runtime.rounding import ceil_div
 
-# From the scores, a block table, and each token's request and visible entries, to the chosen slots.
-TopK = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+# From the scores, a block table, and each token's request and visible entries, it fills in the chosen slots.
+TopK = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
 class Indexer:
     def __init__(self, ctx: BuildContext, spec: IndexerSpec, prefix: str) -> None:
         self._ctx = ctx
         self._region = f"{prefix}index"
+        self._num_chosen = spec.topk
         self._places = LocalPlaces(ctx, ratio=spec.compress_ratio)
         self._dcp_group = ctx.dcp_group
         local_length = ceil_div(ctx.max_length, ctx.dcp_group.world_size)
@@ -43,7 +47,6 @@ class Indexer:
 
         page_size = ctx.block_size // spec.compress_ratio
         key_format = KV_FORMATS.get(spec.key_dtype(ctx.kv_dtype))
-        self._key_planes = kv_plane_bytes(key_format.name, spec.head_dim) if key_format else ()
         self.write_problem = CacheWriteProblem(
             ctx.device,
             ctx.dtype,
@@ -69,6 +72,14 @@ class Indexer:
             self._topk = DistributedTopK(
                 ctx, topk=spec.topk, max_entries=self._max_entries, max_tokens=self._tile_tokens
             )
+        if ctx.cache_gather:
+            plain = [spec.head_dim * ctx.dtype.itemsize]
+            self._gather = PageGather(
+                ctx, kv_plane_bytes(key_format.name, spec.head_dim) if key_format else plain
+            )
+            rows = EmbedProblem(ctx.device, ctx.dtype, spec.num_heads * spec.head_dim, with_zeros=False)
+            self._take_queries = RowLookup(ctx, rows)
+            self._take_weights = RowLookup(ctx, replace(rows, width=spec.num_heads))
 
     def cache(self, batch: ForwardBatch) -> Tensor:
         """[blocks, 1, page size, key width]"""
@@ -99,11 +110,10 @@ class Indexer:
         self, q: Tensor, weights: Tensor, batch: ForwardBatch, prefills: GatheredPrefills
     ) -> Tensor:
         """Each rank scores all entries for its share of the tokens, so the work stays the same."""
-        gathered_keys = prefills.start_gather(self.cache(batch), self._key_planes)
-        first = prefills.first_token
-        own = prefills.own_tokens()
-        of_all = (q[first:], weights[first:], prefills.requests, prefills.lengths)
-        per_token = [tensor.index_select(0, own) for tensor in of_all]
+        gathered_keys = self._gather.start(self.cache(batch), prefills.blocks)
+        own, requests, lengths = prefills.own_tokens
+        own_q = self._take_queries(own, q.flatten(1))[1].view(-1, *q.shape[1:])
+        per_token = (own_q, self._take_weights(own, weights)[1], requests, lengths)
         key_cache = gathered_keys()
 
         # The buffer has one size at any length, so that the warm-up measures it.
@@ -120,10 +130,10 @@ class Indexer:
         self, topk: TopK, buffer: Tensor, key_cache: Tensor, block_table: Tensor, per_token: Sequence[Tensor]
     ) -> Tensor:
         """`per_token` has the queries, weights, requests and visible entries. `buffer` holds a tile."""
-        tiles = (tensor.split(len(buffer)) for tensor in per_token)
-        topk_indices = []
-        for q, weights, requests, visible in zip(*tiles, strict=True):
+        topk_indices = block_table.new_empty(len(per_token[0]), self._num_chosen)
+        tiles = (tensor.split(len(buffer)) for tensor in (*per_token, topk_indices))
+        for q, weights, requests, visible, out in zip(*tiles, strict=True):
             scores = buffer[: len(q)]
             self._score(q, weights, scores, key_cache, block_table, requests, visible)
-            topk_indices.append(topk(scores, block_table, requests, visible))
-        return torch.cat(topk_indices) if len(topk_indices) > 1 else topk_indices[0]
+            topk(scores, block_table, requests, visible, out)
+        return topk_indices

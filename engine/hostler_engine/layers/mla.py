@@ -44,7 +44,7 @@ from hostler_engine.layers.absorbed_heads import AbsorbedHeads
 from hostler_engine.layers.build_context import BuildContext
 from hostler_engine.layers.dcp import LocalPlaces
 from hostler_engine.layers.forward_batch import ForwardBatch
-from hostler_engine.layers.gathered_cache import GatheredPrefills, gathered_prefills
+from hostler_engine.layers.gathered_cache import GatheredPrefills, PageGather, gathered_prefills
 from hostler_engine.layers.indexer import Indexer
 from hostler_engine.layers.interfaces import MixerOutput
 from hostler_engine.layers.latents import IndexKeys, Latents, query_norm
@@ -117,6 +117,10 @@ class MLAProjections:
         self._q_up_proj = Linear(ctx, f"{prefix}q_up")
         self.heads = AbsorbedHeads(ctx, spec, prefix, rope_from(spec.qk_nope_head_dim))
         self.o_proj = Linear(ctx, f"{prefix}o")
+        if ctx.cache_gather:
+            self._gather = PageGather(
+                ctx, [self.entry.width * (1 if self.entry.format else ctx.dtype.itemsize)]
+            )
 
     def cache(self, batch: ForwardBatch) -> Tensor:
         """[blocks, page size, entry width]"""
@@ -138,7 +142,7 @@ class MLAProjections:
         self, c_q: Tensor, batch: ForwardBatch, prefills: GatheredPrefills
     ) -> tuple[Tensor, Tensor]:
         """Returns the gathered cache and the absorbed queries, which it computes while the pages travel."""
-        gathered = prefills.start_gather(self.cache(batch))
+        gathered = self._gather.start(self.cache(batch), prefills.blocks)
         q = self.queries(c_q, batch)
         return gathered(), q
 

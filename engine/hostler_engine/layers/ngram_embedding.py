@@ -7,6 +7,8 @@ values     = sigmoid(signed square root of score) * value             # [tokens,
 streams   += values + SiLU(conv1d(RMSNorm(values)))
 """
 
+import functools
+
 from torch import Tensor
 
 from hostler_api.models.components.ngram_embedding import NGramEmbeddingSpec
@@ -87,7 +89,5 @@ class NGramEmbedding:
             self._head_rows.value,
             self._head_starts.value,
         )
-        embeddings = self._table.through(self._look_up, ids)
-        if self._fp8_scale:
-            embeddings.mul_(self._fp8_scale.value)
-        return embeddings.flatten(1)
+        scale = self._fp8_scale.value if self._fp8_scale else None
+        return self._table.through(functools.partial(self._look_up, scale=scale), ids).flatten(1)

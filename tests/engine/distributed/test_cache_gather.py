@@ -11,11 +11,12 @@ from hostler_api.cache_gather import GATHER_ROUTE, CacheGather
 from hostler_api.reports import LinkReport
 from hostler_engine.distributed.collectives import ProcessGroup
 from hostler_engine.distributed.state import ParallelState
-from hostler_engine.layers.gathered_cache import GatheredPrefills
+from hostler_engine.layers.gathered_cache import GatheredPrefills, PageGather
 from hostler_engine.weights.dummy import DummyWeights
 from hostler_engine.worker.build import make_build_context
 from hostler_kernels.formats.cache_layout import kv_plane_bytes
 from hostler_kernels.formats.kv import KV_FORMATS
+from hostler_kernels.library import Library
 from hostler_kernels.runtime.device import CPU
 from tests.support.meta_build import sizing_of
 
@@ -80,7 +81,12 @@ def test_the_gathered_cache_has_each_position_in_its_place(world_size, format):
             return torch.stack([cache[blocks].flatten(1).view(tensor.dtype) for cache in caches])
 
     ctx = SimpleNamespace(
-        dcp_group=Group(1, world_size), block_size=PAGE, cache_gather=SimpleNamespace(max_blocks=5)
+        device=CPU,
+        dtype=keys.dtype,
+        library=Library(),
+        dcp_group=Group(1, world_size),
+        block_size=PAGE,
+        cache_gather=SimpleNamespace(max_blocks=5),
     )
     inputs = SimpleNamespace(
         gathered_blocks=(2, 1),
@@ -90,7 +96,9 @@ def test_the_gathered_cache_has_each_position_in_its_place(world_size, format):
     )
     batch = SimpleNamespace(inputs=inputs, num_drafts=0, chunk_ids=blocks, context_lengths=blocks)
     prefills = GatheredPrefills(ctx, batch)
-    pages = prefills.start_gather(caches[1], kv_plane_bytes(format.name, 32) if format else ())()
+    gather = PageGather(ctx, kv_plane_bytes(format.name, 32) if format else [32 * keys.itemsize])
+    ctx.library.compile_and_screen(1)
+    pages = gather.start(caches[1], prefills.blocks)()
 
     in_order = keys[blocks].view(-1, 1, PAGE, 32)
     assert torch.equal(pages, format.paged(in_order) if format else in_order)

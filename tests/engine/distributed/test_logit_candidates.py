@@ -1,13 +1,17 @@
 # SPDX-License-Identifier: Apache-2.0
 """Ranks that exchange only their best logits sample exactly what one process does."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from hostler_engine.distributed.collectives import ProcessGroup
-from hostler_engine.layers.embedding import LMHead
+from hostler_engine.layers.embedding import BestLogits
 from hostler_engine.protocol.sampling import Sampling
 from hostler_engine.worker.request_state import samples_among_best
+from hostler_kernels.library import Library
+from tests.support.driving import on_either_device
 from tests.support.layouts import TP2, divisible_model, drafting, prompts, start
 from tests.support.link_patches import few_candidates
 
@@ -34,17 +38,21 @@ def test_what_could_lift_or_weigh_another_token_needs_all_logits(sampling):
     assert all(map(samples_among_best, NARROW))
 
 
-def test_the_best_arrive_in_their_places_and_a_nan_among_them():
-    shard = torch.arange(300.0).repeat(2, 1)
-    shard[1, 5] = torch.nan
+@pytest.mark.slow
+@on_either_device
+def test_the_best_arrive_in_their_places_and_a_nan_among_them(device):
+    shard = torch.arange(300.0, device=device.torch_device).repeat(2, 1)
+    shard.view(torch.int32)[1, 5] = -1  # a NaN with its sign set
 
     class Twins(ProcessGroup):
         def all_gather(self, tensor):
             return torch.stack([tensor, tensor])
 
-    head = object.__new__(LMHead)
-    head._tp_group = Twins(0, 2)
-    out = head.gather_best(shard, torch.empty(2, 600))
+    ctx = SimpleNamespace(device=device, dtype=torch.float32, library=Library(), tp_group=Twins(0, 2))
+    exchange = BestLogits(ctx, width=300, max_rows=2)
+    ctx.library.compile_and_screen(1)
+    assert not any(kernel.refusals for kernel in ctx.library.kernels)
+    out = exchange(shard, shard.new_empty(2, 600))
     assert out[0].equal(shard[0].masked_fill(shard[0] < 300 - 128, -torch.inf).repeat(2))
     assert out[1].isnan().nonzero().tolist() == [[5], [305]]
 

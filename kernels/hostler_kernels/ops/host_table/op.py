@@ -14,7 +14,8 @@ from hostler_kernels.runtime.routes import Implementation, Operator, Route, need
 def _example(problem: HostTableProblem, tokens: int, rng: RandomInputs) -> tuple[Any, ...]:
     dtype = torch.float8_e4m3fn if problem.in_fp8 else problem.dtype
     table = allocate_table((999, problem.width), dtype, problem.device).copy_(rng.normal(999, problem.width))
-    return rng.integers(0, 999, tokens, 3).long(), table
+    scale = rng.normal(1, dtype=torch.float32) if problem.in_fp8 else None
+    return rng.integers(0, 999, tokens, 3).long(), table, scale
 
 
 def _load_direct() -> Implementation:

@@ -29,6 +29,10 @@ def allocate_table(shape: tuple[int, ...], dtype: torch.dtype, device: Device) -
     return table
 
 
-def lookup_rows(problem: HostTableProblem, ids: Tensor, table: Tensor) -> Tensor:
-    """Returns [*ids' shape, width] on the device of `ids`, from a table of [rows, width]."""
-    return table.view(torch.uint8)[ids.cpu()].view(table.dtype).to(ids.device, problem.dtype)
+def lookup_rows(problem: HostTableProblem, ids: Tensor, table: Tensor, scale: Tensor | None = None) -> Tensor:
+    """Returns [*ids' shape, width] on the device of `ids`, from a table of [rows, width].
+
+    A table in FP8 has one `scale` for all its values.
+    """
+    rows = table.view(torch.uint8)[ids.cpu()].view(table.dtype).to(ids.device, problem.dtype)
+    return rows if scale is None else rows.mul_(scale)

@@ -1,10 +1,11 @@
 # SPDX-License-Identifier: Apache-2.0
 """The model's ends in Triton. Bound by the launch, or for many tokens by memory."""
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
-from hostler_kernels.ops.model_ends.reference import EndNormProblem, LogitsProblem
+from hostler_kernels.ops.model_ends.reference import BestLogitsProblem, EndNormProblem, LogitsProblem
 from hostler_kernels.ops.norm_rope.arithmetic import inverse_rms
 from hostler_kernels.ops.norm_rope.fused import load_gains
 from hostler_kernels.runtime.jit import kernel, launch, pdl_wait
@@ -105,5 +106,79 @@ def place_logits(problem: LogitsProblem, parts: Tensor, out: Tensor) -> None:
         WIDTH=problem.width,
         SCALE=problem.scale,
         CAP=problem.cap or None,
+        BLOCK=_LOGITS_BLOCK,
+    )
+
+
+@kernel()
+def _offer_logits(
+    bits: tl.tensor,
+    best: tl.tensor,
+    offers: tl.tensor,
+    WIDTH: tl.constexpr,
+    COUNT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    places = tl.arange(0, BLOCK)
+    mask = places < COUNT
+    pdl_wait(PDL)
+    indices = tl.load(best + token * COUNT + places, mask, 0)
+    tl.store(offers + token * 2 * COUNT + places, tl.load(bits + token * WIDTH + indices), mask)
+    tl.store(offers + token * 2 * COUNT + COUNT + places, indices, mask)
+
+
+def offer_logits(problem: BestLogitsProblem, shard: Tensor, best: Tensor) -> Tensor:
+    offers = best.new_empty(len(shard), 2 * problem.count)
+    launch(
+        _offer_logits,
+        (len(shard),),
+        problem.device,
+        shard.view(torch.int32),
+        best,
+        offers,
+        WIDTH=problem.width,
+        COUNT=problem.count,
+        BLOCK=next_power_of_two(problem.count),
+    )
+    return offers
+
+
+@kernel()
+def _spread_logits(
+    offers: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    COUNT: tl.constexpr,
+    BLOCK_COUNT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """The grid is [tokens, ranks, blocks]. A program fills its block, and then puts in the offers for it."""
+    token = tl.program_id(0).to(tl.int64)
+    rank = tl.program_id(1)
+    offer = offers + (rank * tl.num_programs(0) + token) * 2 * COUNT + tl.arange(0, BLOCK_COUNT)
+    mask = tl.arange(0, BLOCK_COUNT) < COUNT
+    row = out + (token * tl.num_programs(1) + rank) * WIDTH
+    columns = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
+    pdl_wait(PDL)
+    logits = tl.load(offer, mask).to(tl.float32, bitcast=True)
+    indices = tl.maximum(tl.load(offer + COUNT, mask, 0), 0)
+    tl.store(row + columns, float("-inf"), columns < WIDTH)
+    tl.debug_barrier()
+    tl.store(row + indices, logits, mask & (indices // BLOCK == tl.program_id(2)) & (indices < WIDTH))
+
+
+def spread_logits(problem: BestLogitsProblem, offers: Tensor, out: Tensor) -> None:
+    launch(
+        _spread_logits,
+        (len(offers), problem.ranks, ceil_div(problem.width, _LOGITS_BLOCK)),
+        problem.device,
+        offers.transpose(0, 1).contiguous(),
+        out,
+        WIDTH=problem.width,
+        COUNT=problem.count,
+        BLOCK_COUNT=next_power_of_two(problem.count),
         BLOCK=_LOGITS_BLOCK,
     )

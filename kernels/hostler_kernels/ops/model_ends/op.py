@@ -4,9 +4,10 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from hostler_kernels.ops.model_ends import reference
-from hostler_kernels.ops.model_ends.reference import EndNormProblem, LogitsProblem
+from hostler_kernels.ops.model_ends.reference import BestLogitsProblem, EndNormProblem, LogitsProblem
 from hostler_kernels.runtime.random_inputs import RandomInputs
 from hostler_kernels.runtime.routes import Implementation, Operator, Route, needs_gpu
 
@@ -23,6 +24,29 @@ def _mean_example(problem: EndNormProblem, tokens: int, rng: RandomInputs) -> tu
 def _logits_example(problem: LogitsProblem, tokens: int, rng: RandomInputs) -> tuple[Any, ...]:
     parts = rng.normal(problem.ranks, tokens, problem.width, scale=20, dtype=torch.float32)
     return parts.transpose(0, 1), parts.new_zeros(tokens, problem.ranks * problem.width)
+
+
+def _offer_example(problem: BestLogitsProblem, tokens: int, rng: RandomInputs) -> tuple[Tensor, Tensor]:
+    shard = rng.normal(tokens, problem.width, dtype=torch.float32)
+    return shard, shard.topk(problem.count).indices.int()
+
+
+def _spread_example(problem: BestLogitsProblem, tokens: int, rng: RandomInputs) -> tuple[Any, ...]:
+    offers = reference.offer_logits(problem, *_offer_example(problem, problem.ranks * tokens, rng))
+    out = offers.new_zeros(tokens, problem.ranks * problem.width, dtype=torch.float32)
+    return offers.view(problem.ranks, tokens, -1).transpose(0, 1), out
+
+
+def _load_offer() -> Implementation:
+    from hostler_kernels.ops.model_ends.fused import offer_logits
+
+    return offer_logits
+
+
+def _load_spread() -> Implementation:
+    from hostler_kernels.ops.model_ends.fused import spread_logits
+
+    return spread_logits
 
 
 def _load_join() -> Implementation:
@@ -62,5 +86,18 @@ PLACE_LOGITS = Operator(
     reference.place_logits,
     routes=(Route[LogitsProblem]("logits.place", _load_logits, needs_gpu, batch_invariant=True),),
     example=_logits_example,
+    writes=(1,),
+)
+OFFER_LOGITS = Operator(
+    "offer_logits",
+    reference.offer_logits,
+    routes=(Route[BestLogitsProblem]("logits.offer", _load_offer, needs_gpu, batch_invariant=True),),
+    example=_offer_example,
+)
+SPREAD_LOGITS = Operator(
+    "spread_logits",
+    reference.spread_logits,
+    routes=(Route[BestLogitsProblem]("logits.spread", _load_spread, needs_gpu, batch_invariant=True),),
+    example=_spread_example,
     writes=(1,),
 )

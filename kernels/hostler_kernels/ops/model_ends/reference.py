@@ -24,6 +24,13 @@ class LogitsProblem(Problem):
     cap: float | None = None
 
 
+@dataclass(frozen=True)
+class BestLogitsProblem(Problem):
+    ranks: int
+    width: int  # of each rank's part of the vocabulary
+    count: int  # of each rank's candidates
+
+
 def _normed(problem: EndNormProblem, x: Tensor, weight: Tensor) -> Tensor:
     part = NormRopeProblem(problem.device, problem.dtype, 1, problem.norm.size, problem.norm, rope=None)
     return norm_rope(part, x[:, None], weight, None, None, None, None)[:, 0]
@@ -50,3 +57,18 @@ def place_logits(problem: LogitsProblem, parts: Tensor, out: Tensor) -> None:
     if problem.cap:
         parts, scale = (parts * (scale / problem.cap)).tanh_(), problem.cap
     torch.mul(parts, scale, out=out.view(parts.shape))
+
+
+def offer_logits(problem: BestLogitsProblem, shard: Tensor, best: Tensor) -> Tensor:
+    """Returns int32 [tokens, 2 x count]: the bits of the logits at `best` in `shard`, and then `best`."""
+    return torch.cat([shard.gather(1, best.long()).view(torch.int32), best], 1)
+
+
+def spread_logits(problem: BestLogitsProblem, offers: Tensor, out: Tensor) -> None:
+    """Fills [tokens, ranks x width] with the offers, and the rest with -inf.
+
+    `offers` is [tokens, ranks, 2 x count], and lies rank after rank.
+    """
+    bits, tokens = offers.chunk(2, 2)
+    indices = tokens.long().clamp_(min=0)  # a collective that gave up leaves negative ones
+    out.fill_(-torch.inf).view(len(out), problem.ranks, -1).scatter_(2, indices, bits.view(torch.float32))

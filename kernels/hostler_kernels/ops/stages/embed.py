@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""A model's start in Triton: each token's embedding, and its empty residual. Bound by the launch."""
+"""Rows of a table in Triton, such as a token's embedding beside its empty residual. Bound by the launch."""
 
 import torch
 import triton.language as tl
@@ -19,6 +19,7 @@ def _embed(
     positions: tl.tensor | None,
     residual: tl.tensor | None,
     rows: tl.tensor,
+    table_stride: tl.tensor,
     WIDTH: tl.constexpr,
     FIRST_ID: tl.constexpr,
     NUM_IDS: tl.constexpr,
@@ -37,7 +38,7 @@ def _embed(
         has_row &= (index >= 0) & (index < NUM_IDS)
     if positions is not None:
         has_row &= tl.load(positions + token) > 0
-    row = tl.load(table + index * WIDTH + columns, has_row, 0)
+    row = tl.load(table + index * table_stride + columns, has_row, 0)
     if residual is not None:
         tl.store(residual + token * WIDTH + columns, tl.zeros([BLOCK], row.dtype), mask)
     for copy in tl.static_range(COPIES):
@@ -59,6 +60,7 @@ def embed(
         positions,
         residual,
         rows,
+        table_stride=table.stride(0),
         WIDTH=problem.width,
         FIRST_ID=problem.shard.start if problem.shard else 0,
         NUM_IDS=len(problem.shard) if problem.shard else None,

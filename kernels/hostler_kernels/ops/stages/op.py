@@ -135,9 +135,8 @@ def _routed_example(problem: RoutedExpertsProblem, tokens: int, rng: RandomInput
 
 def _embed_example(problem: EmbedProblem, tokens: int, rng: RandomInputs) -> tuple[Any, ...]:
     """Of a shard it draws only the first rows, and a third of the ids are 0 or just past its end."""
-    table = (
-        rng.integers(0, 999, 99, problem.width).long() if problem.holds_ids else rng.normal(99, problem.width)
-    )
+    shape = (99, problem.width + 16)
+    table = (rng.integers(0, 999, *shape).long() if problem.holds_ids else rng.normal(*shape))[:, :-16]
     ids = rng.integers(0, 99, tokens)
     if shard := problem.shard:
         ids = (shard.start + ids % min(99, len(shard))).where(ids % 3 > 0, ids % 2 * shard.stop)

@@ -8,7 +8,12 @@ import torch
 from torch import Tensor
 
 from hostler_kernels.ops.attention.dcp import reference
-from hostler_kernels.ops.attention.dcp.reference import DistributedTopKProblem, MergeProblem, PlacesProblem
+from hostler_kernels.ops.attention.dcp.reference import (
+    DistributedTopKProblem,
+    MergeProblem,
+    PagesProblem,
+    PlacesProblem,
+)
 from hostler_kernels.ops.attention.mla.reference import EMPTY_LSE
 from hostler_kernels.runtime.random_inputs import RandomInputs
 from hostler_kernels.runtime.rounding import ceil_div
@@ -49,6 +54,18 @@ def _places_example(problem: PlacesProblem, tokens: int, rng: RandomInputs) -> t
     return rng.integers(0, 9999, tokens), slots
 
 
+def _pages_example(problem: PagesProblem, num_blocks: int, rng: RandomInputs) -> tuple[Any, ...]:
+    """One rank picks its pages, and several lie rank after rank. More blocks would show nothing more."""
+    num_blocks = min(num_blocks, 9)
+    page_bytes = problem.page_size * sum(problem.plane_words) * problem.word.itemsize
+    pages = rng.bytes(0, 256, problem.world_size, num_blocks, page_bytes).view(problem.word).transpose(0, 1)
+    return (
+        pages.new_zeros(pages.shape),
+        pages,
+        rng.permutation(num_blocks) if problem.world_size == 1 else None,
+    )
+
+
 def _partials_example(problem: MergeProblem, tokens: int, rng: RandomInputs) -> tuple[Tensor, Tensor]:
     lse = rng.normal(tokens, problem.world_size * problem.heads, scale=3, dtype=torch.float32)
     lse[::3, : problem.heads] = EMPTY_LSE
@@ -59,6 +76,12 @@ def _partials_example(problem: MergeProblem, tokens: int, rng: RandomInputs) -> 
 def _merge_example(problem: MergeProblem, tokens: int, rng: RandomInputs) -> tuple[Any, ...]:
     messages = reference.pack_partials(problem, *_partials_example(problem, tokens, rng))
     return reference.unpack_partials(problem, messages)
+
+
+def _load_pages() -> Implementation:
+    from hostler_kernels.ops.attention.dcp.pages import order_pages
+
+    return order_pages
 
 
 def _load_places() -> Implementation:
@@ -96,6 +119,13 @@ LOCAL_PLACES = Operator(
     reference.local_places,
     routes=(Route[PlacesProblem]("interleaved.places", _load_places, needs_gpu, batch_invariant=True),),
     example=_places_example,
+)
+ORDER_PAGES = Operator(
+    "order_pages",
+    reference.order_pages,
+    routes=(Route[PagesProblem]("interleaved.pages", _load_pages, needs_gpu, batch_invariant=True),),
+    example=_pages_example,
+    writes=(0,),
 )
 PACK_CANDIDATES = Operator(
     "index_offer",

@@ -41,6 +41,28 @@ class PlacesProblem(Problem):
     ratio: int = 1  # the tokens of one entry
 
 
+@dataclass(frozen=True)
+class PagesProblem(Problem):
+    """Pages are integer words, and hold each plane of all their entries in turn."""
+
+    world_size: int
+    page_size: int
+    plane_words: tuple[int, ...]  # that an entry has in each plane
+    word: torch.dtype
+
+
+def order_pages(problem: PagesProblem, out: Tensor, pages: Tensor, blocks: Tensor | None) -> None:
+    """Fills [blocks, ranks, page] with each block's entries from all ranks, in the order of their positions.
+
+    `pages` has that shape too, and its pages may lie apart. With `blocks`, it takes only those of them.
+    """
+    chosen = pages if blocks is None else pages.index_select(0, blocks)
+    sizes = [problem.page_size * words for words in problem.plane_words]
+    for source, target in zip(chosen.split(sizes, -1), out.split(sizes, -1), strict=True):
+        by_position = source.unflatten(2, (problem.page_size, -1)).transpose(1, 2)
+        target.copy_(by_position.reshape(target.shape))
+
+
 def local_places(problem: PlacesProblem, positions: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
     """Returns each token's slot on this rank or -1, and how many whole entries of its context lie there.
 
@@ -62,11 +84,16 @@ def pack_candidates(problem: DistributedTopKProblem, scores: Tensor, local_topk:
 
 
 def global_topk(
-    problem: DistributedTopKProblem, requests: Tensor, candidates: Tensor, block_table: Tensor
+    problem: DistributedTopKProblem,
+    requests: Tensor,
+    candidates: Tensor,
+    block_table: Tensor,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Returns [tokens, top_k]: the cache slots of this rank's entries among the best of all, and then -1.
 
-    `requests` has each token's request index, and `candidates` is [ranks, tokens, top_k].
+    `requests` has each token's request index, and `candidates` is [ranks, tokens, top_k]. The result goes
+    into `out`, if there is one.
     """
     threshold = candidates.transpose(0, 1).flatten(1).topk(problem.top_k).values[:, -1:].clamp(min=1)
     local = candidates[problem.rank]
@@ -75,7 +102,8 @@ def global_topk(
     entries = ((~local & LAST_POSITION) // problem.world_size).masked_fill(is_dropped, 0)
     blocks = block_table[requests[:, None], entries // problem.page_size]
     slots = blocks * problem.page_size + entries % problem.page_size
-    return slots.masked_fill(is_dropped, -1).int()
+    slots.masked_fill_(is_dropped, -1)
+    return slots.int() if out is None else out.copy_(slots)
 
 
 def pack_partials(problem: MergeProblem, partials: Tensor, lse: Tensor) -> Tensor:

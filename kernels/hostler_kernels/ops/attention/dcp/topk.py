@@ -119,9 +119,13 @@ def pack_candidates(problem: DistributedTopKProblem, scores: Tensor, local_topk:
 
 
 def global_topk(
-    problem: DistributedTopKProblem, requests: Tensor, candidates: Tensor, block_table: Tensor
+    problem: DistributedTopKProblem,
+    requests: Tensor,
+    candidates: Tensor,
+    block_table: Tensor,
+    out: Tensor | None = None,
 ) -> Tensor:
-    slots = requests.new_empty(len(requests), problem.top_k)
+    slots = requests.new_empty(len(requests), problem.top_k) if out is None else out
     launch(
         _global_topk,
         (len(requests),),

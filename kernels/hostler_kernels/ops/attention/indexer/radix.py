@@ -9,9 +9,14 @@ from hostler_kernels.runtime.cuda.program import Program
 
 
 def index_topk(
-    problem: TopKProblem, scores: Tensor, block_table: Tensor, requests: Tensor, visible: Tensor
+    problem: TopKProblem,
+    scores: Tensor,
+    block_table: Tensor,
+    requests: Tensor,
+    visible: Tensor,
+    out: Tensor | None = None,
 ) -> Tensor:
-    slots = visible.new_empty(len(scores), problem.top_k)
+    slots = visible.new_empty(len(scores), problem.top_k) if out is None else out
     program = Program.of(
         "ops/attention/indexer/radix_topk.cu",
         threads=64 if problem.top_k < 64 else 1024,

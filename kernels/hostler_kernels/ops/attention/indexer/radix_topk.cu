@@ -11,11 +11,10 @@ constexpr int DIGITS_PER_THREAD = DIGITS / THREADS;
 constexpr int BATCH = 8;
 constexpr u32 ALL = 0xFFFFFFFF;
 
-// Keys order as the scores do, and all lie above 0, which stands for none.
+// Keys order as the scores do, with any NaN at the top. All lie above 0, which stands for none.
 INLINE u32 key_of(float score) {
   const u32 bits = score == 0 ? 0 : __float_as_uint(score);
-  const u32 key = bits ^ (u32(int(bits) >> 31) | 0x80000000);
-  return key ? key : 1;
+  return score != score ? ALL : bits ^ (u32(int(bits) >> 31) | 0x80000000);
 }
 
 // The sum of `value` over the lanes before this one. `value` becomes the sum over all.

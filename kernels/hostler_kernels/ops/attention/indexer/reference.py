@@ -60,11 +60,16 @@ def index_scores(
 
 
 def index_topk(
-    problem: TopKProblem, scores: Tensor, block_table: Tensor, requests: Tensor, visible: Tensor
+    problem: TopKProblem,
+    scores: Tensor,
+    block_table: Tensor,
+    requests: Tensor,
+    visible: Tensor,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Returns [tokens, top_k]: the cache slots of the best entries in the order of their positions, then -1.
 
-    Of equal scores the earlier entry wins.
+    Of equal scores the earlier entry wins. The result goes into `out`, if there is one.
     """
     length = int(visible.max())
     hidden = torch.arange(length, device=scores.device) >= visible[:, None]
@@ -72,6 +77,6 @@ def index_topk(
     best = by_score[:, : problem.top_k].sort().values
     blocks = block_table[requests[:, None], best // problem.page_size]
     slots = blocks * problem.page_size + best % problem.page_size
-    out = visible.new_full((len(scores), problem.top_k), -1)
+    out = visible.new_full((len(scores), problem.top_k), -1) if out is None else out.fill_(-1)
     out[:, : best.shape[1]] = slots.where(best < visible[:, None], -1)
     return out
