@@ -24,7 +24,11 @@ def interpret_in_16_bits():
     """For a process of its own. A CPU has no product of 16 bits with a wider result, as cuBLAS has."""
     interpret()
     mm = torch.mm
-    torch.mm = lambda a, b, out_dtype=None: mm(a.to(out_dtype or a.dtype), b.to(out_dtype or b.dtype))
+
+    def widened(a, b, out_dtype=None, out=None):
+        return mm(a.to(out_dtype or a.dtype), b.to(out_dtype or b.dtype), out=out)
+
+    torch.mm = widened
 
 
 def type_on(device):
