@@ -82,7 +82,7 @@ class Embedding:
 
         def embed_in_copies(ids: Tensor) -> Tensor:
             rows = self._tp_group.all_reduce(own_rows(ids, self._table.value)[1])
-            return repeat(indices[: len(ids)], rows)[1].unflatten(1, (copies, -1))
+            return repeat(indices[: len(ids)], rows)[1].view(len(ids), copies, -1)
 
         return embed_in_copies
 

@@ -146,7 +146,7 @@ def _norm_latents(
             keys + token * key_stride, key_dims, key_dims < KEY_SIZE, key_gains, key_weight, key_bias,
             tl.load(positions + token), cos_sin_cache,
             KEY_SIZE, KEY_EPSILON, 0.0, 0, ROPE_DIM, KEY_INTERLEAVED, 1,
-        ).to(keys_out.dtype.element_ty)  # fmt: skip
+        ).to(entries_out.dtype.element_ty)  # fmt: skip
         tl.store(keys_out + token * KEY_SIZE + key_dims, key, key_dims < KEY_SIZE)
         page_ptr = key_cache + slot // PAGE_SIZE * key_page_stride
         store_entries(page_ptr, slot % PAGE_SIZE, slot >= 0, key, KEY_FORMAT, KEY_SIZE, PAGE_SIZE)

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The routes of MLA's stages. Where none serves, a layer calls the plain operators' kernels in turn."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -75,9 +75,17 @@ def _compare_latents(
     expected_caches = [None if cache is None else cache.clone() for cache in caches]
     normed = function(problem, slots, *rest)
     reference.write_latents(problem, slots, normed, *expected_caches)
-    yield from (pair for pair in zip(caches, expected_caches, strict=True) if pair[0] is not None)  # type: ignore[misc]
-    expected = reference.norm_latents(problem, slots, *rest)
-    yield from (pair for pair in zip(normed, expected, strict=True) if pair[0] is not None)
+    yield from _pairs(caches, expected_caches)
+    yield from _pairs(normed, reference.norm_latents(problem, slots, *rest))
+
+
+def _pairs(
+    actual: Iterable[Tensor | None], expected: Iterable[Tensor | None]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    for own, wanted in zip(actual, expected, strict=True):
+        if wanted is not None:
+            assert own is not None
+            yield own, wanted
 
 
 def _kv_up(problem: HeadsProblem, rng: RandomInputs, inputs: int) -> Tensor:

@@ -18,7 +18,8 @@ _CTAS_PER_SM = 2
 def _program(problem: MLAProblem, out_dtype: torch.dtype) -> Program:
     return Program.of(
         "ops/attention/mla/sparse_mla_quantized.cu",
-        128,
+        threads=128,
+        shared_bytes=0,
         **entry_constants(problem, out_dtype),
         TOP_K=problem.top_k,
         BY_HEAD=problem.returns_lse,
