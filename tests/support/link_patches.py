@@ -100,7 +100,7 @@ def one_route_is_slow_and_then_a_rank_falls_silent(folder):
 
     def submit_or_not(worker, plan):
         if plan.chunks[0].position > 6:
-            push = worker.model_runner.model._tp_group.push
+            push = worker.model_runner.model.head._tp_group.push
             push.set_deadline(0.05)
             if dist.get_rank() == 1:
                 push._launch = lambda *_: None
