@@ -4,7 +4,7 @@
 //
 // A lane holds one key in registers, and the tile's heads go by in eights. The warps of all splits take the keys by
 // turns, 32 at a time.
-//   queries [num_tokens, HEADS, DIM]    weights [num_tokens, HEADS]    requests, visible [num_tokens]
+//   queries [num_tokens, HEADS, DIM]    weights [num_tokens, weight_stride]    requests, visible [num_tokens]
 //   cache [blocks, PAGE_SIZE, entry], with `block_bytes` between blocks    out [num_tokens, out_stride]
 #include <formats/entries.cuh>
 #include <gemm/volta/quadpair.cuh>
@@ -37,7 +37,7 @@ INLINE float score(const Shared& shared, const Vec (&key)[VECS], int first_row) 
 
 KERNEL index_scores_quadpair(const Vec* queries, const Half* weights, float* out, const u8* cache,
                              const int* block_table, const int* requests, const int* visible, int block_bytes,
-                             int out_stride, int table_stride, int num_tokens) {
+                             int out_stride, int table_stride, int weight_stride, int num_tokens) {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
   const int first_token = blockIdx.x * TOKENS;
   const int count = min(TOKENS, num_tokens - first_token);
@@ -52,7 +52,8 @@ KERNEL index_scores_quadpair(const Vec* queries, const Half* weights, float* out
     const bool is_head = row % PADDED_HEADS < HEADS;
     const i64 head = i64(first_token + row / PADDED_HEADS) * HEADS + row % PADDED_HEADS;
     shared.queries[row][i % VECS] = is_head ? queries[head * VECS + i % VECS] : Vec{};
-    if (i % VECS == 0) shared.weights[row] = is_head ? to_float(weights[head]) : 0;
+    const Half* weight = weights + head / HEADS * weight_stride + head % HEADS;
+    if (i % VECS == 0) shared.weights[row] = is_head ? to_float(*weight) : 0;
   }
   __syncthreads();
 

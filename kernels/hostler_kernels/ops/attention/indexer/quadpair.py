@@ -68,7 +68,7 @@ def index_scores(
         (num_tiles, num_splits),
         problem.device,
         aligned_contiguous(queries),
-        weights.contiguous(),
+        weights[0],
         out[0],
         cache[0],
         block_table[0],
@@ -77,5 +77,6 @@ def index_scores(
         cache.stride(0) * cache.itemsize,
         out.stride(0),
         block_table.stride(0),
+        weights.stride(0),
         num_tokens,
     )
