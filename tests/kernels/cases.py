@@ -52,7 +52,7 @@ from hostler_kernels.ops.hyper_connections.reference import HCGateProblem, HCPos
 from hostler_kernels.ops.linear.op import LINEAR
 from hostler_kernels.ops.linear.reference import LinearProblem
 from hostler_kernels.ops.mla_stages.op import ABSORB, HEAD_VALUES, LATENTS
-from hostler_kernels.ops.mla_stages.reference import AbsorbProblem, LatentsProblem, ValuesProblem
+from hostler_kernels.ops.mla_stages.reference import AbsorbProblem, HeadsProblem, LatentsProblem
 from hostler_kernels.ops.model_ends.op import JOIN_NORMS, MEAN_NORM, OFFER_LOGITS, PLACE_LOGITS, SPREAD_LOGITS
 from hostler_kernels.ops.model_ends.reference import BestLogitsProblem, EndNormProblem, LogitsProblem
 from hostler_kernels.ops.moe.exl3.op import EXL3_EXPERTS
@@ -297,8 +297,7 @@ SMALL = [
     (LATENTS, latents, (MLAEntry(64, 0, "fp8"), 64), (3,)),
     (ABSORB, AbsorbProblem, (2, 72, 40, 20, 12, Rope(72, 12, True), True), (19, 67)),
     (ABSORB, AbsorbProblem, (2, 24, 16, 20, 8, None), (3,)),
-    (HEAD_VALUES, ValuesProblem, (2, 24, 80, 20), (3, 67)),
-    (HEAD_VALUES, ValuesProblem, (3, 24, 48, 20, 3), (19,)),
+    (HEAD_VALUES, HeadsProblem, (2, 24, 80, 20), (3,)),
     *(
         (SPARSE_MLA, MLAProblem, (MLAEntry(48, 8), 16, 5, chosen, 0.2, 0, 0, True), (3,))
         for chosen in (9, 70)
@@ -463,10 +462,10 @@ REAL = [
     (DCP_MERGE, MergeProblem, (4, 16, 512), (97,)),
     (LATENTS, latents, (MLAEntry(512, 64, "nvfp4"), 512, 2048, 128, FP8Entries()), (777,)),
     (ABSORB, AbsorbProblem, (16, 192, 512, 256, 64, Rope(192, 64, True), True), (4, 777)),
-    (HEAD_VALUES, ValuesProblem, (16, 192, 512, 256), (777,)),
-    (HEAD_VALUES, ValuesProblem, (16, 192, 512, 256, 4), (25,)),
+    (HEAD_VALUES, HeadsProblem, (16, 192, 512, 256), (4,)),
     (SPARSE_MLA, MLAProblem, (MLAEntry(512, 64, "nvfp4"), 64, 64, 2048, 0.0625, 0, 0, True), (4, 193)),
     (SPARSE_MLA, MLAProblem, (MLAEntry(512, 64, "nvfp4"), 64, 16, 2048, 0.0625), (385,)),
+    (SPARSE_MLA, MLAProblem, (MLAEntry(512, 0, "fp8"), 64, 16, 2051, 0.0625), (193,)),
     (SPARSE_MLA, MLAProblem, (MLAEntry(448, 64), 32, 64, 512, 0.044, 128, 131), (25, 97)),
     (SPARSE_MLA, MLAProblem, (MLAEntry(512, 64, "fp8"), 64, 64, 2048, 0.0625), (97,)),
     (SPARSE_MLA, MLAProblem, (MLAEntry(512, 64), 64, 128, 2048, 0.0625), (193,)),
@@ -526,7 +525,8 @@ SMALL_FOR_MMA = [
     (EXL3_EXPERTS, EXL3ExpertsProblem, mixed(5, 2, 256, 256, "mcg", [6] * 5, 8, 96), (150,)),
     (PREFILL_ATTENTION, AttentionProblem, (3, 1, 128, 16, 0.1, None, 4), (1, 151)),
     (PREFILL_ATTENTION, AttentionProblem, (4, 2, 128, 64, 0.1, None, 4, NVFP4Entries()), (7,)),
-    (SPARSE_MLA, MLAProblem, (MLAEntry(512, 64, "nvfp4"), 16, 16, 170, 0.06, 0, 0, True), (3,)),
+    (SPARSE_MLA, MLAProblem, (MLAEntry(512, 64, "nvfp4"), 16, 16, 171, 0.06, 0, 0, True), (2,)),
+    (SPARSE_MLA, MLAProblem, (MLAEntry(512, 64, "fp8"), 16, 16, 50, 0.06), (3,)),
     (SPARSE_MLA, MLAProblem, (MLAEntry(512, 0, "fp8"), 16, 64, 70, 0.06), (3,)),
     (DENSE_MLA, DenseMLAProblem, (MLAEntry(512, 64), 16, 10, 0.06, False, True), (5,)),
 ]
@@ -566,9 +566,10 @@ def trials(cases, dtype=torch.float16, devices=_DEVICES):
 
 
 def mma_trials(cases):
-    """The trials of the routes that an H100 leaves to cards with no wgmma."""
+    """The trials of the routes on mma, which an H100 mostly leaves to cards with no wgmma."""
     small_card = INTERPRETED_H100.posing_as(CARDS["sm_120"])
-    return [trial for trial in trials(cases, torch.bfloat16, [small_card]) if trial[1].name.endswith("mma")]
+    on_mma = ("mma", "latent-quantized")
+    return [trial for trial in trials(cases, torch.bfloat16, [small_card]) if trial[1].name.endswith(on_mma)]
 
 
 def real_trials():

@@ -15,7 +15,7 @@ from hostler_engine.layers.norm import NormRope
 from hostler_engine.layers.rope import RotaryEmbedding
 from hostler_kernels.ops.attention.mla.reference import MLAOutput
 from hostler_kernels.ops.mla_stages.op import ABSORB, HEAD_VALUES
-from hostler_kernels.ops.mla_stages.reference import AbsorbProblem, ValuesProblem, absorb_rotated, head_values
+from hostler_kernels.ops.mla_stages.reference import AbsorbProblem, HeadsProblem, absorb_rotated, head_values
 
 
 class AbsorbedHeads:
@@ -25,8 +25,7 @@ class AbsorbedHeads:
         self._rope: NormRope | None = None
         if rope:
             self._rope = NormRope(ctx, num_heads=spec.num_heads, head_dim=spec.qk_head_dim, rope=rope)
-        ranks = ctx.dcp_group.world_size
-        by_head = ranks > 1 and isinstance(spec, SparseMLASpec)
+        by_head = ctx.dcp_group.world_size > 1 and isinstance(spec, SparseMLASpec)
         self._across_ranks = DistributedAttention(
             ctx, num_heads=spec.num_heads, head_dim=spec.kv_lora_rank, by_head=by_head
         )
@@ -37,33 +36,27 @@ class AbsorbedHeads:
         self._absorb = ctx.library.bind(ABSORB, absorb, ctx.max_tokens)
         if ctx.cache_gather:
             self._absorb_unsent = ctx.library.bind(ABSORB, replace(absorb, by_head=False), ctx.max_tokens)
-        values = ValuesProblem(ctx.device, ctx.dtype, *sizes)
-        self._values = ctx.library.bind(HEAD_VALUES, values, ctx.max_tokens)
-        self._merge_and_values = ctx.library.bind(HEAD_VALUES, replace(values, ranks=ranks), ctx.max_tokens)
+        self._values = ctx.library.bind(
+            HEAD_VALUES, HeadsProblem(ctx.device, ctx.dtype, *sizes), ctx.max_tokens
+        )
 
     @property
     def _matrices(self) -> Tensor:
         """[heads, nope_dim + v_head_dim, kv_lora_rank]"""
         return torch.unflatten(self._kv_up.value, 0, (self._num_heads, -1))
 
-    def absorb(self, q: Tensor, batch: ForwardBatch, *, upcoming: Tensor) -> Tensor:
-        """[tokens, heads, nope_dim + rope_dim] -> [tokens, heads, kv_lora_rank + rope_dim], with RoPE.
-
-        `upcoming` holds the weights that are read after attention.
-        """
+    def absorb(self, q: Tensor, batch: ForwardBatch) -> Tensor:
+        """[tokens, heads, nope_dim + rope_dim] -> [tokens, heads, kv_lora_rank + rope_dim], with RoPE."""
         absorb = self._absorb_unsent if batch.inputs.gathered_blocks else self._absorb
         if absorb.has_route(len(q)):
             cos_sin_cache = self._rope.cos_sin_cache if self._rope else None
-            upcoming = upcoming.view(-1).view(torch.uint8)
-            return absorb(q, self._matrices, batch.positions, cos_sin_cache, upcoming)
+            return absorb(q, self._matrices, batch.positions, cos_sin_cache)
         rotated = self._rope(q, batch.positions) if self._rope else q
         return absorb_rotated(absorb.problem, rotated, self._matrices)
 
     def attend(self, q: Tensor, attend_locally: Callable[[Tensor], MLAOutput]) -> Tensor:
         """Attends over every rank's entries with absorbed queries. Returns [tokens, heads, v_head_dim]."""
-        merges = self._merge_and_values.has_route(len(q))
-        latent, lse = self._across_ranks(q, attend_locally, may_leave_merge=merges)
-        return self.values(latent) if lse is None else self._merge_and_values(latent, self._matrices, lse)
+        return self.values(self._across_ranks(q, attend_locally))
 
     def values(self, latent: Tensor) -> Tensor:
         """[tokens, heads, kv_lora_rank] -> [tokens, heads, v_head_dim]"""

@@ -106,21 +106,15 @@ class DistributedAttention:
             self._pack = ctx.library.bind(PACK_PARTIALS, self._problem, ctx.max_tokens)
             self._merge = ctx.library.bind(DCP_MERGE, self._problem, ctx.max_tokens)
 
-    def __call__(
-        self, q: Tensor, attend_locally: Callable[[Tensor], MLAOutput], *, may_leave_merge: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        """[tokens, num_heads, query size] -> [tokens, num_heads, head_dim], and None.
-
-        If it leaves the merge to its caller, it returns the results of `unpack_partials` instead.
-        """
+    def __call__(self, q: Tensor, attend_locally: Callable[[Tensor], MLAOutput]) -> Tensor:
+        """[tokens, num_heads, query size] -> [tokens, num_heads, head_dim]"""
         if self._group.world_size == 1:
-            return attend_locally(q).out, None
+            return attend_locally(q).out
         out, lse = attend_locally(self._all_heads(q))
         assert lse is not None
         if push := self._group.push_for(MERGE, out):
-            return push.merge(out, lse), None
-        parts = unpack_partials(self._problem, self._group.all_to_all(self._pack(out, lse)))
-        return parts if may_leave_merge else (self._merge(*parts), None)
+            return push.merge(out, lse)
+        return self._merge(*unpack_partials(self._problem, self._group.all_to_all(self._pack(out, lse))))
 
     def _all_heads(self, q: Tensor) -> Tensor:
         if self._by_head:

@@ -136,7 +136,7 @@ class MLAProjections:
     def queries(self, c_q: Tensor, batch: ForwardBatch) -> Tensor:
         """Returns the absorbed queries, [tokens, heads, kv_lora_rank + rope_dim]."""
         q = self._q_up_proj(c_q).unflatten(1, (self._spec.num_heads, -1))
-        return self.heads.absorb(q, batch, upcoming=self.o_proj.operands[0][0])
+        return self.heads.absorb(q, batch)
 
     def gather_beside_queries(
         self, c_q: Tensor, batch: ForwardBatch, prefills: GatheredPrefills

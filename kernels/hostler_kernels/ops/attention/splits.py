@@ -13,6 +13,7 @@ from hostler_kernels.runtime.jit import kernel
 from hostler_kernels.runtime.rounding import ceil_div, next_power_of_two
 
 _MIN_SPLIT_SIZE = 64
+_WIDE_HEAD = 512
 
 
 @kernel()
@@ -73,5 +74,16 @@ class Splits(NamedTuple):
         """Merges the splits into `out`, and returns it. `out_lse`, [tokens, heads], takes the merged LSE."""
         if self.num_splits > 1:
             assert self.lse is not None
-            merge_by_lse(device, self.partials, self.lse, self.out, block_dim=128, out_lse=out_lse)
+            block_dim, warps = 128, 4
+            if self.out.shape[2] >= _WIDE_HEAD and self.num_splits <= 16:  # A lane then holds every split.
+                block_dim, warps = (_WIDE_HEAD, 4) if self.num_splits <= 8 else (128, 1)
+            merge_by_lse(
+                device,
+                self.partials,
+                self.lse,
+                self.out,
+                block_dim=block_dim,
+                num_warps=warps,
+                out_lse=out_lse,
+            )
         return self.out

@@ -5,67 +5,37 @@ For a few tokens a program holds all of its weights, which it loads while the ke
 Bound by memory, and for a few tokens by the launch.
 """
 
-import math
 from typing import NamedTuple
 
 import triton.language as tl
 from torch import Tensor
 
-from hostler_kernels.ops.mla_stages.reference import AbsorbProblem, HeadsProblem, ValuesProblem, new_queries
+from hostler_kernels.ops.mla_stages.reference import AbsorbProblem, HeadsProblem, new_queries
 from hostler_kernels.ops.norm_rope.fused import norm_and_rotate
 from hostler_kernels.runtime.jit import kernel, launch, pdl_wait
 from hostler_kernels.runtime.rounding import ceil_div, next_power_of_two
 
 _FEW_TOKENS = 32
 _HELD_BYTES = 32 << 10  # of weights, in a program of a few tokens
-_PREFETCHED_BYTES = 16 << 20  # of the weights that follow attention
+_MAX_REGISTERS = 128  # Told of no limit, ptxas takes so few that a program loads in four rounds.
+_MAX_PREFETCHED_BYTES = 8 << 20  # More would delay attention's own reads.
 
 
 @kernel()
-def _load_inputs(
-    rows: tl.tensor,
-    lse_ptrs: tl.tensor,
-    mask: tl.tensor,
-    inputs: tl.tensor,
-    part_stride: tl.tensor,
-    K: tl.constexpr,
-    PARTS: tl.constexpr,
-    BLOCK_PARTS: tl.constexpr,
-) -> tl.tensor:
-    """Returns [tokens, inputs]. Several PARTS are merged by their LSE, and rounded as in `merge_by_lse`."""
-    ptrs = rows[:, None] + inputs[None, :]
-    has_value = mask[:, None] & (inputs < K)[None, :]
-    if PARTS == 1:
-        result = tl.load(ptrs, has_value, 0)
-    else:
-        parts = tl.arange(0, BLOCK_PARTS)[:, None, None]
-        lse_stride = part_stride * rows.dtype.element_ty.primitive_bitwidth // 32
-        lse = tl.load(lse_ptrs[None, :, None] + parts * lse_stride, mask[None, :, None] & (parts < PARTS), 0)
-        results = tl.load(ptrs[None] + parts * part_stride, has_value[None] & (parts < PARTS), 0)
-        lse = tl.where(parts < PARTS, lse, float("-inf"))
-        weights = tl.exp2(lse - tl.max(lse, 0)[None])
-        result = tl.sum(results.to(tl.float32) * (weights / tl.sum(weights, 0)[None]), 0)
-    return result
-
-
-@kernel()
-def _prefetch_share(weights: tl.tensor, share_bytes: tl.tensor) -> None:
-    """One thread of each program starts to bring its share into the L2 cache. It needs sm_90 or later."""
-    row = tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
-    program = row * tl.num_programs(0) + tl.program_id(0)
+def _prefetch(weights: tl.tensor, BYTES: tl.constexpr) -> None:
+    """One thread starts to bring that many bytes into the L2 cache. It needs sm_90 or later."""
     tl.inline_asm_elementwise(
-        """{ .reg .pred first; mov.u32 $0, %tid.x;
-        setp.eq.u32 first, $0, 0; setp.ne.and.u32 first, $2, 0, first;
+        """{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;
         @first cp.async.bulk.prefetch.L2.global [$1], $2; }""",
         "=&r,l,r",
-        [weights + program * share_bytes, share_bytes],
+        [weights, tl.full([], BYTES, tl.int32)],
         tl.int32,
         is_pure=False,
         pack=1,
     )
 
 
-@kernel("num_tokens", "share_bytes")
+@kernel("num_tokens")
 def _head_linear(
     x: tl.tensor,
     matrices: tl.tensor,
@@ -81,29 +51,23 @@ def _head_linear(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     PDL: tl.constexpr,
-    lse: tl.tensor | None = None,
-    PARTS: tl.constexpr = 1,
-    BLOCK_PARTS: tl.constexpr = 1,
-    PART_STRIDE: tl.constexpr = 0,
     positions: tl.tensor | None = None,
     cos_sin_cache: tl.tensor | None = None,
     ROPE_SIZE: tl.constexpr = 0,
     BLOCK_ROPE: tl.constexpr = 0,
     INTERLEAVED: tl.constexpr = False,
     BY_HEAD: tl.constexpr = False,
-    upcoming: tl.tensor | None = None,
-    share_bytes: tl.tensor | None = None,
+    PREFETCHED: tl.constexpr = 0,
 ) -> None:
     """[tokens, HEADS, K + ROPE_SIZE] -> [tokens, HEADS, N + ROPE_SIZE]. The strides are those of `matrices`.
 
-    One more tile of outputs rotates the RoPE part. The PARTS lie PART_STRIDE values for each token apart.
+    One more tile of outputs rotates the RoPE part. Each of the others prefetches PREFETCHED of the weights
+    that follow its head's.
     """
     head = tl.program_id(1)
     tokens = tl.program_id(2).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
     mask = tokens < num_tokens
     rows = x + (tokens * HEADS + head) * (K + ROPE_SIZE)
-    lse_ptrs = lse + tokens * HEADS + head if PARTS > 1 else None
-    part_stride = num_tokens * PART_STRIDE
     out_rows = out + (head * num_tokens + tokens if BY_HEAD else tokens * HEADS + head) * (N + ROPE_SIZE)
     if tl.program_id(0) * BLOCK_N < N:
         inputs = tl.arange(0, BLOCK_K)
@@ -112,19 +76,20 @@ def _head_linear(
         if BLOCK_K >= K:
             weights = tl.load(weight_ptrs, (inputs < K)[:, None] & (outputs < N), 0)
             pdl_wait(PDL)
-            values = _load_inputs(rows, lse_ptrs, mask, inputs, part_stride, K, PARTS, BLOCK_PARTS)
-            sums = tl.dot(values.to(weights.dtype), weights, input_precision="ieee")
+            values = tl.load(rows[:, None] + inputs, mask[:, None] & (inputs < K), 0)
+            sums = tl.dot(values, weights, input_precision="ieee")
         else:
             pdl_wait(PDL)
             sums = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
             for first in range(0, K, BLOCK_K):
                 has_weight = (first + inputs < K)[:, None] & (outputs < N)
                 weights = tl.load(weight_ptrs + first * INPUT_STRIDE, has_weight, 0)
-                values = _load_inputs(
-                    rows, lse_ptrs, mask, first + inputs, part_stride, K, PARTS, BLOCK_PARTS
-                )
-                sums = tl.dot(values.to(weights.dtype), weights, sums, input_precision="ieee")
+                values = tl.load(rows[:, None] + first + inputs, mask[:, None] & (first + inputs < K), 0)
+                sums = tl.dot(values, weights, sums, input_precision="ieee")
         tl.store(out_rows[:, None] + outputs, sums, mask[:, None] & (outputs < N))
+        if PREFETCHED:
+            following = matrices + head * HEAD_STRIDE + K * INPUT_STRIDE + tl.program_id(0) * PREFETCHED
+            _prefetch(following, PREFETCHED * matrices.dtype.element_ty.primitive_bitwidth // 8)
     elif ROPE_SIZE:
         dims = tl.arange(0, BLOCK_ROPE)[None, :]
         has_value = mask[:, None] & (dims < ROPE_SIZE)
@@ -136,8 +101,6 @@ def _head_linear(
             0, 0.0, 0.0, 0, ROTATED, INTERLEAVED, 1,
         )  # fmt: skip
         tl.store(out_rows[:, None] + N + dims, rotated, has_value)
-    if upcoming is not None:
-        _prefetch_share(upcoming, share_bytes)
 
 
 class _Tile(NamedTuple):
@@ -156,8 +119,6 @@ def _choose_tile(problem: HeadsProblem, num_tokens: int, k: int, n: int) -> _Til
         return _Tile(64, min(128, whole_n), min(128 // itemsize, whole_k), warps=4, stages=3)
     inputs = min(whole_k, _HELD_BYTES // (32 * itemsize))
     outputs = min(whole_n, _HELD_BYTES // (inputs * itemsize))
-    if isinstance(problem, ValuesProblem) and problem.ranks > 1:  # A program holds every rank's part.
-        return _Tile(min(4, next_power_of_two(num_tokens)), outputs, inputs, warps=4, stages=1)
     return _Tile(16, outputs, inputs, warps=4, stages=1)
 
 
@@ -168,16 +129,15 @@ def _launch(
     out: Tensor,
     *,
     has_rope_part: bool = False,
-    upcoming: Tensor | None = None,
+    prefetched: int = 0,
     **options: object,
 ) -> Tensor:
-    """`matrices` is [heads, k, n]."""
+    """`matrices` is [heads, k, n]. In memory, `prefetched` weights follow each of them."""
     _, k, n = matrices.shape
     tile = _choose_tile(problem, len(x), k, n)
     grid = (ceil_div(n, tile.outputs) + has_rope_part, problem.heads, ceil_div(len(x), tile.tokens))
-    if upcoming is not None and len(x) <= _FEW_TOKENS and problem.device.uses_pdl:
-        share_vecs = min(upcoming.nbytes, _PREFETCHED_BYTES) // (16 * math.prod(grid))
-        options |= {"upcoming": upcoming, "share_bytes": 16 * share_vecs}
+    if prefetched and len(x) <= min(tile.tokens, _FEW_TOKENS):
+        options["PREFETCHED"] = prefetched // ceil_div(n, tile.outputs) // 8 * 8
     launch(
         _head_linear,
         grid,
@@ -198,6 +158,7 @@ def _launch(
         **options,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        maxnreg=_MAX_REGISTERS if len(x) <= _FEW_TOKENS else None,
     )
     return out
 
@@ -208,15 +169,18 @@ def absorb(
     kv_up: Tensor,
     positions: Tensor,
     cos_sin_cache: Tensor | None,
-    upcoming: Tensor | None = None,
 ) -> Tensor:
+    """Attention leaves memory idle, so for a few tokens it also starts to load W_UV."""
+    values = problem.value_dim * problem.latent_dim
+    is_small = problem.heads * values * kv_up.itemsize <= _MAX_PREFETCHED_BYTES
+    prefetches = is_small and problem.device.uses_pdl and problem.latent_dim % 8 == 0
     return _launch(
         problem,
         queries.contiguous(),
         kv_up[:, : problem.nope_dim],
         new_queries(problem, queries),
         has_rope_part=problem.rope_dim > 0,
-        upcoming=upcoming,
+        prefetched=values if prefetches else 0,
         positions=positions,
         cos_sin_cache=cos_sin_cache,
         ROPE_SIZE=problem.rope_dim,
@@ -226,18 +190,6 @@ def absorb(
     )
 
 
-def head_values(problem: ValuesProblem, latents: Tensor, kv_up: Tensor, lse: Tensor | None = None) -> Tensor:
-    matrices = kv_up[:, problem.nope_dim :].mT
-    out = kv_up.new_empty(len(latents), problem.heads, problem.value_dim)
-    if lse is None:
-        return _launch(problem, latents.contiguous(), matrices, out)
-    return _launch(
-        problem,
-        latents,
-        matrices,
-        out,
-        lse=lse,
-        PARTS=problem.ranks,
-        BLOCK_PARTS=next_power_of_two(problem.ranks),
-        PART_STRIDE=problem.heads * (problem.latent_dim + lse.itemsize // latents.itemsize),
-    )
+def head_values(problem: HeadsProblem, latents: Tensor, kv_up: Tensor) -> Tensor:
+    out = latents.new_empty(len(latents), problem.heads, problem.value_dim)
+    return _launch(problem, latents.contiguous(), kv_up[:, problem.nope_dim :].mT, out)

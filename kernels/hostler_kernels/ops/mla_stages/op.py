@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hostler_kernels.ops.attention.dcp.op import DCP_MERGE
-from hostler_kernels.ops.attention.dcp.reference import MergeProblem
 from hostler_kernels.ops.attention.mla.op import MLA_CACHE_WRITE
 from hostler_kernels.ops.mla_stages import reference
 from hostler_kernels.ops.mla_stages.reference import (
@@ -16,30 +14,18 @@ from hostler_kernels.ops.mla_stages.reference import (
     HeadsProblem,
     Latent,
     LatentsProblem,
-    ValuesProblem,
 )
 from hostler_kernels.ops.norm_rope.reference import NormRopeProblem
 from hostler_kernels.runtime.random_inputs import RandomInputs
 from hostler_kernels.runtime.routes import Implementation, Operator, Route, needs_gpu, needs_tensor_cores
 
-_MERGE_MAX_ROWS = 32  # Each tile of a head's outputs repeats the merge.
-_MERGE_MAX_RANKS = 8
+_VALUES_MAX_ROWS = 16  # For more, cuBLAS is faster.
 
 
 def _latents_contract(problem: LatentsProblem) -> str | None:
     if problem.key and not (problem.query and problem.entry.rope):
         return "needs a query's latent and RoPE beside an index key"
     return needs_gpu(problem)
-
-
-def _values_contract(problem: ValuesProblem) -> str | None:
-    return "merges nothing" if problem.ranks > 1 else needs_tensor_cores(problem)
-
-
-def _merge_contract(problem: ValuesProblem) -> str | None:
-    if not 1 < problem.ranks <= _MERGE_MAX_RANKS:
-        return f"is for the partial results of 2 to {_MERGE_MAX_RANKS} ranks"
-    return needs_tensor_cores(problem)
 
 
 def _apart(tensor: Tensor) -> Tensor:
@@ -97,16 +83,11 @@ def _absorb_example(problem: AbsorbProblem, tokens: int, rng: RandomInputs) -> t
     queries = rng.normal(tokens, problem.heads, problem.nope_dim + problem.rope_dim)
     kv_up = _kv_up(problem, rng, problem.nope_dim)
     cos_sin_cache = rng.normal(99, problem.rope_dim, dtype=torch.float32) if problem.rope else None
-    return queries, kv_up, rng.integers(0, 99, tokens), cos_sin_cache, kv_up.view(-1).view(torch.uint8)
+    return queries, kv_up, rng.integers(0, 99, tokens), cos_sin_cache
 
 
-def _values_example(problem: ValuesProblem, tokens: int, rng: RandomInputs) -> tuple[Any, ...]:
-    kv_up = _kv_up(problem, rng, problem.latent_dim)
-    if problem.ranks == 1:
-        return rng.normal(tokens, problem.heads, problem.latent_dim), kv_up
-    merge = MergeProblem(problem.device, problem.dtype, problem.ranks, problem.heads, problem.latent_dim)
-    partials, lse = DCP_MERGE.example(merge, tokens, rng)
-    return partials, kv_up, lse
+def _values_example(problem: HeadsProblem, tokens: int, rng: RandomInputs) -> tuple[Any, ...]:
+    return rng.normal(tokens, problem.heads, problem.latent_dim), _kv_up(problem, rng, problem.latent_dim)
 
 
 def _load_latents() -> Implementation:
@@ -156,12 +137,7 @@ ABSORB = Operator(
 HEAD_VALUES = Operator(
     "head_values",
     reference.head_values,
-    routes=(
-        Route(
-            "stage.merge-values", _load_values, _merge_contract, _MERGE_MAX_ROWS, builds_on=("stage.values",)
-        ),
-        Route("stage.values", _load_values, _values_contract),
-    ),
+    routes=(Route[HeadsProblem]("stage.values", _load_values, needs_tensor_cores, _VALUES_MAX_ROWS),),
     example=_values_example,
     is_stage=True,
 )

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hostler_kernels.ops.attention.dcp.reference import MergeProblem, merge_ranks
 from hostler_kernels.ops.attention.mla.reference import MLAWriteProblem, mla_cache_write
 from hostler_kernels.ops.cache_write.reference import CacheWriteProblem, cache_write
 from hostler_kernels.ops.norm_rope.reference import NormRopeProblem, Rope, norm_rope
@@ -58,11 +57,6 @@ class AbsorbProblem(HeadsProblem):
     rope_dim: int
     rope: Rope | None  # of a query's last rope_dim values, which a model with no positions leaves as they are
     by_head: bool = False  # the result lies as [heads, tokens, size]
-
-
-@dataclass(frozen=True)
-class ValuesProblem(HeadsProblem):
-    ranks: int = 1  # whose partial results it first merges
 
 
 def norm_latents(
@@ -126,12 +120,8 @@ def absorb(
     kv_up: Tensor,
     positions: Tensor,
     cos_sin_cache: Tensor | None,
-    upcoming: Tensor | None = None,
 ) -> Tensor:
-    """[tokens, heads, nope_dim + rope_dim] -> [tokens, heads, latent_dim + rope_dim]: RoPE, and W_UK.
-
-    `upcoming` has the bytes of the weights that are read after attention, as a hint.
-    """
+    """[tokens, heads, nope_dim + rope_dim] -> [tokens, heads, latent_dim + rope_dim]: RoPE, and W_UK."""
     rotation = NormRopeProblem(
         problem.device, problem.dtype, problem.heads, queries.shape[2], norm=None, rope=problem.rope
     )
@@ -139,14 +129,8 @@ def absorb(
     return absorb_rotated(problem, rotated, kv_up)
 
 
-def head_values(problem: ValuesProblem, latents: Tensor, kv_up: Tensor, lse: Tensor | None = None) -> Tensor:
-    """[tokens, heads, latent_dim] -> [tokens, heads, value_dim], by W_UV.
-
-    With several ranks, `latents` and `lse` are the two results of `unpack_partials`.
-    """
-    if lse is not None:
-        merge = MergeProblem(problem.device, problem.dtype, problem.ranks, problem.heads, problem.latent_dim)
-        latents = merge_ranks(merge, latents, lse)
+def head_values(problem: HeadsProblem, latents: Tensor, kv_up: Tensor) -> Tensor:
+    """[tokens, heads, latent_dim] -> [tokens, heads, value_dim], by W_UV."""
     out = latents.new_empty(len(latents), problem.heads, problem.value_dim)
     _matmul_by_head(latents, kv_up[:, problem.nope_dim :].mT, out=out)
     return out

@@ -29,6 +29,8 @@ from hostler_kernels.runtime.routes import (
     needs_wgmma,
 )
 
+_SPREAD_TILES = 128  # of 16 heads: about one for each SM
+
 
 def _triton_contract(problem: MLAProblem | DenseMLAProblem) -> str | None:
     if problem.entry.latent_dim > 512:
@@ -47,15 +49,26 @@ def _warpgroup_contract(problem: MLAProblem) -> str | None:
 
 
 def _mma_contract(problem: MLAProblem) -> str | None:
-    return _sparse_pipeline(problem, MMA_HEADS) or needs_mma(problem)
+    if problem.dtype.itemsize > 2:
+        return "needs 16-bit activations"
+    return _sparse_pipeline(problem, MMA_HEADS) or ("needs sm_80" if problem.device.capability < 80 else None)
 
 
 def _quantized_contract(problem: MLAProblem) -> str | None:
-    if not problem.entry.format or problem.dtype.itemsize > 2:
-        return "needs a quantized cache, and 16-bit activations"
-    if problem.device.capability < 80:
-        return "needs sm_80"
-    return _sparse_pipeline(problem, MMA_HEADS)
+    if not problem.entry.format:
+        return "needs a quantized cache"
+    if problem.heads % (2 * MMA_HEADS) == 0:
+        return f"gains nothing where {2 * MMA_HEADS} heads can share an entry"
+    return _mma_contract(problem)
+
+
+def _mma_max_rows(problem: MLAProblem) -> int | None:
+    """Its small tiles spread a few tokens over more SMs. For more, the two routes after it are faster."""
+    tiles = max(1, problem.heads // MMA_HEADS)
+    if not _warpgroup_contract(problem):
+        # Under DCP a token has fewer entries, so a tile's start and end weigh more.
+        return max(1, (_SPREAD_TILES if problem.returns_lse else _SPREAD_TILES // 2) // tiles)
+    return None if _quantized_contract(problem) else max(1, _SPREAD_TILES // tiles)
 
 
 def _dense_pipeline(problem: DenseMLAProblem) -> str | None:
@@ -226,9 +239,9 @@ SPARSE_MLA = Operator(
     "latent_attention",
     reference.sparse_mla,
     routes=(
+        Route("attention.latent-mma", _load_mma, _mma_contract, _mma_max_rows),
         Route("attention.latent-warpgroup", _load_warpgroup, _warpgroup_contract),
         Route("attention.latent-quantized", _load_quantized, _quantized_contract),
-        Route("attention.latent-mma", _load_mma, _mma_contract),
         Route[MLAProblem]("attention.latent", _load_split_kv, _triton_contract),
         Route[MLAProblem]("attention.qpn-latent", _load_quadpair, _quadpair_contract),
     ),

@@ -10,8 +10,10 @@ from hostler_kernels.ops.attention.mla.reference import MMA_HEADS, MLAOutput, ML
 from hostler_kernels.ops.attention.mla.warpgroup import entry_constants, launch_sparse
 from hostler_kernels.runtime.cuda.program import Program
 
-_KEYS = 32
-_CTAS_PER_SM = 2
+
+def _tile_keys(problem: MLAProblem) -> int:
+    """Two thread blocks must fit in 99 KiB."""
+    return 32 if problem.entry.format == "nvfp4" else 16
 
 
 @functools.cache
@@ -23,8 +25,7 @@ def _program(problem: MLAProblem, out_dtype: torch.dtype) -> Program:
         **entry_constants(problem, out_dtype),
         TOP_K=problem.top_k,
         BY_HEAD=problem.returns_lse,
-        KEYS=_KEYS if problem.entry.format == "nvfp4" else 16,
-        CTAS_PER_SM=_CTAS_PER_SM,
+        KEYS=_tile_keys(problem),
     )
 
 
@@ -36,4 +37,4 @@ def sparse_mla(
     window: SlidingWindow | None = None,
 ) -> MLAOutput:
     program = functools.partial(_program, problem)
-    return launch_sparse(program, problem, queries, cache, slots, rows=MMA_HEADS, keys=_KEYS)
+    return launch_sparse(program, problem, queries, cache, slots, rows=MMA_HEADS, keys=_tile_keys(problem))

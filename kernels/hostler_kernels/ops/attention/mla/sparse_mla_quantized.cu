@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Sparse MLA over a quantized cache, on a grid of [tokens, tiles of 16 heads, splits]. Bound by its instructions.
+// Sparse MLA over a quantized cache, on a grid of [tokens, tiles of 16 heads, splits]. Bound by issue and latency.
 //
 // Tiles of KEYS entries are copied to shared memory as they are, two ahead. Each of four warps has a quarter of the latent
 // and of the RoPE part. It decodes that once into mma's fragments, and uses them as keys and, transposed, as values.
@@ -151,7 +151,7 @@ INLINE void store(const Softmax& softmax, const float (&acc)[64], Output* out, f
   }
 }
 
-BOUNDED_KERNEL(CTAS_PER_SM * THREADS)
+BOUNDED_KERNEL(2 * THREADS)
 sparse_mla_quantized(const Vec* queries, const Vec* cache, const int* slots, Output* out, float* lse, int page_vecs) {
   __shared__ Tile tiles[2];
   __shared__ PartialScores partial_scores[2];

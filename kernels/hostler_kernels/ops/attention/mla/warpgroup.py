@@ -32,7 +32,6 @@ from hostler_kernels.runtime.rounding import ceil_div, next_power_of_two
 
 _MAX_SPLITS = 32
 _MAX_SHARED_SPLITS = 16  # Under DCP most of a token's entries lie on other ranks.
-_CTAS_PER_SM = 2
 
 
 def entry_constants(problem: MLAProblem | DenseMLAProblem, out_dtype: torch.dtype) -> dict[str, Constant]:
@@ -74,11 +73,11 @@ def _program(
     )
 
 
-def count_splits(problem: MLAProblem, num_tokens: int, rows: int, keys: int) -> int:
-    """`rows` is the heads of a thread block, and `keys` the entries of its tile."""
+def _count_splits(problem: MLAProblem, num_tokens: int, rows: int, keys: int) -> int:
+    """A power of two that gives an SM at most one thread block, whose tile is `rows` x `keys`."""
     programs = next_power_of_two(num_tokens) * (problem.heads // rows)
     most = min(_MAX_SHARED_SPLITS if problem.returns_lse else _MAX_SPLITS, ceil_div(problem.top_k, keys))
-    return max(1, min(most, _CTAS_PER_SM * problem.device.num_sms // programs))
+    return 1 << max(1, min(most, problem.device.num_sms // programs)).bit_length() - 1
 
 
 def launch_sparse(
@@ -94,7 +93,7 @@ def launch_sparse(
     """Launches a kernel whose splits take turns, and merges them. `program` gets the results' type."""
     assert cache is not None  # the contract admits no window, so there is a cache
     out = queries.new_empty(len(queries), problem.heads, problem.value_size)
-    splits = Splits.into(out, count_splits(problem, len(queries), rows, keys))
+    splits = Splits.into(out, _count_splits(problem, len(queries), rows, keys))
     splits, lse = with_merged_lse(splits, problem.returns_lse)
     launch_program(
         program(splits.partials.dtype),
@@ -118,7 +117,8 @@ def _sparse_mla(
     slots: Tensor | None,
     window: SlidingWindow | None = None,
 ) -> MLAOutput:
-    rows = WGMMA_HEADS if wgmma else math.gcd(problem.heads, 2 * MMA_HEADS)
+    fills_device = next_power_of_two(len(queries)) * (problem.heads // MMA_HEADS) > problem.device.num_sms
+    rows = WGMMA_HEADS if wgmma else math.gcd(problem.heads, 2 * MMA_HEADS) if fills_device else MMA_HEADS
 
     def program(out_dtype: torch.dtype) -> Program:
         return _program(
