@@ -287,6 +287,7 @@ SMALL = [
     (GROUP_SLOTS, GroupSlotsProblem, (3, 8, False), (5,)),
     (PACK_CANDIDATES, DistributedTopKProblem, (37, 16, 1, 3), (7,)),
     (GLOBAL_TOPK, DistributedTopKProblem, (37, 16, 1, 3), (7,)),
+    (GLOBAL_TOPK, DistributedTopKProblem, (1100, 16, 4, 5), (3,)),
     (LOCAL_PLACES, PlacesProblem, (2, 3, 4), (777,)),
     (ORDER_PAGES, PagesProblem, (3, 16, (70, 1), torch.int32), (2,)),
     (ORDER_PAGES, PagesProblem, (1, 16, (5,), torch.uint8), (3,)),

@@ -21,6 +21,7 @@ IN_CUDA = (
     ".exl3-grid",
     ".exl3-serial",
     ".radix",
+    ".winners",
     ".read-few",
     "delta.fused",
 )

@@ -8,6 +8,10 @@ from hostler_kernels.runtime.cuda.launcher import launch_program
 from hostler_kernels.runtime.cuda.program import Program
 
 
+def radix_threads(top_k: int) -> int:
+    return 64 if top_k < 64 else 1024
+
+
 def index_topk(
     problem: TopKProblem,
     scores: Tensor,
@@ -19,7 +23,7 @@ def index_topk(
     slots = visible.new_empty(len(scores), problem.top_k) if out is None else out
     program = Program.of(
         "ops/attention/indexer/radix_topk.cu",
-        threads=64 if problem.top_k < 64 else 1024,
+        threads=radix_threads(problem.top_k),
         TOP_K=problem.top_k,
         PAGE_SIZE=problem.page_size,
     )

@@ -4,42 +4,14 @@
 // Three histograms find the threshold, and two more passes count and list the entries that reach it. Nothing is
 // gathered into a bucket, so no number of ties can overflow one. Bound by those passes.
 //   all_scores [tokens, score_stride]    requests, visible [tokens]    slots [tokens, TOP_K]
+#include <ops/attention/indexer/radix_select.cuh>
 
-constexpr int WARPS = THREADS / 32;
-constexpr int DIGITS = 2048;
-constexpr int DIGITS_PER_THREAD = DIGITS / THREADS;
 constexpr int BATCH = 8;
-constexpr u32 ALL = 0xFFFFFFFF;
 
 // Keys order as the scores do, with any NaN at the top. All lie above 0, which stands for none.
 INLINE u32 key_of(float score) {
   const u32 bits = score == 0 ? 0 : __float_as_uint(score);
   return score != score ? ALL : bits ^ (u32(int(bits) >> 31) | 0x80000000);
-}
-
-// The sum of `value` over the lanes before this one. `value` becomes the sum over all.
-INLINE int warp_scan(int& value) {
-  int before = 0;
-#pragma unroll
-  for (int bit = 1; bit < 32; bit *= 2) {
-    const int other = __shfl_xor_sync(ALL, value, bit);
-    before += threadIdx.x & bit ? other : 0;
-    value += other;
-  }
-  return before;
-}
-
-// The same sum over the thread block.
-INLINE int cta_scan(int value) {
-  __shared__ int totals[WARPS];
-  const int before = warp_scan(value);
-  const int lane = threadIdx.x % 32;
-  __syncthreads();
-  if (lane == 0) totals[threadIdx.x / 32] = value;
-  __syncthreads();
-  int earlier = lane < threadIdx.x / 32 ? totals[lane] : 0;
-  warp_scan(earlier);
-  return before + earlier;
 }
 
 // Each warp has one run of the scores, and visits it in order.
@@ -60,7 +32,6 @@ template <class Visit> INLINE void for_each_key(const float* scores, int length,
 
 KERNEL radix_topk(const float* all_scores, const int* block_table, const int* requests, const int* visible, int* slots,
                   int score_stride, int table_stride) {
-  __shared__ int counts[DIGITS], found_digit, found_above;
   pdl_wait();
   const float* scores = all_scores + i64(blockIdx.x) * score_stride;
   const int* blocks = block_table + i64(requests[blockIdx.x]) * table_stride;
@@ -76,21 +47,13 @@ KERNEL radix_topk(const float* all_scores, const int* block_table, const int* re
   int wanted = TOP_K;  // of the keys that agree with it
 #pragma unroll 1
   for (int shift = 22; shift >= 0; shift -= 11) {
-    int* bins = counts + DIGITS_PER_THREAD * (THREADS - 1 - threadIdx.x);  // the highest digits come first
-    for (int i = 0; i < DIGITS_PER_THREAD; ++i) bins[i] = 0;
-    __syncthreads();
-    for_each_key(scores, length, [&](u32 key, int) {
-      if (key && (key ^ threshold) >> shift < DIGITS) atomicAdd(&counts[(key >> shift) % DIGITS], 1);
+    const Digit digit = find_digit(wanted, [&](int* counts) {
+      for_each_key(scores, length, [&](u32 key, int) {
+        if (key && (key ^ threshold) >> shift < DIGITS) atomicAdd(&counts[(key >> shift) % DIGITS], 1);
+      });
     });
-    __syncthreads();
-    int sum = 0;
-    for (int i = 0; i < DIGITS_PER_THREAD; ++i) sum += bins[i];
-    int above = cta_scan(sum);
-    for (int i = DIGITS_PER_THREAD - 1; i >= 0; above += bins[i--])
-      if (above < wanted && above + bins[i] >= wanted) found_digit = bins + i - counts, found_above = above;
-    __syncthreads();
-    threshold |= u32(found_digit) << shift;
-    wanted -= found_above;
+    threshold |= u32(digit.value) << shift;
+    wanted -= digit.above;
   }
 
   int better = 0;
