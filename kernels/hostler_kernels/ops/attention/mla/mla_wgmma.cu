@@ -32,10 +32,10 @@ BOUNDED_KERNEL(THREADS) mla_wgmma(const Vec* queries, const Vec* cache, const in
   const int whole = KEYS * warp_count(tiles, [=](int part) { return tile.is_real(KEYS * part + KEYS - 1); });
   const int count = whole + warp_count(KEYS, [=](int key) { return tile.is_real(whole + key); });
   if (produces()) {
-    keep_registers<104>();
+    keep_registers<120>();
     produce(pipeline, queries, cache, tile, page_vecs, count);
   } else {
-    keep_registers<200>();
+    keep_registers<192>();
     consume(pipeline, queries, out, lse, tile, count);
   }
 }
