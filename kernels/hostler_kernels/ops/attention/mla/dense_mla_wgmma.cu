@@ -17,7 +17,7 @@ struct PagedTile {
 
   INLINE i64 first_row() const { return i64(first_token()) * HEADS + ROWS * blockIdx.y; }
   INLINE bool has_row(int row) const { return row < rows; }
-  INLINE i64 query_row(int row) const { return first_row() + row; }
+  static INLINE int query_vecs() { return LINE_VECS; }
   INLINE u32 slot(int key) const {
     return u32(blocks[u32(begin + key) / PAGE_SIZE]) * PAGE_SIZE + u32(begin + key) % PAGE_SIZE;
   }
@@ -45,7 +45,7 @@ BOUNDED_KERNEL(THREADS) dense_mla_wgmma(const Vec* queries, const Vec* cache, co
                  min(ROWS, tokens * HEADS - ROWS * int(blockIdx.y)), {0, 0}};
   if (produces()) {
     keep_registers<120>();
-    produce(pipeline, queries, cache, tile, page_vecs, count);
+    produce(pipeline, queries + tile.first_row() * LINE_VECS, cache, tile, page_vecs, count);
   } else {
     keep_registers<192>();
     if (TILE_TOKENS > 1) {
@@ -53,6 +53,6 @@ BOUNDED_KERNEL(THREADS) dense_mla_wgmma(const Vec* queries, const Vec* cache, co
       for (int row = 0; row < 2; ++row)
         tile.unseen[row] = max(0, begin + count - lengths[token + min(lane_row(row) / HEADS, tokens - 1)]);
     }
-    consume(pipeline, queries, out, lse, tile, count);
+    consume(pipeline, queries + tile.first_row() * LINE_VECS, out, lse, tile, count);
   }
 }

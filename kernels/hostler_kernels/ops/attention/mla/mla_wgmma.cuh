@@ -10,7 +10,7 @@
 //   queries [rows, 576 or 512]    out [rows, splits, 512]    lse [rows, splits]
 // A kernel's Tile says which rows and entries those are:
 //   first_row(), has_row(row)    the rows, of which the last may be missing
-//   query_row(row)               where a row's query lies
+//   query_vecs()                 the distance between the rows' queries
 //   slot(key)                    an entry's slot in the cache
 //   mask(softmax, left)          masks the scores that a row may not see, when `left` entries remain
 #pragma once
@@ -79,7 +79,7 @@ INLINE void produce(Pipeline& pipeline, const Vec* queries, const Vec* cache, Ti
   };
 #pragma unroll
   for (int j = 0; j < (WGMMA ? PASSES : 0); ++j)
-    EntryQuarter<Plain>{queries + tile.query_row(first_line + 8 * j) * LINE_VECS,
+    EntryQuarter<Plain>{queries + (first_line + 8 * j) * tile.query_vecs(),
                         count > 0 && tile.has_row(first_line + 8 * j)}
         .write(quarter, in_line(Pipeline::after_stages(), j));
   // A lane has one entry in each pass over a tile, and looks up the next while it decodes this one.
@@ -132,7 +132,7 @@ INLINE void consume_by_warp(Pipeline& pipeline, const Vec* queries, Output* out,
   WarpSoftmax<KEYS, PANELS, 1> softmax(2 * quarter);
 #pragma unroll
   for (int row = 0; row < 2; ++row)
-    softmax.load_query(row, queries + tile.query_row(lane_row(row)) * LINE_VECS, count > 0 && tile.has_row(lane_row(row)));
+    softmax.load_query(row, queries + lane_row(row) * tile.query_vecs(), count > 0 && tile.has_row(lane_row(row)));
   float acc[1][64] = {};
 #pragma unroll 1
   for (int iteration = 0, left = count; left > 0; ++iteration, left -= KEYS) {

@@ -90,7 +90,7 @@ def launch_sparse(
     rows: int,
     keys: int,
 ) -> MLAOutput:
-    """Launches a kernel whose splits take turns, and merges them. `program` gets the results' type."""
+    """Launches a kernel that sizes its own splits, and merges them. `program` gets the results' type."""
     assert cache is not None  # the contract admits no window, so there is a cache
     out = queries.new_empty(len(queries), problem.heads, problem.value_size)
     splits = Splits.into(out, _count_splits(problem, len(queries), rows, keys))
