@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 import torch
 
+from benchmarks import published
 from benchmarks.cases import CASES
 from hostler_kernels.ops.attention.gqa.op import WRITE_AND_DECODE
 from hostler_kernels.ops.stages import op
@@ -74,6 +75,25 @@ def test_each_stage_stops_at_its_own_rows(case, expected):
 
 
 @pytest.mark.parametrize(
+    ("config", "joined"),
+    [
+        (published.GLM, [("q_down", "kv_down", "index_k", "index_weights")]),
+        # The first two are in FP8, and the others in 16 bits.
+        (
+            published.DEEPSEEK,
+            [("q_down", "kv_down"), ("values", "gates", "values", "gates", "index_weights")],
+        ),
+    ],
+    ids=["glm", "deepseek"],
+)
+def test_products_of_one_input_share_a_gemm_where_their_formats_agree(config, joined):
+    ctx = check_no_reference_serves(sizing_of(config, engine={"max_model_len": 4096}), layers=3)
+    fused = [names for names in ctx.parameters._registered if names[0].startswith("2.")]
+    for ends in joined:
+        assert any(len(names) == len(ends) and all(map(str.endswith, names, ends)) for names in fused), fused
+
+
+@pytest.mark.parametrize(
     ("family", "stages"),
     [
         ("llama", {"embed", "rotary_linear", "gated_linear", "logits"}),
@@ -81,6 +101,19 @@ def test_each_stage_stops_at_its_own_rows(case, expected):
         # It has an output gate, a shared expert and zero-centered norms.
         ("qwen3_5_moe_text", {"embed", "norm_linear", "gated_linear", "routed_experts", "logits"}),
         ("qwen4_exp_text", {"embed", "feed_norm", "ngram_gate", "gated_linear", "routed_experts", "logits"}),
+        (
+            "glm_moe_dsa",
+            {
+                "embed",
+                "latents",
+                "absorb",
+                "head_values",
+                "norm_linear",
+                "gated_linear",
+                "routed_experts",
+                "logits",
+            },
+        ),
     ],
 )
 def test_logits_through_the_stages_are_those_of_transformers(family, stages, tmp_path, monkeypatch):
