@@ -43,7 +43,7 @@ class Route(Generic[P]):
     load: Callable[[], Implementation]
     # Returns the reason for a refusal, or None.
     contract: Callable[[P], str | None]
-    max_rows: int | Callable[[P], int] | None = None
+    max_rows: int | Callable[[P], int | None] | None = None
     # A row's result has the same bits, whatever rows run beside it.
     batch_invariant: bool = False
     # It may cost quality, so it serves only where it is enabled by name.
