@@ -47,6 +47,7 @@ class TorchKernels(TorchDispatchMode):
 
 
 def callers(step, *arguments):
+    step(*arguments)  # A route may clear its scratch memory at its first call.
     with TorchKernels() as mode:
         step(*arguments)
     return mode.callers
