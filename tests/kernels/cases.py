@@ -19,8 +19,20 @@ from hostler_kernels.ops.add_norm.op import ADD_NORM
 from hostler_kernels.ops.add_norm.reference import AddNormProblem
 from hostler_kernels.ops.attention.block_sparse.op import BLOCK_SPARSE_ATTENTION
 from hostler_kernels.ops.attention.block_sparse.reference import BlockSparseProblem
-from hostler_kernels.ops.attention.dcp.op import DCP_MERGE, GLOBAL_TOPK, PACK_CANDIDATES
-from hostler_kernels.ops.attention.dcp.reference import DistributedTopKProblem, MergeProblem
+from hostler_kernels.ops.attention.dcp.op import (
+    DCP_MERGE,
+    GLOBAL_TOPK,
+    LOCAL_PLACES,
+    ORDER_PAGES,
+    PACK_CANDIDATES,
+    PACK_PARTIALS,
+)
+from hostler_kernels.ops.attention.dcp.reference import (
+    DistributedTopKProblem,
+    MergeProblem,
+    PagesProblem,
+    PlacesProblem,
+)
 from hostler_kernels.ops.attention.gqa.op import DECODE_ATTENTION, PREFILL_ATTENTION, WRITE_AND_DECODE
 from hostler_kernels.ops.attention.gqa.reference import AttentionProblem, Expansion
 from hostler_kernels.ops.attention.group_slots.op import GROUP_SLOTS
@@ -39,6 +51,10 @@ from hostler_kernels.ops.hyper_connections.op import HC_GATE, HC_POST, HC_PRE
 from hostler_kernels.ops.hyper_connections.reference import HCGateProblem, HCPostProblem, HCPreProblem
 from hostler_kernels.ops.linear.op import LINEAR
 from hostler_kernels.ops.linear.reference import LinearProblem
+from hostler_kernels.ops.mla_stages.op import ABSORB, HEAD_VALUES, LATENTS
+from hostler_kernels.ops.mla_stages.reference import AbsorbProblem, HeadsProblem, LatentsProblem
+from hostler_kernels.ops.model_ends.op import JOIN_NORMS, MEAN_NORM, OFFER_LOGITS, PLACE_LOGITS, SPREAD_LOGITS
+from hostler_kernels.ops.model_ends.reference import BestLogitsProblem, EndNormProblem, LogitsProblem
 from hostler_kernels.ops.moe.exl3.op import EXL3_EXPERTS
 from hostler_kernels.ops.moe.exl3.reference import EXL3ExpertsProblem
 from hostler_kernels.ops.moe.experts.op import EXPERTS
@@ -138,9 +154,25 @@ def fed(device, dtype, *post):
     return FeedNormProblem(device, dtype, HCPostProblem(device, dtype, *post), 1e-6)
 
 
+def latents(device, dtype, entry, norm_size, query_size=None, key_size=None, key_format=None):
+    def part(size, norm, rope):
+        return NormRopeProblem(device, dtype, 1, size, norm, rope)
+
+    rope = Rope(entry.latent_dim, entry.rope_dim, True) if entry.rope_dim else None
+    return LatentsProblem(
+        device,
+        dtype,
+        entry=part(entry.size, Norm(norm_size, 1e-6), rope),
+        write=MLAWriteProblem(device, dtype, entry, 16),
+        query=query_size and part(query_size, Norm(query_size, 1e-5), None),
+        key=key_size and part(key_size, Norm(key_size, 1e-6, centered=True), Rope(0, rope.size, False)),
+        key_write=key_size and CacheWriteProblem(device, dtype, (1,), key_size, 16, key_format),
+    )
+
+
 NORMED = (0.0, 1.0)
-# Operator, the problem's class and sizes, and row counts.
 SHARED_GROUPS = (4, 1, 256, 16, 4, 9, None)
+# Operator, the problem's class and sizes, and row counts.
 SMALL = [
     (GATHER, StepProblem, (16, 100), (1, 7)),
     (COMMIT, StepProblem, (16, 100), (1, 9)),
@@ -257,7 +289,18 @@ SMALL = [
     (GROUP_SLOTS, GroupSlotsProblem, (3, 8, False), (5,)),
     (PACK_CANDIDATES, DistributedTopKProblem, (37, 16, 1, 3), (7,)),
     (GLOBAL_TOPK, DistributedTopKProblem, (37, 16, 1, 3), (7,)),
+    (GLOBAL_TOPK, DistributedTopKProblem, (1100, 16, 4, 5), (3,)),
+    (LOCAL_PLACES, PlacesProblem, (2, 3, 4), (777,)),
+    (ORDER_PAGES, PagesProblem, (3, 16, (70, 1), torch.int32), (2,)),
+    (ORDER_PAGES, PagesProblem, (1, 16, (5,), torch.uint8), (3,)),
+    (PACK_PARTIALS, MergeProblem, (3, 2, 48), (3,)),
     (DCP_MERGE, MergeProblem, (3, 2, 48), (7,)),
+    (LATENTS, latents, (MLAEntry(48, 8, "nvfp4"), 48, 40, 24, FP8Entries()), (4,)),
+    (LATENTS, latents, (MLAEntry(48, 8), 56, 40, 24), (3,)),
+    (LATENTS, latents, (MLAEntry(64, 0, "fp8"), 64), (3,)),
+    (ABSORB, AbsorbProblem, (2, 72, 40, 20, 12, Rope(72, 12, True), True), (19, 67)),
+    (ABSORB, AbsorbProblem, (2, 24, 16, 20, 8, None), (3,)),
+    (HEAD_VALUES, HeadsProblem, (2, 24, 80, 20), (3,)),
     *(
         (SPARSE_MLA, MLAProblem, (MLAEntry(48, 8), 16, 5, chosen, 0.2, 0, 0, True), (3,))
         for chosen in (9, 70)
@@ -292,7 +335,8 @@ SMALL = [
     (NORM_ROPE, NormRopeProblem, (3, 20, Norm(20, 1e-6), None, True, True), (2,)),
     (NORM_ROPE, NormRopeProblem, (1, 24, Norm(12, 1e-6, centered=True), None), (2,)),
     (CAUSAL_CONV1D, ConvolutionProblem, (120, 7, 4, 1, 12), (3,)),
-    (CAUSAL_CONV1D, ConvolutionProblem, (120, 7, 4, 1, 12, True), (3, 19)),
+    (CAUSAL_CONV1D, ConvolutionProblem, (120, 7, 4, 1, 12, (12,)), (3,)),
+    (CAUSAL_CONV1D, ConvolutionProblem, (120, 7, 4, 1, 12, (3, 9)), (19,)),
     (LINEAR, LinearProblem, (192, 64, False, None, None, 3), (3,)),
     (LINEAR, LinearProblem, (256, 160, False, None, FP8(), 2), (3,)),
     (LINEAR, LinearProblem, (17, 2600, False, None, None), (1, 2, 7)),
@@ -326,7 +370,16 @@ SMALL = [
     (FEED_NORM, fed, (3, 50, 2, 0.25), (3,)),
     (NGRAM_GATE, NGramGateProblem, (3, 50, 1e-6), (3,)),
     (EMBED, EmbedProblem, (1100,), (3,)),
+    (EMBED, EmbedProblem, (20, range(200, 300), 3, False, True), (19,)),
+    (EMBED, EmbedProblem, (6, None, 1, False, False, True), (3,)),
+    (JOIN_NORMS, EndNormProblem, (Norm(50, 1e-6, offset=1),), (3,)),
+    (MEAN_NORM, EndNormProblem, (Norm(50, 1e-6), 3), (3,)),
+    (OFFER_LOGITS, BestLogitsProblem, (3, 50, 5), (2,)),
+    (SPREAD_LOGITS, BestLogitsProblem, (3, 2100, 70), (2,)),
+    (PLACE_LOGITS, LogitsProblem, (3, 2100, 0.5), (2,)),
+    (PLACE_LOGITS, LogitsProblem, (1, 50, 2.0, 30.0), (2,)),
     (LOGITS, staged, (50, 48, True, None, None), (3,)),
+    (LOGITS, staged, (50, 48, False, None, None), (9,)),
     (NORM_LINEAR, staged, (21, 576, True, None, (1.0, 0.75), torch.float32), (1,)),
     (GATED_LINEAR, gated, (21, CLAMPED, 96, True, RowFP8(), None), (7,)),
     (GATED_LINEAR, gated, (12, SILU, 416, False, NVFP4(), NORMED), (1, 2)),
@@ -419,9 +472,16 @@ REAL = [
     (GROUP_SLOTS, GroupSlotsProblem, (512, 4, True), (97,)),
     (PACK_CANDIDATES, DistributedTopKProblem, (2048, 64, 1, 4), (97,)),
     (GLOBAL_TOPK, DistributedTopKProblem, (2048, 64, 1, 4), (97,)),
+    (LOCAL_PLACES, PlacesProblem, (1, 4), (777,)),
+    (ORDER_PAGES, PagesProblem, (4, 64, (46,), torch.int64), (7,)),
+    (PACK_PARTIALS, MergeProblem, (4, 16, 512), (97,)),
     (DCP_MERGE, MergeProblem, (4, 16, 512), (97,)),
+    (LATENTS, latents, (MLAEntry(512, 64, "nvfp4"), 512, 2048, 128, FP8Entries()), (777,)),
+    (ABSORB, AbsorbProblem, (16, 192, 512, 256, 64, Rope(192, 64, True), True), (4, 777)),
+    (HEAD_VALUES, HeadsProblem, (16, 192, 512, 256), (4,)),
     (SPARSE_MLA, MLAProblem, (MLAEntry(512, 64, "nvfp4"), 64, 64, 2048, 0.0625, 0, 0, True), (4, 193)),
     (SPARSE_MLA, MLAProblem, (MLAEntry(512, 64, "nvfp4"), 64, 16, 2048, 0.0625), (385,)),
+    (SPARSE_MLA, MLAProblem, (MLAEntry(512, 0, "fp8"), 64, 16, 2051, 0.0625), (193,)),
     (SPARSE_MLA, MLAProblem, (MLAEntry(448, 64), 32, 64, 512, 0.044, 128, 131), (25, 97)),
     (SPARSE_MLA, MLAProblem, (MLAEntry(512, 64, "fp8"), 64, 64, 2048, 0.0625), (97,)),
     (SPARSE_MLA, MLAProblem, (MLAEntry(512, 64), 64, 128, 2048, 0.0625), (193,)),
@@ -436,7 +496,7 @@ REAL = [
     (GATED_DELTA_RULE, GatedDeltaProblem, (16, 48, 128, 128, 3), (135,)),
     (GATED_DELTA_RULE, GatedDeltaProblem, (16, 48, 128, 128, 0), (1,)),
     (GATED_DELTA_RULE, GatedDeltaProblem, (64, 64, 128, 128, 3, True, -5.0), (135,)),
-    (CAUSAL_CONV1D, ConvolutionProblem, (24576, 7, 4, 1, 8256, True), (1, 777)),
+    (CAUSAL_CONV1D, ConvolutionProblem, (24576, 7, 4, 1, 8256, (64, 8192)), (1, 777)),
     (NORM_ROPE, NormRopeProblem, (48, 128, Norm(128, 1e-6), None, True, True), (777,)),
     (HC_PRE, HCPreProblem, (4, 4096, 1e-6, 1e-6, 20), (1, 777)),
     (HC_GATE, HCGateProblem, (4, 2560, 320), (1, 777)),
@@ -459,7 +519,13 @@ REAL = [
     (FEED_NORM, fed, (4, 2560, 2, 0.25), (777,)),
     (NGRAM_GATE, NGramGateProblem, (4, 2560, 1e-6), (777,)),
     (EMBED, EmbedProblem, (5120,), (777,)),
-    (LOGITS, staged, (49155, 1024, False, None, None, torch.float32), (1,)),
+    (EMBED, EmbedProblem, (6144, range(38720, 77440), 1, True, True), (777,)),
+    (JOIN_NORMS, EndNormProblem, (Norm(6144, 1e-5),), (777,)),
+    (MEAN_NORM, EndNormProblem, (Norm(4096, 1e-5), 4), (777,)),
+    (OFFER_LOGITS, BestLogitsProblem, (4, 38720, 128), (25,)),
+    (SPREAD_LOGITS, BestLogitsProblem, (4, 38720, 128), (25,)),
+    (PLACE_LOGITS, LogitsProblem, (4, 38720, 1.0, 30.0), (25,)),
+    (LOGITS, staged, (49155, 1024, False, None, None, torch.float32), (1, 49)),
     (NORM_LINEAR, staged, (128, 2048, False, None, NORMED, torch.float32), (1, 2, 7)),
     (GATED_LINEAR, gated, (17408, SILU, 5120, False, FP8(), None), (1, 7)),
     (GATED_LINEAR, gated, (3072, SILU, 1024, False, None, NORMED), (1,)),
@@ -476,7 +542,8 @@ SMALL_FOR_MMA = [
     (PREFILL_ATTENTION, AttentionProblem, (3, 1, 128, 16, 0.1, None, 4), (1, 151)),
     (PREFILL_ATTENTION, AttentionProblem, (4, 2, 128, 64, 0.1, None, 4, NVFP4Entries()), (7,)),
     (BLOCK_SPARSE_ATTENTION, BlockSparseProblem, SHARED_GROUPS, (257,)),
-    (SPARSE_MLA, MLAProblem, (MLAEntry(512, 64, "nvfp4"), 16, 16, 170, 0.06, 0, 0, True), (3,)),
+    (SPARSE_MLA, MLAProblem, (MLAEntry(512, 64, "nvfp4"), 16, 16, 171, 0.06, 0, 0, True), (2,)),
+    (SPARSE_MLA, MLAProblem, (MLAEntry(512, 64, "fp8"), 16, 16, 50, 0.06), (3,)),
     (SPARSE_MLA, MLAProblem, (MLAEntry(512, 0, "fp8"), 16, 64, 70, 0.06), (3,)),
     (DENSE_MLA, DenseMLAProblem, (MLAEntry(512, 64), 16, 10, 0.06, False, True), (5,)),
 ]
@@ -518,9 +585,10 @@ def trials(cases, dtype=torch.float16, devices=_DEVICES):
 
 
 def mma_trials(cases):
-    """The trials of the routes that an H100 leaves to cards with no wgmma."""
+    """The trials of the routes on mma, which an H100 mostly leaves to cards with no wgmma."""
     small_card = INTERPRETED_H100.posing_as(CARDS["sm_120"])
-    return [trial for trial in trials(cases, torch.bfloat16, [small_card]) if trial[1].name.endswith("mma")]
+    on_mma = ("mma", "latent-quantized")
+    return [trial for trial in trials(cases, torch.bfloat16, [small_card]) if trial[1].name.endswith(on_mma)]
 
 
 def real_trials():

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 import torch
 
+from benchmarks import published
 from benchmarks.cases import CASES
 from hostler_kernels.ops.attention.gqa.op import WRITE_AND_DECODE
 from hostler_kernels.ops.stages import op
@@ -17,7 +18,7 @@ from tests.support.models import TINY_FAMILIES, tiny_model
 from tests.support.sparse_models import randomized
 from tests.support.stages import use_stages
 
-ENDS = {"stage.embed", "stage.logits"}
+ENDS = {"stage.embed", "stage.logits", "stage.logits-cublas"}
 OF_MOE = ENDS | {"stage.norm", "stage.norm-rotary", "stage.top-k"}
 
 
@@ -38,9 +39,9 @@ def stages_of(case, card="sm_90", tensor=1, disable=()):
         ("moe-nvfp4", {}, OF_MOE),
         ("moe-nvfp4", {"card": "sm_120"}, OF_MOE),
         ("moe-nvfp4", {"card": "sm_80"}, OF_MOE - {"stage.norm-rotary"}),
-        ("moe-nvfp4", {"card": "sm_70"}, {"stage.embed"}),
+        ("moe-nvfp4", {"card": "sm_70"}, ENDS - {"stage.logits"}),
         ("moe-nvfp4", {"disable": ["stage.norm"]}, OF_MOE - {"stage.norm", "stage.norm-rotary"}),
-        ("moe-nvfp4", {"disable": ["linear.thin", "experts.thin"]}, {"stage.embed"}),
+        ("moe-nvfp4", {"disable": ["linear.thin", "experts.thin"]}, ENDS - {"stage.logits"}),
         ("llama-1b", {"card": "sm_80", "disable": ["stage.norm"]}, ENDS | {"stage.gated"}),
     ],
     ids=lambda value: "" if isinstance(value, set) else str(value),
@@ -57,7 +58,8 @@ def test_a_large_matrix_leaves_the_norm_to_its_own_kernel(monkeypatch):
 def test_a_norm_stays_with_the_all_reduce_before_it():
     """Only the first layer's first norm follows none, and that feeds the projection of attention."""
     expected = {"stage.norm": 2, "stage.norm-rotary": 2, "stage.top-k": 1}  # A router's norm would take 8.
-    assert stages_of("moe-nvfp4", tensor=2) == expected
+    stages = stages_of("moe-nvfp4", tensor=2)
+    assert {name: rows for name, rows in stages.items() if name not in ENDS} == expected
 
 
 @pytest.mark.parametrize(
@@ -73,13 +75,45 @@ def test_each_stage_stops_at_its_own_rows(case, expected):
 
 
 @pytest.mark.parametrize(
+    ("config", "joined"),
+    [
+        (published.GLM, [("q_down", "kv_down", "index_k", "index_weights")]),
+        # The first two are in FP8, and the others in 16 bits.
+        (
+            published.DEEPSEEK,
+            [("q_down", "kv_down"), ("values", "gates", "values", "gates", "index_weights")],
+        ),
+    ],
+    ids=["glm", "deepseek"],
+)
+def test_products_of_one_input_share_a_gemm_where_their_formats_agree(config, joined):
+    ctx = check_no_reference_serves(sizing_of(config, engine={"max_model_len": 4096}), layers=3)
+    fused = [names for names in ctx.parameters._registered if names[0].startswith("2.")]
+    for ends in joined:
+        assert any(len(names) == len(ends) and all(map(str.endswith, names, ends)) for names in fused), fused
+
+
+@pytest.mark.parametrize(
     ("family", "stages"),
     [
         ("llama", {"embed", "rotary_linear", "gated_linear", "logits"}),
         ("granitemoe", {"embed", "rotary_linear", "norm_linear", "routed_experts"}),
         # It has an output gate, a shared expert and zero-centered norms.
         ("qwen3_5_moe_text", {"embed", "norm_linear", "gated_linear", "routed_experts", "logits"}),
-        ("qwen4_exp_text", {"feed_norm", "ngram_gate", "gated_linear", "routed_experts", "logits"}),
+        ("qwen4_exp_text", {"embed", "feed_norm", "ngram_gate", "gated_linear", "routed_experts", "logits"}),
+        (
+            "glm_moe_dsa",
+            {
+                "embed",
+                "latents",
+                "absorb",
+                "head_values",
+                "norm_linear",
+                "gated_linear",
+                "routed_experts",
+                "logits",
+            },
+        ),
     ],
 )
 def test_logits_through_the_stages_are_those_of_transformers(family, stages, tmp_path, monkeypatch):

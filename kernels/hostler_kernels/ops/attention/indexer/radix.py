@@ -8,13 +8,22 @@ from hostler_kernels.runtime.cuda.launcher import launch_program
 from hostler_kernels.runtime.cuda.program import Program
 
 
+def radix_threads(top_k: int) -> int:
+    return 64 if top_k < 64 else 1024
+
+
 def index_topk(
-    problem: TopKProblem, scores: Tensor, block_table: Tensor, requests: Tensor, visible: Tensor
+    problem: TopKProblem,
+    scores: Tensor,
+    block_table: Tensor,
+    requests: Tensor,
+    visible: Tensor,
+    out: Tensor | None = None,
 ) -> Tensor:
-    slots = visible.new_empty(len(scores), problem.top_k)
+    slots = visible.new_empty(len(scores), problem.top_k) if out is None else out
     program = Program.of(
         "ops/attention/indexer/radix_topk.cu",
-        threads=64 if problem.top_k < 64 else 1024,
+        threads=radix_threads(problem.top_k),
         TOP_K=problem.top_k,
         PAGE_SIZE=problem.page_size,
     )

@@ -17,6 +17,7 @@ struct PagedTile {
 
   INLINE i64 first_row() const { return i64(first_token()) * HEADS + ROWS * blockIdx.y; }
   INLINE bool has_row(int row) const { return row < rows; }
+  static INLINE int query_vecs() { return LINE_VECS; }
   INLINE u32 slot(int key) const {
     return u32(blocks[u32(begin + key) / PAGE_SIZE]) * PAGE_SIZE + u32(begin + key) % PAGE_SIZE;
   }
