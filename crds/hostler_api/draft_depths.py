@@ -33,7 +33,12 @@ class DraftDepths:
 
     @cached_property
     def beside_prefills(self) -> tuple[int, ...]:
-        """The depths of steps with prefills. They are few, since each has graphs of many sizes."""
+        """The depths of steps with prefills. They are few, since each has graphs of many sizes.
+
+        No such step is timed, so it takes only the drafts that are usually right: those of a draft layer.
+        """
+        if not self.has_layer:
+            return (self.least,)
         return tuple(sorted({self.least, max(self.least, min(self.most, _USUAL_DEPTH))}))
 
     @cached_property
@@ -62,9 +67,13 @@ class DraftDepths:
 
         Each of the layer's costs a pass, whereas one lookup makes all of the others.
         """
-        return depth if depth < self.layer_depth else self.most
+        return depth if depth < max(1, self.layer_depth) else self.most
 
-    def before_decodes(self, next_depth: int) -> int:
-        """Returns the depth of graph for a step of prefills alone, which must make drafts for the next."""
-        needed = self.num_made(next_depth)
-        return next((each for each in self.beside_prefills if self.num_made(each) >= needed), self.least)
+    def graphed_next_depths(self, depth: int, *, has_prefills: bool) -> tuple[int, ...]:
+        """Returns the depths, in ascending order, for which the graphs of a step of `depth` make drafts.
+
+        Steps without drafts look some up only now and then, to see whether they would be right.
+        """
+        if depth or self.has_layer or not self.most:
+            return (depth,)
+        return (self.most,) if has_prefills else (0, self.most)

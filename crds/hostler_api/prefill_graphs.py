@@ -35,11 +35,11 @@ class StepSize(NamedTuple):
 
 
 def prefill_graphs(depths: DraftDepths, max_tokens: int) -> list[StepSize]:
-    """Returns the graphs of every depth, in ascending order. Only the deepest has large ones."""
+    """Returns the graphs of every depth, in ascending order. Prefills alone run at the deepest."""
     graphs = set()
     for depth in depths.beside_prefills:
-        has_large = depth == depths.beside_prefills[-1]
-        for num_decodes, sizes in _sizes_by_decodes(depths.max_chunks, max_tokens, has_large=has_large):
+        runs_alone = depth == depths.beside_prefills[-1]
+        for num_decodes, sizes in _sizes_by_decodes(depths.max_chunks, max_tokens, runs_alone=runs_alone):
             num_prefills = _num_prefills(num_decodes, depths.max_chunks)
             least = (num_decodes + num_prefills) * (1 + depth)
             fitting = (size for size in sizes if least < size <= max_tokens)
@@ -52,22 +52,22 @@ def spare_chunks(max_sequences: int) -> int:
     return _num_prefills(max_sequences - 1, max_sequences) - 1
 
 
-def _sizes_by_decodes(max_sequences: int, max_tokens: int, *, has_large: bool) -> list[tuple[int, list[int]]]:
+def _sizes_by_decodes(
+    max_sequences: int, max_tokens: int, *, runs_alone: bool
+) -> list[tuple[int, list[int]]]:
     """Decode attention's splits depend on the number of decodes, so steps with few get their own graphs."""
     most = max_sequences - 1
     few = min(most, _FEW_DECODES)
     some = most if most < 3 * _SOME_DECODES // 2 else _SOME_DECODES
     fine = list(range(128, SMALL_TOKENS + 1, 128))
     coarse = fine[1::2]
-    sizes = [(few, fine), (some, coarse), (most, coarse)]
-    if has_large:
-        whole_chunk = min(max_tokens, GRAPHED_TOKENS)
-        sizes += [
-            (0, [*_SHORT_ALONE, *_LARGE_ALONE, whole_chunk]),
-            (few, [*_LARGE_BESIDE_FEW, whole_chunk]),
-            (some, list(_LARGE_BESIDE_SOME)),
-        ]
-    return sizes
+    whole_chunk = min(max_tokens, GRAPHED_TOKENS)
+    return [
+        (0, [*_SHORT_ALONE, *_LARGE_ALONE, whole_chunk] if runs_alone else []),
+        (few, [*fine, *_LARGE_BESIDE_FEW, whole_chunk]),
+        (some, [*coarse, *_LARGE_BESIDE_SOME]),
+        (most, coarse),
+    ]
 
 
 def _num_prefills(num_decodes: int, max_sequences: int) -> int:

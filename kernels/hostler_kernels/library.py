@@ -14,6 +14,7 @@ from hostler_kernels.ops.attention.group_slots.op import GROUP_SLOTS
 from hostler_kernels.ops.attention.indexer.op import INDEX_SCORES, INDEX_TOPK
 from hostler_kernels.ops.attention.mla.op import DENSE_MLA, MLA_CACHE_WRITE, SPARSE_MLA
 from hostler_kernels.ops.cache_write.op import CACHE_WRITE
+from hostler_kernels.ops.drafts.op import EXTEND_CHAIN, NEXT_TOKENS, PLAN_ROUNDS, SPLIT_DRAFTS, TAKE_ROWS
 from hostler_kernels.ops.gated_delta.op import GATED_DELTA_RULE
 from hostler_kernels.ops.host_table.op import HOST_TABLE
 from hostler_kernels.ops.hyper_connections.op import HC_GATE, HC_POST, HC_PRE
@@ -89,7 +90,12 @@ OPERATORS: tuple[Operator[Any, ..., Any], ...] = (
     NGRAM_GATE,
     SAMPLING,
     COMMIT,
+    SPLIT_DRAFTS,
+    PLAN_ROUNDS,
+    TAKE_ROWS,
     VERIFY,
+    NEXT_TOKENS,
+    EXTEND_CHAIN,
     NGRAM_DRAFT,
 )
 ROUTE_NAMES = tuple(route.name for operator in OPERATORS for route in operator.routes)

@@ -31,6 +31,7 @@ from hostler_kernels.ops.attention.mla.op import DENSE_MLA, MLA_CACHE_WRITE, SPA
 from hostler_kernels.ops.attention.mla.reference import DenseMLAProblem, MLAProblem, MLAWriteProblem
 from hostler_kernels.ops.cache_write.op import CACHE_WRITE
 from hostler_kernels.ops.cache_write.reference import CacheWriteProblem
+from hostler_kernels.ops.drafts.op import EXTEND_CHAIN, NEXT_TOKENS, PLAN_ROUNDS, SPLIT_DRAFTS, TAKE_ROWS
 from hostler_kernels.ops.gated_delta.op import GATED_DELTA_RULE
 from hostler_kernels.ops.gated_delta.reference import GatedDeltaProblem
 from hostler_kernels.ops.host_table.op import HOST_TABLE
@@ -144,6 +145,11 @@ SMALL = [
     (GATHER, StepProblem, (16, 100), (1, 7)),
     (COMMIT, StepProblem, (16, 100), (1, 9)),
     (VERIFY, StepProblem, (16, 100, 4), (1, 9)),
+    (SPLIT_DRAFTS, Problem, (), (9,)),
+    (PLAN_ROUNDS, Problem, (), (3, 9)),
+    (TAKE_ROWS, Problem, (), (3,)),
+    (NEXT_TOKENS, Problem, (), (1030,)),
+    (EXTEND_CHAIN, Problem, (), (5, 22)),
     (SAMPLING, StepProblem, (16, 4201), (1, 15)),
     (SAMPLING, StepProblem, (16, 301, 5), (15,)),
     (ADD_NORM, AddNormProblem, (576, 1e-5), (1, 5)),
@@ -337,6 +343,10 @@ REAL = [
     (SAMPLING, StepProblem, (64, 49155), (15,)),
     (SAMPLING, StepProblem, (64, 49155, 15), (49,)),
     (VERIFY, StepProblem, (64, 49155, 31), (49,)),
+    *(
+        (each, Problem, (), (49,))
+        for each in (SPLIT_DRAFTS, PLAN_ROUNDS, TAKE_ROWS, NEXT_TOKENS, EXTEND_CHAIN)
+    ),
     (ADD_NORM, AddNormProblem, (4096, 1e-6), (1, 3001)),
     (ADD_NORM, AddNormProblem, (5120, 1e-6, 0.0, PER_GROUP), (3001,)),
     (ACTIVATION, ActivationProblem, (17408, SILU, PER_TOKEN), (3001,)),

@@ -53,10 +53,10 @@ class Uncaptured:
         self._output = self._runner.forward(shape.num_decodes + shape.num_prefills, shape.step_shape)
         return self._output
 
-    def finish(self, shape):
+    def finish(self, shape, next_depth):
         self.finished.append(shape)
         num_chunks = shape.num_decodes + shape.num_prefills
-        return self._runner.finish(num_chunks, shape.step_shape, self._output, shape.draft_depth)
+        return self._runner.finish(num_chunks, shape.step_shape, self._output, next_depth)
 
 
 def admit(worker, slot, tokens, sampling=None, prompt_length=None):

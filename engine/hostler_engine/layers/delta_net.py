@@ -92,7 +92,6 @@ class _Recurrence:
         lower_bound: float | None = None,
     ) -> None:
         self._state_region = f"{prefix}state"
-        self._has_drafts = ctx.draft_depth > 0
         self._conv1d = CausalConv1d(
             ctx,
             weights=convolutions,
@@ -142,6 +141,6 @@ class _Recurrence:
         )
         states = batch.caches[self._state_region]  # float32 [requests, v_heads, k_dim, v_dim]
         out = self._delta_rule(qkvba, states, step, self._a_log.value.flatten(), self._dt_bias.value)
-        if self._has_drafts:
+        if batch.num_drafts:
             self._pending_drafts.update(qkvba, batch)
         return MixerOutput(self._o_proj(self._gated_norm(out, gates=z.view_as(out)).flatten(1)))

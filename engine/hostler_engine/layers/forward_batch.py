@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from hostler_api.models.region import Region
+from hostler_kernels.ops.drafts.reference import as_decodes
 from hostler_kernels.ops.token_places.reference import chunk_places
-from hostler_kernels.runtime.batch import COUNT, FIRST, Batch, TokenMetadata
+from hostler_kernels.runtime.batch import Batch, TokenMetadata
 
 T = TypeVar("T")
 SAVE_ENDS = "save_ends"  # Its name among the caches of a model with recurrent state.
@@ -37,6 +38,7 @@ class ForwardBatch:
     # By region name, for the regions outside the first cache group, which `inputs` describes.
     group_inputs: Mapping[str, GroupInputs] = field(default_factory=dict)
     place_in_chunks: Callable[[Tensor, Tensor], tuple[Tensor, TokenMetadata]] = chunk_places
+    split_drafts: Callable[[Tensor, Tensor, int, int], tuple[Tensor, Tensor]] = as_decodes
     _memo: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     def memoized(self, key: Hashable, compute: Callable[[], T]) -> T:
@@ -105,13 +107,8 @@ class ForwardBatch:
         inputs = self.inputs
         if not self.num_drafts:
             return inputs
-        num_decodes = inputs.num_decodes + self.num_drafts
-        decodes = inputs.plan.index_select(0, self.chunk_ids[:num_decodes])
-        plan = torch.cat([decodes, inputs.plan[inputs.num_decodes :]])
-        plan[:num_decodes, FIRST] = self.token_indices[:num_decodes]
-        plan[:num_decodes, COUNT].fill_(1)
-        lengths = torch.cat([self.context_lengths[:num_decodes], inputs.lengths[inputs.num_decodes :]])
-        return inputs._replace(plan=plan, num_decodes=num_decodes, lengths=lengths)
+        plan, lengths = self.split_drafts(inputs.plan, inputs.lengths, inputs.num_decodes, self.num_drafts)
+        return inputs._replace(plan=plan, num_decodes=inputs.num_decodes + self.num_drafts, lengths=lengths)
 
 
 def region_views(blocks: Tensor, regions: Iterable[Region], dtype: torch.dtype) -> dict[str, Tensor]:

@@ -4,10 +4,9 @@
 The tokens follow from each sequence's recent acceptance, and the time from recent steps of the same size.
 """
 
-import math
 from collections import defaultdict, deque
-from collections.abc import Sequence
-from statistics import median
+from collections.abc import Iterable, Sequence
+from statistics import median_low
 
 from hostler_api.draft_depths import DraftDepths
 from hostler_api.sizing import decode_graph_sizes
@@ -19,7 +18,9 @@ _SWITCHING_MARGIN = 1.03
 # The last steps of each period try a neighbouring depth, whose cost or acceptance may have changed.
 _PROBE_PERIOD = 512
 _PROBE_STEPS = 5
+_LEAST_GAIN = 1.1  # in tokens, for which a deeper step is worth a probe
 _SEQUENCES_PER_STEP = 8  # a larger batch is weighed only now and then, since its mean moves slowly
+_IDLE_WEIGHING_STEPS = 32  # while no draft is right, only new timings could speak for drafts
 
 
 class _HitRate:
@@ -53,8 +54,8 @@ class Acceptance:
         # Copying starts and stops abruptly, and lookup's drafts are scored even where no step verifies them.
         self._lookup = _HitRate(hits=0, misses=1, decay=0.8)
 
-    def score(self, drafts: Sequence[int], tokens: Sequence[int], layer_depth: int) -> None:
-        """Compares a step's tokens with the drafts before it. The first `layer_depth` are the layer's."""
+    def score(self, drafts: Sequence[int], tokens: Sequence[int], layer_depth: int) -> int:
+        """Returns how many of the drafts before a step were its tokens. The first few are the layer's."""
         hits = 0
         missed = False
         for draft, token in zip(drafts, tokens, strict=False):
@@ -64,19 +65,27 @@ class Acceptance:
         if hits < layer_depth:
             self._layer.add(hits, missed)
         else:
-            self._layer.add(layer_depth, 0)
+            if layer_depth:
+                self._layer.add(layer_depth, 0)
             self._lookup.add(hits - layer_depth, missed)
+        return hits
 
-    def expected_tokens(self, depth: int, layer_depth: int) -> float:
-        """Returns what a step of that depth should yield."""
-        by_layer = min(depth, layer_depth)
-        chance = self._layer.chance
-        by_lookup = _expected_run(self._lookup.chance, depth - by_layer)
-        return 1 + _expected_run(chance, by_layer) + chance**by_layer * by_lookup
+    @property
+    def chances(self) -> tuple[float, float]:
+        return self._layer.chance, self._lookup.chance
 
 
-def _expected_run(chance: float, most: int) -> float:
-    return chance * (1 - chance**most) / (1 - chance)
+def _expected_tokens(chances: Sequence[tuple[float, float]], depth: int, layer_depth: int) -> float:
+    """Returns what a step of that depth should yield, for sequences with these `Acceptance.chances`."""
+    by_layer = min(depth, layer_depth)
+    by_lookup = depth - by_layer
+    tokens = 0.0
+    for layer, lookup in chances:
+        all_right = layer**by_layer
+        tokens += (1 - all_right * layer) / (1 - layer)
+        if by_lookup:
+            tokens += all_right * lookup * (1 - lookup**by_lookup) / (1 - lookup)
+    return tokens
 
 
 class DepthPolicy:
@@ -89,10 +98,13 @@ class DepthPolicy:
         self._num_steps = 0
         self._best = depths.least
         self._weighed_size = 0
-        self._weigh_at = 0
+        self._weighed_at = 0
+        self._has_news = False
+        self._could_deepen = True
 
-    def step_ended(self) -> None:
+    def step_ended(self, *, had_right_drafts: bool) -> None:
         self._num_steps += 1
+        self._has_news |= had_right_drafts
 
     def add_timing(self, num_sequences: int, depth: int, seconds: float) -> None:
         """Takes the time of a step that only decoded, and that had as many drafts to make as to verify."""
@@ -101,31 +113,38 @@ class DepthPolicy:
             by_depth[depth] = deque(maxlen=_KEPT_TIMINGS)
         by_depth[depth].append(max(seconds, 1e-6))
 
-    def choose(self, acceptances: Sequence[Acceptance], num_sequences: int, choices: Sequence[int]) -> int:
+    def choose(self, acceptances: Iterable[Acceptance], num_sequences: int, choices: Sequence[int]) -> int:
         """Returns one of the ascending `choices`, for steps that run `num_sequences` like these at a time."""
         size = self._size_of[num_sequences]
-        if self._num_steps >= self._weigh_at or size != self._weighed_size or self._best not in choices:
-            self._best = self._weigh(acceptances, size, choices)
-            self._weighed_size = size
-            self._weigh_at = self._num_steps + size // _SEQUENCES_PER_STEP
+        may_change = self._best or self._has_news or self._depths.has_layer
+        interval = size // _SEQUENCES_PER_STEP if may_change else _IDLE_WEIGHING_STEPS
+        is_due = self._num_steps >= self._weighed_at + interval
+        if is_due or size != self._weighed_size or self._best not in choices:
+            self._weigh([each.chances for each in acceptances], size, choices)
         num_periods, phase = divmod(self._num_steps, _PROBE_PERIOD)
-        if phase < _PROBE_PERIOD - _PROBE_STEPS or len(choices) == 1:
+        if phase < _PROBE_PERIOD - _PROBE_STEPS:
             return self._best
         index = choices.index(self._best)
-        neighbours = [*choices[index + 1 : index + 2], *choices[max(0, index - 1) : index]]
-        return neighbours[num_periods % len(neighbours)]
+        deeper = choices[index + 1 : index + 2] if self._could_deepen else ()
+        neighbours = [*deeper, *choices[max(0, index - 1) : index]]
+        return neighbours[num_periods % len(neighbours)] if neighbours else self._best
 
-    def _weigh(self, acceptances: Sequence[Acceptance], size: int, choices: Sequence[int]) -> int:
-        layer_depth = self._depths.layer_depth
+    def _weigh(self, chances: Sequence[tuple[float, float]], size: int, choices: Sequence[int]) -> None:
+        depths = self._depths
         timings = self._timings[size].items()
-        costs = {depth: median(seconds) for depth, seconds in timings if len(seconds) >= _MIN_TIMINGS}
+        costs = {depth: median_low(seconds) for depth, seconds in timings if len(seconds) >= _MIN_TIMINGS}
+        tokens = {depth: _expected_tokens(chances, depth, depths.layer_depth) for depth in choices}
 
         def speed(depth: int) -> float:
-            tokens = math.fsum(each.expected_tokens(depth, layer_depth) for each in acceptances)
             margin = _SWITCHING_MARGIN if depth == self._best else 1
-            return margin * tokens / (costs.get(depth) or _least_cost(costs or {0: 1.0}, depth))
+            return margin * tokens[depth] / (costs.get(depth) or _least_cost(costs or {0: 1.0}, depth))
 
-        return max(choices, key=speed)
+        self._best = max(choices, key=speed)
+        # Lookup's drafts are scored without a probe, so one that could not win at any cost is spared.
+        self._could_deepen = depths.has_layer or tokens[choices[-1]] > _LEAST_GAIN * tokens[self._best]
+        self._has_news = False
+        self._weighed_size = size
+        self._weighed_at = self._num_steps
 
 
 def _least_cost(costs: dict[int, float], depth: int) -> float:

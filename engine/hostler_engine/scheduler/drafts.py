@@ -4,7 +4,8 @@
 Both travel in the plan, so all ranks agree on them.
 """
 
-import dataclasses
+from bisect import bisect_right
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -20,6 +21,9 @@ from hostler_kernels.runtime.rounding import ceil_div
 _MIN_ANSWER_TOKENS = 4
 _MAX_ANSWER_TOKENS = HISTORY_TOKENS // 8  # of a longer one, only the end is kept
 _PROMPT_TOKENS_KEPT = 8  # so that a match can lead into an answer's start
+# Steps without drafts look some up to score them: for about this many sequences a step, on average.
+_WATCHED_SEQUENCES = 4
+_ACCEPTANCE = attrgetter("acceptance")
 
 
 class StepDepths(NamedTuple):
@@ -35,6 +39,8 @@ class DraftPlanner:
         self._answers: list[PastAnswer] = []  # they go out with the next plan
         self._completed_at: float | None = None
         self._step_size = 1  # each stage's share of the running sequences, by which steps are compared
+        self._num_planned = 0
+        self._insisting: set[Sequence] = set()  # those whose requests want all drafts
 
     def choose(self, running: list[Sequence], budget: int) -> StepDepths:
         """Returns the next step's depths. Where it can, it keeps to a depth that every decode can take."""
@@ -42,12 +48,13 @@ class DraftPlanner:
         if len(depths.choices) == 1 or not running:
             return StepDepths(depths.least, depths.least)
         most = min(budget, depths.max_rows) // len(running) - 1
-        choices = [depth for depth in depths.choices if depth <= most] or [depths.least]
-        acceptances = [sequence.acceptance for sequence in running]
+        choices = depths.choices[: max(1, bisect_right(depths.choices, most))]
         self._step_size = min(ceil_div(len(running), self._num_stages), depths.max_chunks)
-        wanted = self._policy.choose(acceptances, self._step_size, choices)
-        if any(sequence.request.wants_all_drafts for sequence in running):
+        wanted = self._policy.choose(map(_ACCEPTANCE, running), self._step_size, choices)
+        if self._insisting and not self._insisting.isdisjoint(running):
             wanted = choices[-1]
+        if not wanted:
+            return StepDepths(0, depths.most if self._is_watching(choices) else 0)
 
         has_prefills = False
         ready = depths.most
@@ -60,7 +67,7 @@ class DraftPlanner:
                 has_drafts = sequence.is_started and sequence.has_drafts
                 ready = min(ready, room - 1, sequence.num_drafts_made if has_drafts else 0)
         if has_prefills:
-            choices = [depth for depth in depths.beside_prefills if depth in choices]
+            choices = tuple(depth for depth in depths.beside_prefills if depth in choices)
             if wanted > depths.least:
                 wanted = max(wanted, choices[-1])
         verified = max((depth for depth in choices if depth <= min(wanted, ready)), default=depths.least)
@@ -73,7 +80,8 @@ class DraftPlanner:
             sequence.num_drafts_made = num_made
         plan = replace(step.plan, next_draft_depth=depths.next, past_answers=self._answers)
         self._answers = []
-        return dataclasses.replace(step, plan=plan)
+        self._num_planned += 1
+        return Step(plan, step.sequences, step.num_tokens, step.num_prefill_tokens)
 
     def step_completed(self, step: Step, result: StepResult, now: float) -> None:
         """Learns from a step, before its sequences take its outputs."""
@@ -82,19 +90,34 @@ class DraftPlanner:
             return
         chunks = step.plan.chunks
         depth = chunks[0].num_drafts
-        is_steady = depths.num_made(step.plan.next_draft_depth or 0) == depths.num_made(depth)
+        num_right = 0
         for sequence, chunk, output in zip(step.sequences, chunks, result.outputs, strict=True):
-            if chunk.is_decode:
-                sequence.acceptance.score(sequence.drafts, output.tokens, depths.layer_depth)
-            if chunk.num_tokens != 1 + depth or chunk.num_drafts != depth or not sequence.num_output_tokens:
-                is_steady = False
+            if sequence.drafts and chunk.is_decode:
+                num_right += sequence.acceptance.score(sequence.drafts, output.tokens, depths.layer_depth)
         # Such a step follows another at once, so this is its time on the device or on the host, if longer.
+        is_steady = not (step.num_prefill_tokens or step.plan.starts)
+        is_steady &= step.num_tokens == len(chunks) * (1 + depth)
+        is_steady &= min(step.plan.next_draft_depth or 0, depths.layer_depth) == min(
+            depth, depths.layer_depth
+        )
         if is_steady and self._completed_at is not None:
             self._policy.add_timing(self._step_size, depth, now - self._completed_at)
         self._completed_at = now
-        self._policy.step_ended()
+        self._policy.step_ended(had_right_drafts=num_right > 0)
+
+    def sequence_added(self, sequence: Sequence) -> None:
+        if sequence.request.wants_all_drafts:
+            self._insisting.add(sequence)
 
     def sequence_ended(self, sequence: Sequence) -> None:
+        self._insisting.discard(sequence)
         if self._depths.looks_up and sequence.num_output_tokens >= _MIN_ANSWER_TOKENS and not sequence.broken:
             count = min(sequence.num_output_tokens + _PROMPT_TOKENS_KEPT, _MAX_ANSWER_TOKENS)
             self._answers.append(PastAnswer(sequence.owner, sequence.tokens[-count:]))
+
+    def _is_watching(self, choices: tuple[int, ...]) -> bool:
+        """Whether a step without drafts looks some up. Each pipeline stage's share gets its turn."""
+        if self._depths.has_layer or len(choices) == 1:
+            return False
+        period = ceil_div(self._step_size, _WATCHED_SEQUENCES)
+        return self._num_planned // self._num_stages % period == 0

@@ -74,6 +74,8 @@ class Scheduler:
         sequence = Sequence(request, constraint, self._capacity, self.clock())
         self._sequences[request.id] = sequence
         self._queues.add(sequence)
+        if self._drafts:
+            self._drafts.sequence_added(sequence)
         if constraint is not None:
             self._awaiting_grammar.append(sequence)
 

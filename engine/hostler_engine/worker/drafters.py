@@ -6,6 +6,7 @@ Each writes a request's drafts into the request table, after its last token.
 
 import logging
 from collections import defaultdict
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -17,9 +18,12 @@ from hostler_engine.layers.draft_head import FP8Head, can_copy_to_fp8
 from hostler_engine.protocol.step import NULL_BLOCK, BlockTableUpdate, PastAnswer, RequestStart
 from hostler_engine.worker.model_runner import DraftInput, ModelRunner
 from hostler_engine.worker.transfer import upload
+from hostler_kernels.ops.drafts.op import EXTEND_CHAIN, NEXT_TOKENS
+from hostler_kernels.ops.drafts.reference import Chain
 from hostler_kernels.ops.ngram_draft.op import NGRAM_DRAFT
 from hostler_kernels.ops.ngram_draft.reference import SEPARATOR, History, NGramDraftProblem
-from hostler_kernels.runtime.batch import COUNT, FIRST, MASKED, REQUEST, YIELDS, StepShape
+from hostler_kernels.runtime.batch import StepShape
+from hostler_kernels.runtime.routes import Problem
 
 log = logging.getLogger(__name__)
 
@@ -67,9 +71,9 @@ class SuffixDrafter:
         upload(self.history.tokens[pages.start * HISTORY_PAGE : pages.stop * HISTORY_PAGE], padded)
         upload(self.history.page_owners[pages], answer.owner)
 
-    def propose(self, plan: Tensor) -> Tensor:
-        """Returns [num_chunks, the drafts that are left to lookup]."""
-        return self._look_up(plan, self._requests.tokens, self._requests.computed, self.history)
+    def propose(self, plan: Tensor, out: Tensor) -> None:
+        """Fills the last columns of `out`, [num_chunks, ...], with the drafts that are left to lookup."""
+        self._look_up(plan, self._requests.tokens, self._requests.computed, self.history, out)
 
 
 class MTPDrafter:
@@ -79,17 +83,33 @@ class MTPDrafter:
     draft takes one more pass, over one token for each request.
     """
 
-    def __init__(self, ctx: BuildContext, runner: ModelRunner, *, wants_fp8_head: bool) -> None:
+    def __init__(
+        self,
+        ctx: BuildContext,
+        runner: ModelRunner,
+        take_rows: Callable[[Tensor, Tensor], Tensor],
+        *,
+        wants_fp8_head: bool,
+    ) -> None:
         self._runner = runner
+        self._take_rows = take_rows
         head = runner.model.head.weight
         self.fp8_head = FP8Head(ctx, head) if wants_fp8_head and can_copy_to_fp8(head) else None
         if wants_fp8_head and self.fp8_head is None:
             log.warning("Drafts use the model's own head: it is quantized, or its width does not suit FP8")
         self._block_size = ctx.block_size * ctx.dcp_group.world_size
         self._max_length = ctx.max_length
-        # [num_slots]: the positions that each request has blocks for. Drafts past them are zeros.
-        self._allocated_length = torch.zeros_like(runner.requests.computed)
+        computed = runner.requests.computed
+        self._chain = Chain(
+            runner.requests.tokens,
+            computed,
+            allocated=torch.zeros_like(computed),
+            advanced=torch.zeros_like(computed),
+        )
         self._table_ends: defaultdict[int, dict[int, int]] = defaultdict(dict)  # by slot and cache group
+        problem = Problem(ctx.device, ctx.dtype)
+        self._next_tokens = ctx.library.bind(NEXT_TOKENS, problem, ctx.max_tokens)
+        self._extend_chain = ctx.library.bind(EXTEND_CHAIN, problem, ctx.max_chunks)
 
     def block_table_updated(self, update: BlockTableUpdate) -> None:
         if update.blocks[0] == NULL_BLOCK:
@@ -97,57 +117,37 @@ class MTPDrafter:
         ends = self._table_ends[update.slot]
         ends[update.group] = update.first + len(update.blocks)
         length = min(ends.values()) * self._block_size
-        self._allocated_length[update.slot].fill_(min(self._max_length, length))
+        upload(self._chain.allocated[update.slot : update.slot + 1], min(self._max_length, length))
 
     def propose(
-        self, step_plan: Tensor, target: DraftInput, last_accepted: Tensor, depth: int
-    ) -> list[Tensor]:
-        """Returns `depth` drafts, each [num_chunks, 1]. Even for none, the layer's cache must take the step.
+        self, plan: Tensor, target: DraftInput, last_accepted: Tensor, out: Tensor, columns: range
+    ) -> None:
+        """Writes a draft into each of those columns of `out`. Even for none, its cache must take the step.
 
         `last_accepted`, [num_chunks], is the index of the token that each chunk's newest was sampled from.
         """
         runner = self._runner
         model = runner.model
-        requests = runner.requests
-        num_chunks = len(step_plan)
-        width = requests.tokens.shape[1]
-
-        forward_batch = runner.forward_batch(target.batch, target.group_inputs, target.num_drafts)
-        next_tokens = requests.tokens[forward_batch.request_indices.clamp(min=0), forward_batch.positions + 1]
-        every_token = model.mtp(target.hidden, next_tokens, forward_batch)
-        if not depth:
-            return []
-        features = every_token.for_head.index_select(0, last_accepted)
-        hidden = every_token.hidden.index_select(0, last_accepted)
+        chain = self._chain
+        batch = runner.forward_batch(target.batch, target.group_inputs, target.num_drafts)
+        next_tokens = self._next_tokens(batch.request_indices, batch.positions, chain.tokens)
+        every_token = model.mtp(target.hidden, next_tokens, batch)
+        if not columns:
+            return
+        features = self._take_rows(last_accepted, every_token.for_head)
+        is_same = every_token.hidden is every_token.for_head
+        hidden = features if is_same else self._take_rows(last_accepted, every_token.hidden)
         topk_indices = None
         if every_token.topk_indices is not None:
-            topk_indices = every_token.topk_indices[last_accepted]
+            topk_indices = self._take_rows(last_accepted, every_token.topk_indices)
         del every_token  # it is as large as the step
 
-        plan = step_plan.clone()
-        plan[:, REQUEST].masked_fill_(plan[:, YIELDS] == 0, -1)
-        plan[:, FIRST] = torch.arange(num_chunks, device=plan.device)
-        plan[:, MASKED].zero_()
-        is_unwanted = plan[:, REQUEST] < 0
-        slots = plan[:, REQUEST].clamp(min=0)
-        last_position = requests.computed[slots]
-        allocated_length = self._allocated_length[slots]
-        chain = []
-        for ahead in range(1, 1 + depth):
-            position = last_position + ahead
-            plan[:, REQUEST].masked_fill_(position >= allocated_length, -1)
-            plan[:, COUNT].fill_(ahead)  # so that it draws with the noise that will verify it
-            drafts = runner.sample(model.draft_logits(features, self.fp8_head), plan).clamp(min=0)
-            chain.append(drafts[:, None])
-            # No step reads a request's last entry, so that of slot 0 takes the drafts that have no place.
-            indices = (slots.long() * width + position).masked_fill(
-                is_unwanted | (position >= width), width - 1
-            )
-            requests.tokens.view(-1).scatter_(0, indices, drafts)
-            if ahead < depth:
-                plan[:, COUNT].fill_(1)
-                advanced = requests._replace(computed=requests.computed + (ahead - 1))
-                shape = StepShape(tokens=num_chunks, num_decodes=num_chunks, longest=1)
-                decode_batch = runner.prepare_batch(plan, advanced, shape)
-                features, hidden, _ = model.mtp(hidden, drafts, decode_batch, topk_indices)
-        return chain
+        advanced = runner.requests._replace(computed=chain.advanced)
+        shape = StepShape(tokens=len(plan), num_decodes=len(plan), longest=1)
+        link = self._extend_chain(plan, last_accepted, chain, out, column=0, ahead=0)
+        for ahead, column in enumerate(columns, 1):
+            if ahead > 1:
+                batch = runner.prepare_batch(link.pass_plan, advanced, shape)
+                features, hidden, _ = model.mtp(hidden, link.drafts, batch, topk_indices)
+            sampled = runner.sample(model.draft_logits(features, self.fp8_head), link.sample_plan)
+            link = self._extend_chain(plan, sampled, chain, out, column, ahead)

@@ -32,6 +32,9 @@ class GraphShape(StepSize):
             draft_depth=self.draft_depth,
         )
 
+    def next_depths(self, depths: DraftDepths) -> tuple[int, ...]:
+        return depths.graphed_next_depths(self.draft_depth, has_prefills=self.num_prefills > 0)
+
     def pad(self, chunks: Sequence[Chunk]) -> list[Chunk]:
         """Returns the decodes and then the prefills, each padded with chunks of slot -1.
 
@@ -117,19 +120,17 @@ class SharedOutputs:
 
 
 class _Captured(NamedTuple):
-    """Two graphs, and the tensors that their replays write."""
+    """A shape's graphs, and the tensors that their replays write."""
 
     forward: torch.cuda.CUDAGraph
     forward_output: ForwardOutput
-    finish: torch.cuda.CUDAGraph
-    sampled: Tensor
+    finishes: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]]  # by the depth that they make drafts for
 
 
 class StepGraphs:
-    """For each shape, a graph of the runner's `forward` and one of its `finish`.
+    """For each shape, a graph of the runner's `forward` and one of its `finish` for each next depth.
 
-    The second makes drafts for another step of the same depth. The host can act between the two, and may run
-    `finish` eagerly in place of the second.
+    The host can act between the two halves, and may run `finish` eagerly in place of its graph.
     """
 
     def __init__(self, runner: ModelRunner, shapes: Sequence[GraphShape]) -> None:
@@ -146,9 +147,10 @@ class StepGraphs:
         self._captured[shape].forward.replay()
         return self._captured[shape].forward_output
 
-    def finish(self, shape: GraphShape) -> Tensor:
-        self._captured[shape].finish.replay()
-        return self._captured[shape].sampled
+    def finish(self, shape: GraphShape, next_depth: int) -> Tensor:
+        graph, sampled = self._captured[shape].finishes[next_depth]
+        graph.replay()
+        return sampled
 
     def _capture(self, shape: GraphShape, pool: "torch.cuda._POOL_HANDLE | None") -> _Captured:
         runner = self._runner
@@ -162,14 +164,18 @@ class StepGraphs:
             return self._shared.hold(output) if shape.num_prefills else output
 
         # Libraries set themselves up at first use, which a capture forbids.
-        runner.finish(num_chunks, step_shape, run_forward(), shape.draft_depth)
+        next_depths = shape.next_depths(runner.draft_depths)
+        runner.finish(num_chunks, step_shape, run_forward(), next_depths[-1])
 
         forward = torch.cuda.CUDAGraph()
-        finish = torch.cuda.CUDAGraph()
         with torch.cuda.graph(forward, pool, capture_error_mode="thread_local"):
             forward_output = run_forward()
-        with torch.cuda.graph(finish, pool, capture_error_mode="thread_local"):
-            sampled = runner.finish(num_chunks, step_shape, forward_output, shape.draft_depth)
+        finishes = {}
+        for depth in next_depths:
+            finish = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(finish, pool, capture_error_mode="thread_local"):
+                finishes[depth] = finish, runner.finish(num_chunks, step_shape, forward_output, depth)
         forward.replay()  # a graph's first launch uploads it
-        finish.replay()
-        return _Captured(forward, forward_output, finish, sampled)
+        for finish, _ in finishes.values():
+            finish.replay()
+        return _Captured(forward, forward_output, finishes)

@@ -5,7 +5,7 @@ Both read only tensors whose addresses never change, so a CUDA graph can hold ea
 write grammar masks.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -23,6 +23,8 @@ from hostler_engine.models.decoder_layer import HiddenStates
 from hostler_engine.protocol.step import NULL_BLOCK, BlockTableUpdate, Chunk, RequestAdvance, StepPlan
 from hostler_engine.worker.request_state import set_grammar_mask
 from hostler_engine.worker.transfer import upload
+from hostler_kernels.ops.drafts.op import SPLIT_DRAFTS
+from hostler_kernels.ops.drafts.reference import as_decodes
 from hostler_kernels.ops.sampling.op import SAMPLING
 from hostler_kernels.ops.step.op import COMMIT, GATHER
 from hostler_kernels.ops.step.reference import StepProblem
@@ -38,7 +40,6 @@ class DraftInput(NamedTuple):
     group_inputs: Mapping[str, GroupInputs]
     num_drafts: int  # in all chunks
     hidden: Tensor  # [num_tokens, ...]
-    first_sampled: Tensor  # [num_chunks]: the index of the token that each chunk samples from first
 
 
 class ForwardOutput(NamedTuple):
@@ -76,6 +77,11 @@ class ModelRunner:
         problem = StepProblem(ctx.device, ctx.dtype, sizing.block_size, vocab_size)
         self._gather = ctx.library.bind(GATHER, problem, ctx.max_chunks)
         self._place_in_chunks = ctx.library.bind(CHUNK_PLACES, Problem(ctx.device, ctx.dtype), ctx.max_tokens)
+        self._split_drafts: Callable[[Tensor, Tensor, int, int], tuple[Tensor, Tensor]] = as_decodes
+        if ctx.draft_depth:
+            self._split_drafts = ctx.library.bind(
+                SPLIT_DRAFTS, Problem(ctx.device, ctx.dtype), ctx.max_chunks
+            )
         self._sample = ctx.library.bind(SAMPLING, problem, ctx.max_chunks)
         self._commit = ctx.library.bind(COMMIT, problem, ctx.max_chunks)
         self.receiver, self.sender = self._connect_stages(ctx, sizing, parallel_state)
@@ -157,6 +163,7 @@ class ModelRunner:
             num_drafts,
             group_inputs=group_inputs,
             place_in_chunks=self._place_in_chunks,
+            split_drafts=self._split_drafts,
         )
 
     def _run_layers(self, forward_batch: ForwardBatch) -> HiddenStates:
@@ -209,7 +216,7 @@ class NonFinalStageRunner(ModelRunner):
         placeholders = plan.new_zeros(num_chunks)
         self._commit(plan, self.requests, placeholders)
         if self.draft_depths.most and (num_accepted := self._num_accepted_drafts) is not None:
-            scatter_by_slot(num_accepted, plan[:, REQUEST], placeholders)
+            _scatter_by_slot(num_accepted, plan[:, REQUEST], placeholders)
         return ForwardOutput(for_next_stage=hidden.tensors())
 
     def finish(
@@ -244,7 +251,7 @@ class NonFinalStageRunner(ModelRunner):
         return columns.unbind()
 
 
-def scatter_by_slot(target: Tensor, slots: Tensor, values: Tensor) -> None:
+def _scatter_by_slot(target: Tensor, slots: Tensor, values: Tensor) -> None:
     """Sets `target[slots] = values`, skipping the slots of -1 without asking the device which those are.
 
     `target` is [num_slots], and the others are [num_chunks].

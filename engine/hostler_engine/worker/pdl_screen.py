@@ -35,7 +35,7 @@ class PDLRaceError(Exception):
 
 
 class _Result(NamedTuple):
-    logits: Tensor  # [num_chunks, vocab_size], viewed as integers so that NaN equals itself
+    logits: Tensor  # [num_chunks x rounds, vocab_size], viewed as integers so that NaN equals itself
     outputs: Sequence[ChunkOutput]
 
 
@@ -47,7 +47,7 @@ def find_pdl_race(
     trials = [_trial_plans(capacity, seed) for seed in range(2)]
     plans = trials[0]
     num_blocks = sum(len(update.blocks) for update in plans[0].block_table_updates)
-    prefill_depth = capacity.draft_depths.before_decodes(capacity.draft_depth)
+    prefill_depth = capacity.draft_depths.beside_prefills[-1]
     fitting_shapes = {smallest_shape(sorted(shapes), plan.chunks, prefill_depth) for plan in plans}
     used_shapes = sorted(filter(None, fitting_shapes))
     with one_kernel_at_a_time(device):
@@ -110,9 +110,11 @@ def _run(steps: StepQueue, plans: list[StepPlan]) -> list[_Result]:
     runner.requests.tokens.zero_()  # a pipeline's early stages hear of no new tokens here, and run these
     results = []
     for plan in plans:
-        runner.plan[:, REQUEST] = -1
         steps.submit(plan)
+        step = steps.in_flight[-1]
         outputs = steps.collect()
-        is_real = runner.plan[:, REQUEST] >= 0  # a graph's padding may hold anything
+        is_real = runner.plan[: len(step.chunks), REQUEST] >= 0  # a graph's padding may hold anything
+        if runner.sender is None:  # only the last stage has logits for each round
+            is_real = is_real.repeat_interleave(1 + step.shape.draft_depth)
         results.append(_Result(runner.logits[: len(is_real)][is_real].view(torch.int32), outputs))
     return results

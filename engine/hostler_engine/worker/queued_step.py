@@ -83,7 +83,7 @@ class QueuedStep:
         self.num_tokens = sum(chunk.num_tokens for chunk in chunks)
         # A graph does not keep every token's features, which prompt logprobs need.
         shapes = () if self.num_prompt_logprobs else graph_shapes
-        self.graph = smallest_shape(shapes, chunks, depths.before_decodes(self.next_depth))
+        self.graph = smallest_shape(shapes, chunks, depths.beside_prefills[-1])
         if self.graph is not None:
             self.chunks = self.graph.pad(chunks)
             self.shape = self.graph.step_shape
@@ -100,8 +100,13 @@ class QueuedStep:
                 drafts=sum(chunk.num_drafts for chunk in chunks),
                 draft_depth=max(chunk.num_drafts for chunk in chunks),
             )
-        # Where the draft layer is to go deeper than in this step, the graph would make too few drafts.
-        self.graph_makes_drafts = depths.num_made(self.shape.draft_depth) >= depths.num_made(self.next_depth)
+        # The depth that its graph makes drafts for. None has enough if the draft layer is to go deeper.
+        self.graphed_next_depth: int | None = None
+        if self.graph is not None:
+            for depth in self.graph.next_depths(depths):
+                if depths.num_made(depth) >= depths.num_made(self.next_depth):
+                    self.graphed_next_depth = depth
+                    break
 
         # The results, which are added as their work is queued on the device.
         self._logprobs: LogprobsTensors | None = None
@@ -112,7 +117,7 @@ class QueuedStep:
     def compute_logprobs(self, logits: Tensor, sampled: Tensor) -> None:
         """Queues the logprobs of the chunks that ask for them, from what the step's two halves have left.
 
-        `logits` starts with [rounds x num_chunks, vocab_size], and `sampled` is as `finish` returns it.
+        `logits` starts with [num_chunks x rounds, vocab_size], and `sampled` is as `finish` returns it.
         """
         logit_rows: list[int] = []
         token_indices: list[int] = []
@@ -120,7 +125,7 @@ class QueuedStep:
             if chunk.slot in self.num_logprobs:
                 self._first_logprob[chunk.slot] = len(logit_rows)
                 for round_number in range(1 + chunk.num_drafts):
-                    logit_rows.append(round_number * len(self.chunks) + index)
+                    logit_rows.append(index * (1 + self.shape.draft_depth) + round_number)
                     token_indices.append(index * sampled.shape[1] + round_number)
         indices = sampled.new_empty(2, len(logit_rows))
         upload(indices, [logit_rows, token_indices])

@@ -19,30 +19,35 @@ from hostler_engine.distributed.state import ParallelState
 from hostler_engine.layers.build_context import BuildContext
 from hostler_engine.protocol.step import BlockTableUpdate, Chunk, StepPlan
 from hostler_engine.worker.drafters import MTPDrafter, SuffixDrafter
-from hostler_engine.worker.model_runner import DraftInput, ForwardOutput, ModelRunner, scatter_by_slot
+from hostler_engine.worker.model_runner import DraftInput, ForwardOutput, ModelRunner
 from hostler_engine.worker.transfer import upload
+from hostler_kernels.ops.drafts.op import PLAN_ROUNDS, TAKE_ROWS
 from hostler_kernels.ops.sampling.op import SAMPLING
 from hostler_kernels.ops.step.op import VERIFY
 from hostler_kernels.ops.step.reference import StepProblem
-from hostler_kernels.runtime.batch import COUNT, FIRST, NOT_YIELDED, REQUEST, YIELDS, StepShape, mask_words
+from hostler_kernels.runtime.batch import StepShape, mask_words
+from hostler_kernels.runtime.routes import Problem
 
 
 class SpeculativeModelRunner(ModelRunner):
-    """Runs the last pipeline stage under speculation. `logits` has each round's chunks, round after round."""
+    """Runs the last pipeline stage under speculation. `logits` has each chunk's rounds, chunk after chunk."""
 
     def __init__(self, ctx: BuildContext, sizing: Sizing, parallel_state: ParallelState) -> None:
         super().__init__(ctx, sizing, parallel_state)
         depths = self.draft_depths
         vocab_size = sizing.model.vocab_size
         self.logits = self.logits.new_zeros(sizing.logit_rows, vocab_size)
-        # Each chunk's rounds, chunk after chunk, so that one copy brings a request's.
         self._masks = self.plan.new_zeros(sizing.logit_rows, mask_words(vocab_size))
-        self._counting = torch.arange(sizing.logit_rows, dtype=torch.int32, device=self.plan.device)
+        self._unread_accepted = torch.zeros_like(self.requests.computed)  # for a model with no such state
+        self._plan_rounds = ctx.library.bind(PLAN_ROUNDS, Problem(ctx.device, ctx.dtype), ctx.max_chunks)
+        self._take_rows = ctx.library.bind(TAKE_ROWS, Problem(ctx.device, ctx.dtype), sizing.logit_rows)
         problem = StepProblem(ctx.device, ctx.dtype, sizing.block_size, vocab_size, depths.most)
         self._sample_rounds = ctx.library.bind(SAMPLING, problem, sizing.logit_rows)
         self._verify = ctx.library.bind(VERIFY, problem, ctx.max_chunks)
         self._mtp = (
-            MTPDrafter(ctx, self, wants_fp8_head=sizing.has_fp8_draft_head) if depths.has_layer else None
+            MTPDrafter(ctx, self, self._take_rows, wants_fp8_head=sizing.has_fp8_draft_head)
+            if depths.has_layer
+            else None
         )
         self._lookup = SuffixDrafter(ctx, self) if depths.looks_up else None
 
@@ -87,24 +92,15 @@ class SpeculativeModelRunner(ModelRunner):
         forward_batch = self.prepare_batch(plan, self.requests, shape)
         batch = forward_batch.inputs
         features = self.model.features(self._run_layers(forward_batch))
-        first_sampled = batch.last
-        sampled_from = batch.last
-        if shape.draft_depth:
-            first_sampled = batch.last - _num_drafts(plan)
-            # A chunk with fewer drafts repeats its last token.
-            rounds = self._counting[: 1 + shape.draft_depth, None]
-            sampled_from = (first_sampled + rounds).minimum(batch.last).flatten()
-        head_input = features.for_head.index_select(0, sampled_from)
+        num_rounds = 1 + shape.draft_depth
+        head_input = features.for_head
+        if shape.num_decodes < num_chunks or shape.tokens < num_chunks * num_rounds:
+            sampled_from = self._plan_rounds(plan, num_rounds)[1] if shape.draft_depth else batch.last
+            head_input = self._take_rows(sampled_from, head_input)
         shard = self.model.start_logits(head_input, self.logits[: len(head_input)])
         draft_input = None
         if self._mtp:
-            draft_input = DraftInput(
-                batch=batch,
-                group_inputs=forward_batch.group_inputs,
-                num_drafts=shape.drafts,
-                hidden=features.for_draft,
-                first_sampled=first_sampled,
-            )
+            draft_input = DraftInput(batch, forward_batch.group_inputs, shape.drafts, features.for_draft)
         kept = features.for_head if all_features else None
         return ForwardOutput(features=kept, draft_input=draft_input, logits_shard=shard)
 
@@ -113,43 +109,29 @@ class SpeculativeModelRunner(ModelRunner):
     ) -> Tensor:
         """Returns [num_chunks, rounds + drafts]: each round's token, and then the drafts for `next_depth`."""
         plan = self.plan[:num_chunks]
-        if shape.draft_depth:
-            tokens = self._sample_and_verify(plan, 1 + shape.draft_depth)
-        else:
-            tokens = super().finish(num_chunks, shape, forward_output, next_depth)
+        depths = self.draft_depths
+        num_rounds = 1 + shape.draft_depth
+        num_drafts = depths.num_made(next_depth)
+        out = plan.new_empty(num_chunks, num_rounds + num_drafts)
+        accepted = self._num_accepted_drafts
+        last_accepted = self._verify(
+            plan,
+            self.requests,
+            self._sample_each_round(plan, num_rounds).view(num_chunks, num_rounds),
+            out,
+            self._unread_accepted if accepted is None else accepted,
+        )
+        if self._mtp:
+            assert forward_output.draft_input is not None
+            columns = range(num_rounds, num_rounds + min(num_drafts, depths.layer_depth))
+            self._mtp.propose(plan, forward_output.draft_input, last_accepted, out, columns)
+        if self._lookup and num_drafts > depths.layer_depth:
+            self._lookup.propose(plan, out)
+        return out
 
-        drafts = []
-        layer_depth = self.draft_depths.layer_depth
-        recorded = self._num_accepted_drafts
-        if self._mtp or recorded is not None:
-            num_accepted = (tokens[:, 1:] != NOT_YIELDED).sum(1)
-            if recorded is not None:
-                scatter_by_slot(recorded, plan[:, REQUEST], num_accepted)
-            if self._mtp:
-                target = forward_output.draft_input
-                assert target is not None
-                last_accepted = target.first_sampled + num_accepted
-                drafts = self._mtp.propose(plan, target, last_accepted, min(next_depth, layer_depth))
-        if self._lookup and next_depth >= layer_depth:
-            drafts.append(self._lookup.propose(plan))
-        return torch.cat([tokens, *drafts], 1)
-
-    def _sample_and_verify(self, plan: Tensor, num_rounds: int) -> Tensor:
-        """Returns [num_chunks, num_rounds] tokens, with NOT_YIELDED after a first rejected draft."""
-        num_rows = num_rounds * len(plan)
-        rounds = self._counting[:num_rounds, None]
-        drafts_left = _num_drafts(plan) - rounds  # [num_rounds, num_chunks]
-        # A round is its chunk, cut off after as many drafts as the round's number.
-        rows = plan.repeat(num_rounds, 1, 1)
-        rows[..., REQUEST].masked_fill_(drafts_left < 0, -1)
-        rows[..., FIRST] = self._counting[:num_rows].view(-1, num_rounds).T
-        rows[..., COUNT].sub_(drafts_left)
-        rows[..., YIELDS].sub_(drafts_left)
-        requests = self.requests._replace(masks=self._masks)
-        sampled = self._sample_rounds(self.logits[:num_rows], rows.flatten(0, 1), requests)
-        return self._verify(plan, self.requests, sampled.view(num_rounds, -1))
-
-
-def _num_drafts(plan: Tensor) -> Tensor:
-    """Returns [num_chunks]: how many of each chunk's tokens are drafts."""
-    return (plan[:, YIELDS] - 1).clamp(min=0)
+    def _sample_each_round(self, plan: Tensor, num_rounds: int) -> Tensor:
+        """Returns [num_chunks x num_rounds] tokens."""
+        if num_rounds == 1:
+            return self.sample(self.logits[: len(plan)], plan)
+        rows, _ = self._plan_rounds(plan, num_rounds)
+        return self._sample_rounds(self.logits[: len(rows)], rows, self.requests._replace(masks=self._masks))

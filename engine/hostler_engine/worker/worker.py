@@ -133,8 +133,8 @@ class StepQueue:
         """Runs the step's second half, as a graph where it can."""
         runner = self.runner
         runner.set_masks(step.chunks, step.shape, masks)
-        if step.graph is not None and step.graph_makes_drafts:
-            sampled = self.graphs.finish(step.graph)
+        if step.graph is not None and step.graphed_next_depth is not None:
+            sampled = self.graphs.finish(step.graph, step.graphed_next_depth)
         else:
             sampled = runner.finish(len(step.chunks), step.shape, output, step.next_depth)
         if step.num_logprobs:

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Reads the plan of batch.py in Triton."""
+"""Reads and writes the plan of batch.py in Triton."""
 
 import triton.language as tl
 
@@ -36,3 +36,23 @@ def read_firsts(plan: tl.tensor, chunks: tl.tensor, mask: tl.tensor) -> tl.tenso
 @kernel()
 def is_masked(plan: tl.tensor, chunk: tl.tensor) -> tl.tensor:
     return tl.load(plan + chunk * PLAN_STRIDE + _MASKED) != 0
+
+
+@kernel()
+def write_chunks(
+    plan: tl.tensor,
+    chunks: tl.tensor,
+    mask: tl.tensor,
+    request: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    yields: tl.tensor,
+    masked: tl.tensor,
+) -> None:
+    """Writes those rows of a plan. Each column's value is one for all, or one for each."""
+    entries = plan + chunks * PLAN_STRIDE
+    tl.store(entries + _REQUEST, request, mask)
+    tl.store(entries + _FIRST, first, mask)
+    tl.store(entries + _COUNT, count, mask)
+    tl.store(entries + YIELDS_COLUMN, yields, mask)
+    tl.store(entries + _MASKED, masked, mask)

@@ -87,7 +87,6 @@ def test_known_drafts(text, num_given, answer, expected, is_route):
     history = History(tensor(answer + [-1] * (64 - len(answer))), owners, owners)
     tokens = tensor([text + [0] * 3])
     problem = NGramDraftProblem(device, torch.float32, 3, num_given, history_pages=1, page_size=64)
-    drafts = function(
-        problem, tensor([[0, 0, 1, 1, 0]]), tokens, tensor([len(text) - 1 - num_given]), history
-    )
-    assert (drafts.tolist(), tokens.tolist()) == ([expected], [text + expected])
+    out = tensor([[9] * 4])
+    function(problem, tensor([[0, 0, 1, 1, 0]]), tokens, tensor([len(text) - 1 - num_given]), history, out)
+    assert (out.tolist(), tokens.tolist()) == ([[9, *expected]], [text + expected])

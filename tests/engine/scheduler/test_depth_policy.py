@@ -30,13 +30,14 @@ class Steps:
         first, seconds, taken = self._length, 0, Counter()
         for step in range(count):
             depth = self._policy.choose([self._acceptance], 1, self._depths.choices)
-            drafts = [(self._length + ahead) % period > 0 for ahead in range(self._depths.num_made(depth))]
+            num_made = self._depths.num_made(depth) if self._depths.has_layer else self._depths.most
+            drafts = [(self._length + ahead) % period > 0 for ahead in range(num_made)]
             tokens = [True] * (1 + [*drafts[:depth], False].index(False))
-            self._acceptance.score(drafts, tokens, self._depths.layer_depth)
+            num_right = self._acceptance.score(drafts, tokens, self._depths.layer_depth)
             self._length += len(tokens) if drafts else 1
             cost = 1 + cost_of_draft * depth
             self._policy.add_timing(1, depth, cost + 1000 * (step == pause_at))
-            self._policy.step_ended()
+            self._policy.step_ended(had_right_drafts=num_right > 0)
             seconds += cost
             taken[depth] += 1
         return (self._length - first) / seconds, taken.most_common(1)[0][0]

@@ -121,7 +121,7 @@ def test_graphs_of_any_size_leave_their_outputs_in_the_same_buffers():
 
     def hold(num_tokens):
         hidden, *sent = torch.rand(3, num_tokens, 2)
-        held = shared.hold(ForwardOutput(None, DraftInput(None, {}, 0, hidden, None), sent))
+        held = shared.hold(ForwardOutput(None, DraftInput(None, {}, 0, hidden), sent))
         tensors = [held.draft_input.hidden, *held.for_next_stage]
         assert all(map(torch.equal, tensors, [hidden, *sent]))
         return [tensor.data_ptr() for tensor in tensors]

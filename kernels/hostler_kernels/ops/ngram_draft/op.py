@@ -32,7 +32,7 @@ def _example(problem: NGramDraftProblem, count: int, rng: RandomInputs) -> tuple
     for request in range(3, count, 4):  # these quote the end of the last page, whoever owns it
         tokens[request, :40] = pages[-1, -45:-5]
         computed[request] = 39 - problem.num_given
-    return plan, tokens, computed, history
+    return plan, tokens, computed, history, rng.integers(0, 6, count, 2 + problem.depth)
 
 
 def _load_scan() -> Implementation:
@@ -46,6 +46,6 @@ NGRAM_DRAFT = Operator(
     reference.ngram_draft,
     routes=(Route[NGramDraftProblem]("draft.ngram", _load_scan, needs_gpu, batch_invariant=True),),
     example=_example,
-    writes=(1,),
+    writes=(1, 4),
     reference_captures=False,
 )

@@ -35,13 +35,13 @@ class History(NamedTuple):
 
 
 def ngram_draft(
-    problem: NGramDraftProblem, plan: Tensor, tokens: Tensor, computed: Tensor, history: History
-) -> Tensor:
-    """Returns [chunks, depth] drafts, and writes them after each sequence's text as far as there is room.
+    problem: NGramDraftProblem, plan: Tensor, tokens: Tensor, computed: Tensor, history: History, out: Tensor
+) -> None:
+    """Writes `depth` drafts into the last columns of `out`, and after each text as far as there is room.
 
     `tokens` and `computed` are the request table's. A chunk that yields nothing gets zeros.
     """
-    drafts = plan.new_zeros(len(plan), problem.depth)
+    drafts = out[:, -problem.depth :].zero_()
     ahead = torch.arange(problem.depth, device=plan.device)
     for chunk, (request, _, _, yields, _) in enumerate(plan.tolist()):
         length = int(computed[request]) + 1 + problem.num_given
@@ -61,7 +61,6 @@ def ngram_draft(
             drafts[chunk] = text[length - period + ahead % period]
         room = tokens[request, length:][: problem.depth]
         room.copy_(drafts[chunk, : len(room)])
-    return drafts
 
 
 def _longest_match(source: Tensor, ends: Tensor, text: Tensor) -> tuple[int, int]:

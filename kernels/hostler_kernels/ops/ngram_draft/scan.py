@@ -75,21 +75,25 @@ def _find_matches(
     request, last, is_wanted = _read_text_end(plan, computed, width, NUM_GIVEN)
     if is_wanted:
         text = tokens + request * width
-        ends = tile * BLOCK + tl.arange(0, BLOCK)
-        has_next = ends + 1 < HISTORY
-        owners = tl.load(page_owners + ends // PAGE_SIZE, has_next, 0)
-        is_readable = has_next & (owners == tl.load(request_owners + request))
-        candidates = tl.load(history + ends, is_readable, -1) == tl.load(text + last)
-        candidates &= tl.load(history + ends + 1, is_readable, -1) >= 0
-        best = _best_match(history, ends, candidates, text, last)
-        for first in range(tile * BLOCK, last, TILES * BLOCK):
+        best = tl.full([], 0, tl.int32)
+        PAGES: tl.constexpr = BLOCK // PAGE_SIZE
+        pages = tile * PAGES + tl.arange(0, PAGES)
+        exists = pages < HISTORY // PAGE_SIZE
+        is_owned = exists & (tl.load(page_owners + pages, exists, 0) == tl.load(request_owners + request))
+        if tl.max(is_owned.to(tl.int32)) > 0:
+            ends = pages[:, None] * PAGE_SIZE + tl.arange(0, PAGE_SIZE)
+            candidates = tl.load(history + ends, is_owned[:, None], -1) == tl.load(text + last)
+            candidates &= tl.load(history + ends + 1, candidates & (ends + 1 < HISTORY), -1) >= 0
+            best = _best_match(history, ends, candidates, text, last)
+        # The history fills from its start, so the last programs have the least of it.
+        for first in range((TILES - 1 - tile) * BLOCK, last, TILES * BLOCK):
             own_ends = first + tl.arange(0, BLOCK)
             own = _best_match(text, own_ends, own_ends < last, text, last)
             best = tl.maximum(best, tl.where(own > 0, own + _IS_OWN, 0))
         tl.store(keys + tl.program_id(0) * TILES + tile, best)
 
 
-@kernel("width")
+@kernel("width", "out_width")
 def _copy_drafts(
     plan: tl.tensor,
     tokens: tl.tensor,
@@ -98,6 +102,7 @@ def _copy_drafts(
     keys: tl.tensor,
     out: tl.tensor,
     width: tl.tensor,
+    out_width: tl.tensor,
     DEPTH: tl.constexpr,
     NUM_GIVEN: tl.constexpr,
     HISTORY: tl.constexpr,
@@ -122,16 +127,15 @@ def _copy_drafts(
     from_own = tl.load(text + last + 1 - period + ahead % period, is_wanted & (ahead < DEPTH), 0)
     drafts = tl.where(is_past, from_past, from_own)
     tl.store(text + last + 1 + ahead, drafts, is_wanted & (ahead < DEPTH) & (last + 1 + ahead < width))
-    tl.store(out + chunk * DEPTH + ahead, drafts, ahead < DEPTH)
+    tl.store(out + (chunk + 1) * out_width - DEPTH + ahead, drafts, ahead < DEPTH)
 
 
 def ngram_draft(
-    problem: NGramDraftProblem, plan: Tensor, tokens: Tensor, computed: Tensor, history: History
-) -> Tensor:
+    problem: NGramDraftProblem, plan: Tensor, tokens: Tensor, computed: Tensor, history: History, out: Tensor
+) -> None:
     chunks = len(plan)
     history_size = problem.history_pages * problem.page_size
     tiles = ceil_div(history_size, _BLOCK)
-    drafts = plan.new_empty(chunks, problem.depth)
     common = {
         "plan": plan,
         "tokens": tokens,
@@ -159,9 +163,9 @@ def ngram_draft(
         (chunks,),
         problem.device,
         **common,
-        out=drafts,
+        out=out,
+        out_width=out.shape[1],
         DEPTH=problem.depth,
         BLOCK_TILES=next_power_of_two(tiles),
         num_warps=1,
     )
-    return drafts

@@ -131,15 +131,19 @@ def commit(problem: StepProblem, plan: Tensor, table: RequestTable, sampled: Ten
     )
 
 
-@kernel("token_stride", "num_rounds")
+@kernel("token_stride", "out_stride", "accepted_stride", "num_rounds")
 def _verify(
     plan: tl.tensor,
     sampled: tl.tensor,
     request_tokens: tl.tensor,
     computed: tl.tensor,
     marks: tl.tensor,
-    yielded: tl.tensor,
+    out: tl.tensor,
+    accepted: tl.tensor,
+    last_accepted: tl.tensor,
     token_stride: tl.tensor,
+    out_stride: tl.tensor,
+    accepted_stride: tl.tensor,
     num_rounds: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK_ROUNDS: tl.constexpr,
@@ -149,11 +153,11 @@ def _verify(
     chunk = tl.program_id(0)
     rounds = tl.arange(0, BLOCK_ROUNDS)
     pdl_wait(PDL)
-    request, _, count = read_chunk(plan, chunk)
+    request, first, count = read_chunk(plan, chunk)
     yields = tl.load(plan + chunk * PLAN_STRIDE + YIELDS_COLUMN, request >= 0, 0)
     before = tl.load(computed + request, request >= 0, 0) + count - yields
     new_tokens = request_tokens + request * token_stride + before + 1 + rounds
-    tokens = tl.load(sampled + rounds * tl.num_programs(0) + chunk, rounds < yields, 0)
+    tokens = tl.load(sampled + chunk * num_rounds + rounds, rounds < yields, 0)
     is_draft = rounds < yields - 1
     is_accepted = is_draft & (tokens == tl.load(new_tokens, is_draft, 0))
     num_yielded = tl.minimum(tl.min(tl.where(is_accepted, BLOCK_ROUNDS, rounds)) + 1, yields)
@@ -161,13 +165,15 @@ def _verify(
     tl.store(computed + request, before + num_yielded, request >= 0)
     tl.store(new_tokens, tl.maximum(tokens, 0), counts)
     tl.atomic_add(marks + request * VOCAB + tl.maximum(tokens, 0), _GENERATED, counts)  # a token may recur
-    tl.store(
-        yielded + chunk * num_rounds + rounds, tl.where(counts, tokens, _NOT_YIELDED), rounds < num_rounds
-    )
+    tl.store(out + chunk * out_stride + rounds, tl.where(counts, tokens, _NOT_YIELDED), rounds < num_rounds)
+    tl.store(accepted + request * accepted_stride, tl.maximum(num_yielded - 1, 0), request >= 0)
+    tl.store(last_accepted + chunk, first + count - 1 - (yields - num_yielded))
 
 
-def verify(problem: StepProblem, plan: Tensor, table: RequestTable, sampled: Tensor) -> Tensor:
-    yielded = plan.new_empty(len(plan), len(sampled))
+def verify(
+    problem: StepProblem, plan: Tensor, table: RequestTable, sampled: Tensor, out: Tensor, accepted: Tensor
+) -> Tensor:
+    last_accepted = plan.new_empty(len(plan))
     launch(
         _verify,
         (len(plan),),
@@ -177,11 +183,15 @@ def verify(problem: StepProblem, plan: Tensor, table: RequestTable, sampled: Ten
         request_tokens=table.tokens,
         computed=table.computed,
         marks=table.marks,
-        yielded=yielded,
+        out=out,
+        accepted=accepted,
+        last_accepted=last_accepted,
         token_stride=table.tokens.stride(0),
-        num_rounds=len(sampled),
+        out_stride=out.stride(0),
+        accepted_stride=accepted.stride(0),
+        num_rounds=sampled.shape[1],
         VOCAB=problem.vocab_size,
         BLOCK_ROUNDS=max(32, next_power_of_two(1 + problem.draft_depth)),
         num_warps=1,  # as in `commit`
     )
-    return yielded
+    return last_accepted

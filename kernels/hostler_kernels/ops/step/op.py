@@ -64,11 +64,17 @@ def _verify_example(problem: StepProblem, chunks: int, rng: RandomInputs) -> tup
     plan, table, _ = random_step(problem, counts, computed, rng)
     plan[:, YIELDS] *= plan.new_tensor(counts)
     table.tokens.remainder_(5)
-    sampled = rng.integers(NO_TOKEN, 5, num_rounds, chunks)
+    sampled = rng.integers(NO_TOKEN, 5, chunks, num_rounds)
     for chunk, (request, _, count, _, _) in enumerate(plan.tolist()):
         num_right = count - 1 if chunk % 2 else count // 2
-        sampled[:num_right, chunk] = table.tokens[request, computed[chunk] + 1 :][:num_right]
-    return plan, table, sampled
+        sampled[chunk, :num_right] = table.tokens[request, computed[chunk] + 1 :][:num_right]
+    return (
+        plan,
+        table,
+        sampled,
+        rng.integers(0, 5, chunks, num_rounds + 2),
+        rng.integers(0, 5, chunks, 3)[:, 0],
+    )
 
 
 def _load_gather() -> Implementation:
@@ -109,6 +115,6 @@ VERIFY = Operator(
     reference.verify,
     routes=(Route[StepProblem]("step.verify", _load_verify, needs_gpu, batch_invariant=True),),
     example=_verify_example,
-    writes=(1,),
+    writes=(1, 3, 4),
     reference_captures=False,
 )

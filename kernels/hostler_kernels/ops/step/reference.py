@@ -51,24 +51,29 @@ def commit(problem: StepProblem, plan: Tensor, table: RequestTable, sampled: Ten
             table.marks[request, token] += GENERATED
 
 
-def verify(problem: StepProblem, plan: Tensor, table: RequestTable, sampled: Tensor) -> Tensor:
+def verify(
+    problem: StepProblem, plan: Tensor, table: RequestTable, sampled: Tensor, out: Tensor, accepted: Tensor
+) -> Tensor:
     """Commits each chunk up to its first draft that differs from the sample, and then that sample.
 
-    `sampled` is [rounds, chunks]: after a chunk's last token, and after each draft. The result is
-    [chunks, rounds], with NOT_YIELDED after the last token that counts.
+    `sampled` is [chunks, rounds]: after a chunk's last token, and after each draft. The first columns of
+    `out` get those that count, and then NOT_YIELDED. `accepted`, [requests], gets the number of right drafts.
+    The result is [chunks]: the index of the step's token that each chunk's newest was sampled from.
     """
-    yielded = plan.new_full((len(plan), len(sampled)), NOT_YIELDED)
+    out[:, : sampled.shape[1]] = NOT_YIELDED
+    last_accepted = plan[:, FIRST] + plan[:, COUNT] - 1
     for chunk, (request, _, count, yields, _) in enumerate(plan.tolist()):
         if request < 0:
             continue
-        table.computed[request] += count - yields
-        for round_number, token in enumerate(sampled[:yields, chunk].tolist()):
-            table.computed[request] += 1
-            position = int(table.computed[request])
-            draft = int(table.tokens[request, position])
-            table.tokens[request, position] = max(0, token)
-            table.marks[request, max(0, token)] += GENERATED
-            yielded[chunk, round_number] = token
-            if token != draft:
-                break
-    return yielded
+        before = int(table.computed[request]) + count - yields
+        samples = sampled[chunk, :yields]
+        new_tokens = table.tokens[request, before + 1 :][:yields]
+        num_accepted = int((samples[:-1] == new_tokens[:-1]).cumprod(0).sum())
+        yielded = samples[: num_accepted + 1]
+        out[chunk, : len(yielded)] = yielded
+        new_tokens[: len(yielded)] = yielded.clamp(min=0)
+        table.marks[request].index_add_(0, yielded.clamp(min=0), torch.full_like(yielded, GENERATED))
+        table.computed[request] = before + len(yielded)
+        accepted[request] = num_accepted
+        last_accepted[chunk] -= yields - len(yielded)
+    return last_accepted
