@@ -58,8 +58,9 @@ def serve(
 
 @contextmanager
 def serve_spec(spec: dict[str, Any], log: Path) -> Iterator[tuple[Client, float]]:
-    """Serves the spec with no gates before its port, and no restart after a crash."""
-    spec = spec | {"restartPolicy": {"maxRestarts": 0}, "qualification": {"enabled": False}}
+    """Serves the spec with no gates before its port, no restart after a crash, and no default drafts."""
+    engine = {"speculation": {"method": "None"}} | spec.get("engine", {})
+    spec = spec | {"engine": engine, "restartPolicy": {"maxRestarts": 0}, "qualification": {"enabled": False}}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         manifest = {"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": "bench"}, "spec": spec}

@@ -71,9 +71,9 @@ class Rank:
         self, model: dict[str, Any], settings: dict[str, Any], draft_depth: int, memory: int | None = None
     ) -> None:
         """`settings` are those of the engine's config. With `memory`, it keeps to a GPU of that size."""
-        speculation = (
-            {"method": "MTP", "depth": draft_depth, "minDepth": draft_depth} if draft_depth else None
-        )
+        speculation: dict[str, Any] = {"method": "None"}
+        if draft_depth:
+            speculation = {"method": "MTP", "depth": draft_depth, "minDepth": draft_depth}
         engine = settings["engine"] | {"loadFormat": "Dummy", "speculation": speculation}
         document = {"version": 1, "model": {"source": "file:///", "names": ["bench"]}} | settings
         self.config = EngineConfig.model_validate(document | {"engine": engine})

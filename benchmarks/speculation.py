@@ -45,7 +45,7 @@ from hostler_engine.tokenizer_loader import load_tokenizer
 from hostler_engine.worker.startup import start_worker
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CANDIDATE = {"method": "NGram", "depth": 15}  # for the default
+OFF = {"method": "None"}
 # The least speed, as a multiple of that without drafts, or without the grammar.
 TARGETS = {"edit-c1": 4.0, "edit-c8": 3.0, "prose-c1": 0.97, "prose-c8": 0.97, "prose-c64": 0.97}
 GRAMMAR_TARGET = 0.95
@@ -86,7 +86,8 @@ class Engine:
         started_at = time.perf_counter()
         worker = start_worker(EngineConfig.model_validate({"version": 1, "model": model} | settings), folder)
         self.description = (
-            f"{worker.report.device}, started in {time.perf_counter() - started_at:.1f} s "
+            f"{worker.report.speculation}: {worker.report.device}, "
+            f"started in {time.perf_counter() - started_at:.1f} s "
             f"with {len(worker.steps.graphs.shapes)} shapes of graphs"
         )
         self._scheduler = Scheduler(worker.report.capacity)
@@ -173,7 +174,9 @@ def _report(row: str, figures: Figures, baseline: Figures | None, target: float 
 
 
 def _settings(options: argparse.Namespace, **engine: Any) -> dict[str, Any]:
+    """A `speculation` of None is left out, and so to the default."""
     sizes = {"maxModelLen": 2048, "maxSequences": max(options.sequences)}
+    engine = {name: value for name, value in engine.items() if value is not None}
     return {"device": options.device, "engine": sizes | {"kernels": {"disable": options.disable}} | engine}
 
 
@@ -193,11 +196,11 @@ def compare_lookup(options: argparse.Namespace) -> bool:
     verdicts = []
     for speculation in options.speculation:
         engine = Engine(folder, _settings(options, speculation=speculation))
-        print(f"Speculation {json.dumps(speculation)}: {engine.description}")
+        print(f"Speculation {engine.description}")
         for row, jobs in rows.items():
             figures = engine.measure(jobs.copy, options.repeats)
             verdicts.append(_report(row, figures, baselines.get(row), TARGETS.get(row)))
-            if speculation is None:
+            if speculation == OFF:
                 baselines[row] = figures
         del engine
         gc.collect()  # the next engine measures the device's room
@@ -218,7 +221,7 @@ def compare_grammar(options: argparse.Namespace, folder: Path, draft_head: str) 
     compiler = GrammarCompiler(folder, folder / "tokenizer.json", config["vocab_size"], wake=lambda: None)
     speculation = {"method": "MTP", "depth": 3, "minDepth": 3, "draftHead": draft_head}
     engine = Engine(folder, _settings(options, speculation=speculation, loadFormat="Dummy"))
-    print(f"Speculation {json.dumps(speculation)}: {engine.description}; a step counts as one token")
+    print(f"With the {draft_head} head, {engine.description}; a step counts as one token")
 
     def measure(count: int, *, has_grammar: bool) -> Figures:
         def job(number: int) -> Job:
@@ -247,9 +250,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "--speculation",
         nargs="+",
         type=json.loads,
-        default=[None, CANDIDATE],
+        default=[OFF, None],
         metavar="JSON",
-        help="each engine's engine.speculation; those after null are compared with it",
+        help="each engine's engine.speculation, or null to leave it unset; the method None is the baseline",
     )
     parser.add_argument("--draft-heads", nargs="+", choices=["Shared", "FP8"], default=["Shared", "FP8"])
     parser.add_argument("--sequences", nargs="+", type=int, default=[1, 8, 64])

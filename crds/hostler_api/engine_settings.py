@@ -42,8 +42,8 @@ class KernelSettings(RuledSchema):
 class Speculation(RuledSchema):
     """Drafts several tokens and verifies them in one step. The output is the same as without."""
 
-    method: Literal["MTP", "NGram"]
-    """MTP runs the checkpoint's own draft layer. NGram repeats what followed the same tokens before."""
+    method: Literal["MTP", "NGram", "None"]
+    """MTP runs the checkpoint's draft layer. NGram repeats what followed the same tokens. None is off."""
     depth: int = Field(default=3, ge=1, le=MAX_DEPTH)
     """Most tokens in a draft; each step picks how many. Above 5, lookup extends MTP's first 3. Default: 3."""
     min_depth: int = Field(default=0, ge=0, le=MAX_DEPTH)
@@ -87,6 +87,16 @@ class EngineSettings(Schema):
     gpu_memory_utilization: float = Field(default=0.96, ge=0.01, le=1)
     """Share of each GPU's memory that the engine stays within, counting other processes. Default: 0.96."""
     speculation: Speculation | None = None
-    """Drafts several tokens and verifies them in one step. Default: off."""
+    """Drafts several tokens and verifies them in one step. Default: on a GPU, MTP or NGram if it fits."""
     kernels: KernelSettings = KernelSettings()
     """Which kernel routes may serve, and their sizes."""
+
+    @property
+    def asked_speculation(self) -> Speculation | None:
+        """The drafts that these settings ask for by name."""
+        return None if self.speculation is None or self.speculation.method == "None" else self.speculation
+
+    @property
+    def leaves_speculation_open(self) -> bool:
+        """In an engine's config a null turns it off, since that is what an older engine can read."""
+        return "speculation" not in self.model_fields_set

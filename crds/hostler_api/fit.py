@@ -21,8 +21,10 @@ from hostler_api.checkpoints.layouts import (
     StoredLayout,
     stored_layout,
 )
+from hostler_api.default_speculation import DEFAULT_SPECULATIONS, DRAFT_ROUTES, NO_DEFAULT, DefaultSpeculation
 from hostler_api.draft_depths import HISTORY_PAGE, HISTORY_TOKENS
 from hostler_api.engine_config import EngineConfig
+from hostler_api.engine_settings import Speculation
 from hostler_api.errors import HostlerError
 from hostler_api.layouts import check_layout, split_granularity
 from hostler_api.models.components.base import IndexerSpec
@@ -38,7 +40,7 @@ from hostler_api.sizing import (
     GRAPH_BYTES,
     HOST_WORKSPACE,
     Sizing,
-    decode_graph_sizes,
+    draft_graph_sizes,
     gpu_room,
     gpu_workspace,
     host_room,
@@ -56,6 +58,7 @@ _LAYER_GRAPHS = 24 * 2**20  # The graphs' memory for each layer, fitted to the b
 _FITTED_PREFILL_GRAPHS = 12  # That fit had this many graphs with prefills, of up to SMALL_TOKENS.
 _LARGER_DEFAULT_SEQUENCES = (256, 128)
 _TOKENS_FOR_EACH_SEQUENCE = 1024
+_DRAFTS_SHARE = 1 / 5  # Of the cache's room, at most, for drafts that nobody asked for.
 _ROW_SCALED_LAYOUTS: dict[StoredLayout, Quantization] = dict.fromkeys(FP8_BY_ROW, ROW_FP8)
 _ROW_SCALED_LAYOUTS |= {NVFP4_MODELOPT: NVFP4, NVFP4_PACKED: NVFP4}
 
@@ -74,6 +77,7 @@ class Hardware:
     memory: int  # The GPU's memory, or for a CPU the container's limit.
     is_gpu: bool
     has_bfloat16: bool = True
+    taken: int = 0  # What is in use before the model loads, where an engine has measured that.
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,9 @@ class Fit:
     capacity: Capacity | None
     """The capacity, or None if it does not fit."""
     block_bytes: int
+    sizing: Sizing
+    """The sizes, with the defaults that depend on memory."""
+    default: DefaultSpeculation = NO_DEFAULT
 
     @property
     def needed(self) -> int:
@@ -102,6 +109,8 @@ class ModelFacts:
     """The bytes of each quantized weight with its scales, by the weight's name."""
     formats: Mapping[str, Quantization] = field(default_factory=dict)
     """The formats of those whose scales a device holds in its own way, which depends on the shard."""
+    has_draft_weights: bool = False
+    """Whether the tensors were checked, and hold a whole draft layer in formats that the engine loads."""
 
     @classmethod
     def of(cls, model: ModelSpec, tensors: Mapping[str, StoredTensor]) -> "ModelFacts":
@@ -191,7 +200,9 @@ def predict(config: EngineConfig, facts: ModelFacts, hardware: Hardware, *, at_b
     facts.check_layout(config.parallelism)
     sizing = Sizing(config, facts.model, hardware.is_gpu)
     sizing = replace(sizing, is_tight=sizing.on_gpu) if at_best else sized_for(sizing, hardware)
-    return _predict(sizing, facts, hardware, at_best=at_best)
+    default = NO_DEFAULT if at_best else default_speculation(sizing, facts, hardware)
+    fit = _predict(sizing.with_default(default.speculation), facts, hardware, at_best=at_best)
+    return replace(fit, default=default)
 
 
 def sized_for(sizing: Sizing, hardware: Hardware) -> Sizing:
@@ -203,8 +214,7 @@ def sized_for(sizing: Sizing, hardware: Hardware) -> Sizing:
         return sizing
     fit_of = partial(_predict, facts=ModelFacts.of(sizing.model, {}), hardware=hardware)
     fit = fit_of(sizing)
-    # What only adds speed must not decide whether the engine starts, even if the estimate is far too low.
-    if (fit.room_in_blocks - sizing.least_blocks) * fit.block_bytes < fit.budget.workspace:
+    if _is_tight(fit):
         return replace(sizing, is_tight=True)
     if sizing.graphed_tokens > SMALL_TOKENS:
         small = replace(sizing, has_large_graphs=False)
@@ -224,19 +234,70 @@ def sized_for(sizing: Sizing, hardware: Hardware) -> Sizing:
     return sizing
 
 
-def _costs_little(fit: Fit, without: Fit, sizing: Sizing) -> bool:
-    """Whether an addition takes at most an eighth of the cache's room, and fits at twice its estimate."""
+def default_speculation(sizing: Sizing, facts: ModelFacts, hardware: Hardware) -> DefaultSpeculation:
+    """Settles an unset `engine.speculation`. The engine's ranks, `hostler plan` and the tuner all ask here.
+
+    `sizing` is from `sized_for`. It takes the first of `DEFAULT_SPECULATIONS` that the checkpoint allows, and
+    that leaves every other default and most of the cache as they are.
+    """
+    config = sizing.config
+    if not (hardware.is_gpu and config.engine.leaves_speculation_open):
+        return NO_DEFAULT
+    if disabled := next((name for name in config.engine.kernels.disable if name in DRAFT_ROUTES), None):
+        return DefaultSpeculation(None, f"{disabled} is disabled")
+    if sizing.is_tight:
+        return DefaultSpeculation(None, "memory is tight")
+    if not facts.has_draft_weights:  # The engine then reads no headers for this, and so they must not count.
+        facts = ModelFacts.of(facts.model, {})
+    plain = _predict(sizing, facts, hardware)
+    passed_over = ""
+    for speculation in DEFAULT_SPECULATIONS:
+        if speculation.method == "MTP" and not facts.has_draft_weights:
+            passed_over = "the checkpoint has no draft layer that can be loaded" if facts.model.mtp else ""
+        elif obstacle := _obstacle(speculation, plain, facts, hardware):
+            passed_over = f"{speculation.method} with a depth of {speculation.depth} {obstacle}"
+        else:
+            return DefaultSpeculation(speculation, passed_over)
+    return DefaultSpeculation(None, passed_over)
+
+
+def _obstacle(speculation: Speculation, plain: Fit, facts: ModelFacts, hardware: Hardware) -> str | None:
+    """Returns why the engine that `plain` predicts should not add these drafts, if it should not."""
+    try:
+        sizing = plain.sizing.with_default(speculation)
+        if sizing.model.drafts:
+            replace(facts, model=sizing.model).check_layout(sizing.config.parallelism)
+    except HostlerError:
+        return "does not suit the layout or the cache's settings"
+    fit = _predict(sizing, facts, hardware)
+    if fit.capacity is None or plain.capacity is None or _is_tight(fit):
+        return "would make memory tight"
+    if not _costs_little(fit, plain, sizing, share=_DRAFTS_SHARE):
+        return f"would take {1 - fit.room_in_blocks / plain.room_in_blocks:.0%} of the KV cache's room"
+    if fit.capacity.max_model_len < plain.capacity.max_model_len == sizing.length:
+        return "would shorten the longest sequence"
+    return None
+
+
+def _is_tight(fit: Fit) -> bool:
+    """What only adds speed must not decide whether the engine starts, even if the estimate is far too low."""
+    return (fit.room_in_blocks - fit.sizing.least_blocks) * fit.block_bytes < fit.budget.workspace
+
+
+def _costs_little(fit: Fit, without: Fit, sizing: Sizing, share: float = 1 / 8) -> bool:
+    """Whether an addition takes at most that share of the cache's room, and fits at twice its estimate."""
     cost = without.room_in_blocks - fit.room_in_blocks
-    return 8 * cost <= without.room_in_blocks and fit.room_in_blocks - cost >= sizing.least_blocks
+    return cost <= share * without.room_in_blocks and fit.room_in_blocks - cost >= sizing.least_blocks
 
 
 def _predict(sizing: Sizing, facts: ModelFacts, hardware: Hardware, *, at_best: bool = False) -> Fit:
     config = sizing.config
+    facts = replace(facts, model=sizing.model)
     layout = config.parallelism
     itemsize = activation_bytes(config, facts.model, hardware)
     if hardware.is_gpu:
         total = gpu_room(config, hardware.memory)
-        runtime = _GPU_RUNTIME + _NCCL_RUNTIME * (layout.ranks > 1)
+        runtime = max(hardware.taken, _GPU_RUNTIME + _NCCL_RUNTIME * (layout.ranks > 1))
         online = OnlineQuantization.of(config.engine.kernels)
         graphs = _LAYER_GRAPHS * facts.model.num_layers // layout.pipeline
         graphs += further_graph_bytes(sizing, itemsize)
@@ -272,13 +333,15 @@ def _predict(sizing: Sizing, facts: ModelFacts, hardware: Hardware, *, at_best: 
         capacity = None
     blocks = capacity.blocks if capacity else sizing.least_blocks
     block_bytes = sizing.all_groups_block_bytes(itemsize)
-    return Fit(MemoryBudget(total=total, kv_cache=blocks * block_bytes, **fixed), capacity, block_bytes)
+    return Fit(
+        MemoryBudget(total=total, kv_cache=blocks * block_bytes, **fixed), capacity, block_bytes, sizing
+    )
 
 
 def further_graph_bytes(sizing: Sizing, itemsize: int) -> int:
     """Returns what the graphs take beyond the fitted ones: further depths and sizes, and a larger pool."""
     depths = sizing.draft_depths
-    decodes = sum(len(decode_graph_sizes(depths.max_sequences(depth))) for depth in depths.choices[1:])
+    decodes = sum(len(draft_graph_sizes(depths, depth, sizing.tokens)) for depth in depths.choices[1:])
     prefills = max(0, len(prefill_graphs(depths, sizing.graphed_tokens)) - _FITTED_PREFILL_GRAPHS)
     pool = _step_bytes(sizing, itemsize) * max(0, sizing.graphed_tokens - SMALL_TOKENS) // sizing.tokens
     pool = gpu_workspace(pool) - gpu_workspace(0)

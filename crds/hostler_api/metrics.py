@@ -10,6 +10,8 @@ DEPLOYMENT_LABELS = ("namespace", "hostler_dev_deployment")
 OPERATOR_INFO = "hostler_operator_info"  # It is 1 while an operator runs, and has its `version`.
 # The gates and the canary send this header. It changes the series that a request is counted in.
 QUALIFICATION_HEADER = "x-hostler-qualification"
+# With this value, a request takes none of the default's drafts, so that its answer does not depend on timing.
+PLAIN_MARK = "true"
 # With this word and its signature as the value, the request's steps also verify as many drafts as they can.
 ALL_DRAFTS = "all-drafts"
 

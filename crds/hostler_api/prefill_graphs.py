@@ -5,13 +5,15 @@ Each costs time and memory at start, so they are close together only where steps
 over SMALL_TOKENS beside decodes cannot: the scheduler fills a graph with those.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, TypeVar
 
 from hostler_api.draft_depths import DraftDepths
 
 GRAPHED_TOKENS = 4096  # A larger step runs for longer than it takes to launch.
 SMALL_TOKENS = 1024  # Up to here a launch takes so much longer than the step that any padding pays.
 FEW_PREFILLS = 4  # The last prefill chunk of a graph is always padding.
+_MAX_PADDING = 1 / 6  # of a large step's prefill; more would cost about what an eager launch does
 _MANY_PREFILLS = 8
 _FEW_DECODES = 8
 _SOME_DECODES = 64
@@ -34,13 +36,32 @@ class StepSize(NamedTuple):
         return self.num_tokens - self.num_decodes * (1 + self.draft_depth)
 
 
+Size = TypeVar("Size", bound=StepSize)
+
+
+def smallest_graph(
+    sorted_graphs: Iterable[Size], depth: int, *, num_decodes: int, num_prefills: int, num_prefill_tokens: int
+) -> Size | None:
+    """Returns the first graph of that depth which holds the step, or None if it has to run eagerly."""
+    for graph in sorted_graphs:
+        if graph.draft_depth != depth or graph.num_decodes < num_decodes:
+            continue
+        # A step with prefills must leave one chunk free for the spare tokens.
+        holds_prefills = num_prefills < graph.num_prefills if num_prefills else not graph.num_prefills
+        if holds_prefills and num_prefill_tokens <= graph.num_prefill_tokens:
+            is_wasteful = graph.num_prefill_tokens > (1 + _MAX_PADDING) * num_prefill_tokens
+            return None if graph.num_tokens > SMALL_TOKENS and is_wasteful else graph
+    return None
+
+
 def prefill_graphs(depths: DraftDepths, max_tokens: int) -> list[StepSize]:
     """Returns the graphs of every depth, in ascending order. Prefills alone run at the deepest."""
     graphs = set()
     for depth in depths.beside_prefills:
         runs_alone = depth == depths.beside_prefills[-1]
-        for num_decodes, sizes in _sizes_by_decodes(depths.max_chunks, max_tokens, runs_alone=runs_alone):
-            num_prefills = _num_prefills(num_decodes, depths.max_chunks)
+        max_sequences = depths.max_sequences(depth)
+        for num_decodes, sizes in _sizes_by_decodes(max_sequences, max_tokens, runs_alone=runs_alone):
+            num_prefills = _num_prefills(num_decodes, max_sequences)
             least = (num_decodes + num_prefills) * (1 + depth)
             fitting = (size for size in sizes if least < size <= max_tokens)
             graphs |= {StepSize(size, num_decodes, num_prefills, depth) for size in fitting}

@@ -112,6 +112,8 @@ class Capacity(Report):
     min_draft_depth: int = 0
     draft_layer: bool = False
     """Whether the drafts come from a layer with a cache of its own."""
+    drafts_by_default: bool = False
+    """Whether the engine chose to speculate, where `engine.speculation` is unset."""
     state_blocks: int = 0
     """The blocks that a saved recurrent state takes."""
     inner_saves: int = 0
@@ -131,7 +133,9 @@ class Capacity(Report):
     @property
     def draft_depths(self) -> DraftDepths:
         max_chunks = min(self.max_sequences, self.max_batch_tokens)
-        return DraftDepths(self.min_draft_depth, self.draft_depth, self.draft_layer, max_chunks)
+        return DraftDepths(
+            self.min_draft_depth, self.draft_depth, self.draft_layer, max_chunks, self.drafts_by_default
+        )
 
     def blocks_needed(self, num_tokens: int) -> int:
         """Returns the most blocks of the pool that a sequence of that many tokens holds."""
@@ -173,6 +177,8 @@ class EngineReport(Report):
     """The identity of the loaded weights: a hash of their bytes, or how dummy ones were drawn."""
     positions: str | None = None
     """A hash of the model's RoPE and window settings."""
+    speculation: str | None = None
+    """In words: its method and depth, and what the default has passed over."""
     capacity: Capacity
     budget: MemoryBudget
     """The budget of the fullest device."""

@@ -8,6 +8,7 @@ from functools import cached_property
 from hostler_api.cache_groups import GroupLayout, divide_into_groups
 from hostler_api.draft_depths import SHORT_DEPTH, DraftDepths
 from hostler_api.engine_config import EngineConfig
+from hostler_api.engine_settings import Speculation
 from hostler_api.errors import HostlerError
 from hostler_api.layouts import check_layout
 from hostler_api.models.region import Region, total_bytes
@@ -40,6 +41,14 @@ def decode_graph_sizes(max_sequences: int) -> list[int]:
     """Returns the numbers of sequences for which a decode step is captured, in ascending order."""
     sizes = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 32), *range(256, max_sequences, 128))
     return [*(size for size in sizes if size < max_sequences), max_sequences]
+
+
+def draft_graph_sizes(depths: DraftDepths, depth: int, max_tokens: int) -> list[int]:
+    """Returns `decode_graph_sizes` for the steps of one depth."""
+    *smaller, largest = decode_graph_sizes(min(depths.max_sequences(depth), max_tokens // (1 + depth)))
+    if depth and depths.is_sparing:
+        smaller = [size for size in smaller if size.bit_count() == 1]
+    return [*smaller, largest]
 
 
 def gpu_room(config: EngineConfig, memory: int) -> int:
@@ -84,6 +93,7 @@ class Sizing:
     default_sequences: int | None = None  # For an unset `maxSequences`, once the GPU's memory is known.
     has_large_graphs: bool = True  # False where the GPU's memory is too tight for them.
     is_tight: bool = False  # The settings leave so little memory that it has nothing which only adds speed.
+    default_speculation: Speculation | None = None  # For an unset `speculation`, as `fit` has chosen it.
 
     def __post_init__(self) -> None:
         check_layout(self.config.parallelism, self.model)
@@ -165,31 +175,37 @@ class Sizing:
         return self.config.kv_cache.blocks or ceil_div(self._pool_blocks_held(length), len(self.cache_groups))
 
     @property
+    def speculation(self) -> Speculation | None:
+        return self.config.engine.asked_speculation or self.default_speculation
+
+    @property
     def draft_depth(self) -> int:
-        speculation = self.config.engine.speculation
+        speculation = self.speculation
         return min(speculation.depth, self.tokens - 1) if speculation else 0
 
     @cached_property
     def draft_depths(self) -> DraftDepths:
         """Each depth has its own graphs. So if memory is tight, short drafts have one length by default."""
-        speculation = self.config.engine.speculation
+        speculation = self.speculation
         most = self.draft_depth
         least = min(speculation.min_depth, most) if speculation else 0
         is_asked = speculation is not None and "min_depth" in speculation.model_fields_set
         if self.is_tight and not is_asked and most <= SHORT_DEPTH:
             least = most
-        return DraftDepths(least, most, self.model.drafts, self.chunks)
+        return DraftDepths(least, most, self.model.drafts, self.chunks, self.default_speculation is not None)
 
     @property
     def has_fp8_draft_head(self) -> bool:
-        speculation = self.config.engine.speculation
-        return speculation is not None and speculation.draft_head == "FP8"
+        return self.speculation is not None and self.speculation.draft_head == "FP8"
 
     @property
     def decode_window(self) -> int:
-        """A larger default of `maxSequences` moves no rows to the grid, which is made for few."""
+        """The defaults of `maxSequences` and `speculation` keep it small: the grid is made for few rows."""
         at_least_default = replace(self, default_sequences=None) if self.default_sequences else self
-        return self.config.engine.kernels.decode_window or at_least_default.draft_depths.max_rows
+        rows = at_least_default.draft_depths.max_rows
+        if self.default_speculation:
+            rows = max(at_least_default.chunks, min(rows, default_max_sequences(self.on_gpu)))
+        return self.config.engine.kernels.decode_window or rows
 
     @property
     def arena_rows(self) -> int:
@@ -240,6 +256,12 @@ class Sizing:
         interval = self._state_interval_blocks * self.block_size
         return min(ceil_div(self.tokens, interval), 1 if self.is_tight else _MAX_INNER_SAVES)
 
+    def with_default(self, speculation: Speculation | None) -> "Sizing":
+        """Returns these sizes with the default's drafts, which change no other default."""
+        if speculation is None:
+            return self
+        return replace(self, model=self.model.speculating(speculation), default_speculation=speculation)
+
     def capacity(self, room: int, itemsize: int) -> Capacity:
         """Sizes the cache from the bytes that are left for it."""
         asked = self.config.kv_cache.blocks
@@ -271,6 +293,7 @@ class Sizing:
             draft_depth=self.draft_depth,
             min_draft_depth=self.draft_depths.least,
             draft_layer=self.model.drafts,
+            drafts_by_default=self.default_speculation is not None,
             state_blocks=state_blocks,
             inner_saves=self.inner_saves if state_blocks else 0,
             resume_blocks=self._state_interval_blocks if state_blocks else 1,

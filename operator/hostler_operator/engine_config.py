@@ -25,6 +25,10 @@ class EngineEnvironment:
 
 def engine_config(name: str, spec: DeploymentSpec, environment: EngineEnvironment) -> EngineConfig:
     config: dict[str, Any] = spec.model_dump(include=_PASSED_ON, exclude_unset=True)
+    if spec.engine.speculation is None:  # The API server drops a null, so a file's counts as unset too.
+        config.get("engine", {}).pop("speculation", None)
+    elif spec.engine.asked_speculation is None:  # An older engine knows no method None.
+        config["engine"]["speculation"] = None
     if spec.kv_cache.nvme is not None:
         volume = {"storageClassName": None, "path": environment.nvme_path}
         config["kvCache"]["nvme"] = _only_set(config["kvCache"]["nvme"] | volume)

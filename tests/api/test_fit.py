@@ -45,7 +45,7 @@ def test_the_prediction_is_the_budget_that_the_engine_reports(tmp_path, family, 
 @pytest.mark.parametrize(("shape", "parameters", "workspace"), [(DENSE, 8.19e9, 2.21), (MOE, 30.53e9, 2.24)])
 def test_the_benchmarks_shapes_against_their_published_sizes_and_an_h100(shape, parameters, workspace):
     facts = ModelFacts.of(describe(shape), {})
-    settings = config(engine={"maxSequences": 64})
+    settings = config(engine={"maxSequences": 64, "speculation": {"method": "None"}})
     budget = predict(settings, facts, H100).budget
     # The workspace was measured with graphs of up to 1,024 tokens.
     further = further_graph_bytes(Sizing(settings, facts.model, on_gpu=True), itemsize=2)

@@ -36,7 +36,7 @@ POOR = {"engine.maxSequences": 1, "engine.maxBatchTokens": 128}
 
 
 def by_hand(chunk, depth, **more):
-    drafts = {"engine.speculation": {"method": "NGram", "depth": depth}} if depth else {}
+    drafts = {"engine.speculation": {"method": "NGram", "depth": depth} if depth else {"method": "None"}}
     others = {f"engine.{field}": value for field, value in more.items()}
     return {"engine.maxSequences": 4, "engine.maxBatchTokens": chunk, **drafts, **others}
 

@@ -67,7 +67,8 @@ def test_it_passes_the_consistency_gate_where_a_hit_and_a_cold_run_round_differe
     """With blocks of 256, the gate's cached prompt is a large step when it is cold."""
     model = in_fp8("fp8-rows", tmp_path).as_uri()
     cache = {"blockSize": 256, "blocks": 256}
-    with EngineProcess(tmp_path, model, device="GPU", engine={"maxModelLen": 4096}, kvCache=cache) as served:
+    engine = {"maxModelLen": 4096, "speculation": None}
+    with EngineProcess(tmp_path, model, device="GPU", engine=engine, kvCache=cache) as served:
         target = Endpoint(served.wait_ready().url)
         suite = Suite(QualificationSettings())
         results = [

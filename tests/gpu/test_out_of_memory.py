@@ -45,7 +45,7 @@ def distance(one, other):
 
 def test_it_is_counted_and_the_step_is_retried_smaller(tmp_path):
     model = tiny_model("llama", tmp_path, max_position_embeddings=2 * TOKENS, **WIDE)
-    engine = {"maxModelLen": TOKENS + 64, "maxSequences": 2, "maxBatchTokens": TOKENS}
+    engine = {"maxModelLen": TOKENS + 64, "maxSequences": 2, "maxBatchTokens": TOKENS, "speculation": None}
     settings = {"device": "GPU", "engine": engine, "kvCache": {"blocks": 400}}
     config = {"version": 1, "model": {"source": model.as_uri(), "names": ["wide"]}} | settings
     worker = start_worker(EngineConfig.model_validate(config), model)

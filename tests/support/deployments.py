@@ -211,6 +211,7 @@ GOOD_MANIFESTS = [
     manifest("a" * 40),
     manifest(replicas=0, engine=None),
     manifest(engine={"hfOverrides": {"a": {"b": [0.5]}}}, server={"defaultChatTemplateKwargs": {"c": False}}),
+    manifest(engine={"speculation": {"method": "None"}}),
     manifest(**VLLM, engine={"speculation": {"method": "MTP"}}, server={"chatTemplate": "{{ messages }}"}),
     manifest(**_gpus("4", tensor=4, pipeline=2, nodes=2)),
     manifest(**VLLM, **_gpus(4, tensor=2, pipeline=2)),

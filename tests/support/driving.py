@@ -28,11 +28,13 @@ def on_either_device(test):
 
 
 def worker_for(folder, *, device="CPU", on=None, kv_cache=None, **engine):
+    """It does not speculate unless told to. `speculation=...` leaves that to the default."""
+    engine = {"max_model_len": 256, "max_sequences": 4, "speculation": None} | engine
     config = {
         "version": 1,
         "model": {"source": f"file://{folder}", "names": ["test"]},
         "device": device,
-        "engine": {"max_model_len": 256, "max_sequences": 4} | engine,
+        "engine": {name: value for name, value in engine.items() if value is not ...},
         "kv_cache": kv_cache or {"block_size": 16, "blocks": 64},
     }
     return start_worker(EngineConfig.model_validate(config), folder, on)

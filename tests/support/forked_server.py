@@ -11,8 +11,11 @@ from tests.support.scripted_server import ScriptedServer
 
 
 @contextlib.contextmanager
-def forked_server(model, folder, **settings):
-    with ForkedCore(model, folder, **settings) as core, ScriptedServer(model, **settings) as server:
+def forked_server(model, folder, prepare=None, **settings):
+    with (
+        ForkedCore(model, folder, prepare=prepare, **settings) as core,
+        ScriptedServer(model, **settings) as server,
+    ):
         core.ready()
         engine = server.state.engine
         server.on_loop(engine.attach, core.socket.sendall, EngineReport.model_validate(core.report))

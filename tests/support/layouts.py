@@ -62,7 +62,7 @@ def prompts(*lengths):
 
 
 def start(model, folder, layout, *, engine=None, kv_cache=None, **options):
-    engine, kv_cache = SIZES | (engine or {}), CACHE | (kv_cache or {})
+    engine, kv_cache = SIZES | {"speculation": None} | (engine or {}), CACHE | (kv_cache or {})
     return ForkedCore(model, folder, parallelism=layout, engine=engine, kvCache=kv_cache, **options)
 
 

@@ -26,7 +26,7 @@ from hostler_api.engine_settings import Speculation
 from hostler_api.models.region import total_bytes
 from hostler_api.models.registry import describe
 from hostler_engine.quantize.divergence import divergence
-from hostler_engine.worker.graphs import GraphShape, decode_shapes
+from hostler_engine.worker.graphs import GraphShape
 from hostler_kernels.runtime.device import find_gpu, limit_allocator
 from tests.support.driving import Uncaptured, logits_at_chunk_ends, prefilled_logits, worker_for
 from tests.support.models import settle_gemma4
@@ -194,7 +194,7 @@ def _stepped_logits(worker, text, scale):
     counts.insert(0, len(text) - sum(counts))
     graphs = worker.steps.graphs
     # A CPU captures nothing, but can pad alike.
-    shapes = graphs.shapes or [*decode_shapes(2, 0), GraphShape(128, 0, 2, 0)]
+    shapes = graphs.shapes or [GraphShape(1, 1, 0, 0), GraphShape(2, 2, 0, 0), GraphShape(128, 0, 2, 0)]
     padded = Uncaptured(worker.model_runner, shapes)
     ways = {"graphs": graphs} if graphs.shapes else {}
     logits = {}

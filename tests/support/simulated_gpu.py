@@ -34,7 +34,7 @@ def true_speed(config, clients=4):
     engine = config.engine
     waiting = max(1, clients / (engine.max_sequences or 64))
     chunk = 1 + 0.03 * math.log2((engine.max_batch_tokens or 8192) / _BEST_CHUNK) ** 2
-    drafts = _DRAFT_GAINS[engine.speculation.depth if engine.speculation else 0]
+    drafts = _DRAFT_GAINS[engine.asked_speculation.depth if engine.asked_speculation else 0]
     cache = {"auto": 1, "fp8": 1.1, "nvfp4": 1.3}[config.kv_cache.dtype]
     return 120 * drafts * cache / (waiting * chunk * (1 + clients / 100))
 

@@ -67,8 +67,13 @@ def chain(name, count):
 def tiered_core(model_dir, folder, dram):
     """The device holds one prefix. A cold run's last chunk is a hit's only chunk, so both round alike."""
     tiers = {"dram": {"size": dram}, "nvme": {"size": "1Gi", "path": str(folder / "kv")}, "restore": "Always"}
-    engine = {"maxSequences": 2, "maxBatchTokens": 2 * BLOCK}
-    return CoreProcess(model_dir, folder, engine=engine, kvCache={"blockSize": BLOCK, "blocks": 7} | tiers)
+    engine = {"maxSequences": 2, "maxBatchTokens": 2 * BLOCK, "speculation": None}
+    return CoreProcess(
+        model_dir,
+        folder,
+        engine=engine,
+        kvCache={"blockSize": BLOCK, "blocks": 7} | tiers,
+    )
 
 
 def assert_same(answer, cold):

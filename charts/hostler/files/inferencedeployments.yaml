@@ -699,7 +699,8 @@ spec:
                     minimum: 0.01
                     type: number
                   speculation:
-                    description: 'Drafts several tokens and verifies them in one step. Default: off.'
+                    description: 'Drafts several tokens and verifies them in one step. Default: on a GPU, MTP or NGram if
+                      it fits.'
                     required:
                     - method
                     type: object
@@ -712,11 +713,12 @@ spec:
                       rule: '!has(self.minDepth) || self.minDepth <= (has(self.depth) ? self.depth : 3)'
                     properties:
                       method:
-                        description: MTP runs the checkpoint's own draft layer. NGram repeats what followed the same tokens
-                          before.
+                        description: MTP runs the checkpoint's draft layer. NGram repeats what followed the same tokens. None
+                          is off.
                         enum:
                         - MTP
                         - NGram
+                        - None
                         type: string
                       depth:
                         description: 'Most tokens in a draft; each step picks how many. Above 5, lookup extends MTP''s first

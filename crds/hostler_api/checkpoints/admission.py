@@ -2,6 +2,7 @@
 """What is checked before any weight moves. The engine's budget is final, so only a sure misfit is refused."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 
 from hostler_api.checkpoints.advice import host_shortfall, remedies, shortfall
@@ -45,7 +46,12 @@ def read_checked(files: Files, config: EngineConfig, shards: Iterable[str] | Non
         tensors = read_tensors(files, shards)
     if tensors:
         check_tensors(model.speculating(config.engine.speculation), tensors)
-    return ModelFacts.of(model, tensors)
+    facts = ModelFacts.of(model, tensors)
+    if tensors and model.mtp:
+        with suppress(HostlerError):
+            check_tensors(replace(model, drafts=True), tensors)
+            facts = replace(facts, has_draft_weights=True)
+    return facts
 
 
 def check_fit(config: EngineConfig, facts: ModelFacts, room: Room) -> None:

@@ -53,6 +53,7 @@ class Submit(Struct, frozen=True, tag=True):
     grammar: Grammar | None = None
     tenant: str = ""  # stands for the API key; keys take turns, and priorities hold within each
     wants_all_drafts: bool = False  # its steps take the deepest depth that they can, whatever that costs
+    wants_no_drafts: bool = False  # steps with only such requests take none, unless the settings ask for some
 
 
 class Abort(Struct, frozen=True, tag=True):

@@ -90,9 +90,11 @@ def fill_step(
         if not num_tokens or slot is None:
             continue
 
+        has_drafts = sequence.has_drafts and sequence.is_started
+        num_drafts = draft_depth if has_drafts and room > draft_depth else 0
         # A state is saved only where the host knows the position.
         saves: tuple[StateSave, ...] = ()
-        if has_states and not (capacity.draft_depth and sequence.has_drafts):
+        if has_states and not (num_drafts or sequence.num_inflight_drafts):
             tokens_to_boundary = state_interval - position % state_interval
             # With no spare state left on the device, a state exists only where its chunk ends.
             num_tokens = min(num_tokens, tokens_to_boundary + inner_saves_left * state_interval)
@@ -105,7 +107,6 @@ def fill_step(
             starts.append(sequence.start(slot, now))
         if not allocation.is_mapped:
             updates += kv_cache.block_table_updates(sequence, slot)
-        num_drafts = draft_depth if sequence.has_drafts and room > draft_depth else 0
         samples = num_tokens == num_pending
         chunk = Chunk(slot, position, num_tokens + num_drafts, samples, num_drafts, saves)
         sequence.chunk_scheduled(chunk, now)

@@ -5,12 +5,14 @@ Both travel in the plan, so all ranks agree on them.
 """
 
 from bisect import bisect_right
+from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from hostler_api.draft_depths import HISTORY_TOKENS
+from hostler_api.prefill_graphs import prefill_graphs, smallest_graph
 from hostler_api.reports import Capacity
 from hostler_engine.protocol.step import PastAnswer, StepResult
 from hostler_engine.scheduler.batch import Step
@@ -41,6 +43,9 @@ class DraftPlanner:
         self._step_size = 1  # each stage's share of the running sequences, by which steps are compared
         self._num_planned = 0
         self._insisting: set[Sequence] = set()  # those whose requests want all drafts
+        self._abstaining: set[Sequence] = set()  # those that want none of the default's
+        self._graphs = prefill_graphs(self._depths, capacity.graphed_tokens)
+        self._is_default = capacity.drafts_by_default
 
     def choose(self, running: list[Sequence], budget: int) -> StepDepths:
         """Returns the next step's depths. Where it can, it keeps to a depth that every decode can take."""
@@ -50,27 +55,31 @@ class DraftPlanner:
         most = min(budget, depths.max_rows) // len(running) - 1
         choices = depths.choices[: max(1, bisect_right(depths.choices, most))]
         self._step_size = min(ceil_div(len(running), self._num_stages), depths.max_chunks)
+        if self._abstaining and self._abstaining.issuperset(running):
+            return StepDepths()
         wanted = self._policy.choose(map(_ACCEPTANCE, running), self._step_size, choices)
         if self._insisting and not self._insisting.isdisjoint(running):
             wanted = choices[-1]
         if not wanted:
             return StepDepths(0, depths.most if self._is_watching(choices) else 0)
 
-        has_prefills = False
+        prefills = []
         ready = depths.most
         for sequence in running:
             num_pending = sequence.num_pending_tokens
             room = sequence.allocation.end - sequence.num_scheduled_tokens
             if num_pending > 1:
-                has_prefills = True
+                prefills.append(num_pending)
             elif num_pending and room > 0:
                 has_drafts = sequence.is_started and sequence.has_drafts
                 ready = min(ready, room - 1, sequence.num_drafts_made if has_drafts else 0)
-        if has_prefills:
+        if prefills:
             choices = tuple(depth for depth in depths.beside_prefills if depth in choices)
             if wanted > depths.least:
                 wanted = max(wanted, choices[-1])
         verified = max((depth for depth in choices if depth <= min(wanted, ready)), default=depths.least)
+        if prefills and self._would_lose_graph(verified, len(running) - len(prefills), prefills):
+            verified = depths.least
         return StepDepths(verified, wanted)
 
     def finish_plan(self, step: Step, depths: StepDepths) -> Step:
@@ -108,12 +117,26 @@ class DraftPlanner:
     def sequence_added(self, sequence: Sequence) -> None:
         if sequence.request.wants_all_drafts:
             self._insisting.add(sequence)
+        elif sequence.request.wants_no_drafts and self._is_default:
+            self._abstaining.add(sequence)
 
     def sequence_ended(self, sequence: Sequence) -> None:
         self._insisting.discard(sequence)
+        self._abstaining.discard(sequence)
         if self._depths.looks_up and sequence.num_output_tokens >= _MIN_ANSWER_TOKENS and not sequence.broken:
             count = min(sequence.num_output_tokens + _PROMPT_TOKENS_KEPT, _MAX_ANSWER_TOKENS)
             self._answers.append(PastAnswer(sequence.owner, sequence.tokens[-count:]))
+
+    def _would_lose_graph(self, depth: int, num_decodes: int, prefills: list[int]) -> bool:
+        """Whether a graph holds prefills of these lengths beside the decodes, but not beside their drafts."""
+        holder = partial(
+            smallest_graph,
+            self._graphs,
+            num_decodes=num_decodes,
+            num_prefills=len(prefills),
+            num_prefill_tokens=sum(prefills),
+        )
+        return depth > self._depths.least and holder(depth) is None and holder(self._depths.least) is not None
 
     def _is_watching(self, choices: tuple[int, ...]) -> bool:
         """Whether a step without drafts looks some up. Each pipeline stage's share gets its turn."""

@@ -120,6 +120,7 @@ class Sequence:
         self.num_drafts_made = 0  # if it has any
         self.num_scheduled_tokens = 0  # in the cache
         self.num_inflight_tokens = 0  # that those steps will have sampled
+        self.num_inflight_drafts = 0  # among those
         self.num_inflight_steps = 0
         self.drafts: abc.Sequence[int] = ()  # as of the last step that ended
 
@@ -181,6 +182,7 @@ class Sequence:
         """Counts a chunk as in flight, as if all of its drafts will be accepted."""
         self.num_scheduled_tokens += chunk.num_tokens
         self.num_inflight_tokens += chunk.samples + chunk.num_drafts
+        self.num_inflight_drafts += chunk.num_drafts
         self.num_inflight_steps += 1
         self.has_drafts = chunk.samples
         self.served_at = now
@@ -190,6 +192,7 @@ class Sequence:
         max_output_tokens = chunk.samples + chunk.num_drafts
         self.num_scheduled_tokens -= max_output_tokens - len(output.tokens)
         self.num_inflight_tokens -= max_output_tokens
+        self.num_inflight_drafts -= chunk.num_drafts
         self.num_inflight_steps -= 1
         self.drafts = output.drafts
         self.num_single_token_ooms = 0
@@ -198,6 +201,7 @@ class Sequence:
         """Undoes `chunk_scheduled`. The device may have lost the slot's contents, so it starts again."""
         self.num_scheduled_tokens -= chunk.num_tokens
         self.num_inflight_tokens -= chunk.samples + chunk.num_drafts
+        self.num_inflight_drafts -= chunk.num_drafts
         self.num_inflight_steps -= 1
         self.is_started = False
         self.allocation.is_mapped = False

@@ -20,7 +20,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from hostler_api.api_keys import MISSING_KEY, TOKEN_VARIABLE, Keys, sign
-from hostler_api.metrics import ALL_DRAFTS, QUALIFICATION_HEADER
+from hostler_api.metrics import ALL_DRAFTS, PLAIN_MARK, QUALIFICATION_HEADER
 from hostler_api.request_ids import ID_HEADERS
 from hostler_engine.server import limits
 from hostler_engine.server.engine_client import Phase
@@ -114,6 +114,7 @@ class AuthMiddleware:
         record = record_of(scope)
         record.key = self._fingerprints.of(caller)
         word, _, signature = dict(scope["headers"]).get(QUALIFICATION_HEADER.encode(), b"").partition(b" ")
+        record.wants_no_drafts = word == PLAIN_MARK.encode()
         if word == ALL_DRAFTS.encode():
             token = self._keys.token
             if not (token and hmac.compare_digest(signature, sign(token, ALL_DRAFTS).encode())):

@@ -391,6 +391,7 @@ class Generation:
             grammar=request.structured_output.grammar if request.structured_output else None,
             tenant=self._record.key,
             wants_all_drafts=self._record.wants_all_drafts,
+            wants_no_drafts=self._record.wants_no_drafts,
         )
         self._engine.submit(message, self)
 

@@ -52,6 +52,7 @@ class RequestRecord:
     method: str
     is_qualification: bool
     wants_all_drafts: bool = False
+    wants_no_drafts: bool = False
     arrived_at: float = field(default_factory=time.monotonic)
     key: str = ""
     """The fingerprint of the API key."""

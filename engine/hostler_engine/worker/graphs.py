@@ -8,15 +8,13 @@ import torch
 from torch import Tensor
 
 from hostler_api.draft_depths import DraftDepths
-from hostler_api.prefill_graphs import SMALL_TOKENS, StepSize, prefill_graphs
-from hostler_api.sizing import decode_graph_sizes
+from hostler_api.prefill_graphs import StepSize, prefill_graphs, smallest_graph
+from hostler_api.sizing import draft_graph_sizes
 from hostler_engine.protocol.step import Chunk
 from hostler_engine.worker.model_runner import ForwardOutput, ModelRunner
 from hostler_engine.worker.request_state import plan_table
 from hostler_engine.worker.transfer import upload
 from hostler_kernels.runtime.batch import StepShape
-
-_MAX_PADDING = 1 / 6  # of a large step's prefill; more would cost about what an eager launch does
 
 
 class GraphShape(StepSize):
@@ -47,43 +45,36 @@ class GraphShape(StepSize):
         return decodes + prefills[: self.num_prefills]
 
 
-def decode_shapes(max_chunks: int, draft_depth: int) -> list[GraphShape]:
-    """Returns the shapes of steps that only decode."""
-    return [
-        GraphShape(size * (1 + draft_depth), num_decodes=size, num_prefills=0, draft_depth=draft_depth)
-        for size in decode_graph_sizes(max_chunks)
-    ]
-
-
 def shapes_to_capture(depths: DraftDepths, max_tokens: int) -> tuple[list[GraphShape], list[GraphShape]]:
     """Returns the shapes that only decode, and those with prefills, for each depth that a step can pick."""
-    decodes: list[GraphShape] = []
-    for depth in depths.choices:
-        decodes += decode_shapes(min(depths.max_sequences(depth), max_tokens // (1 + depth)), depth)
+    decodes = [
+        GraphShape(size * (1 + depth), num_decodes=size, num_prefills=0, draft_depth=depth)
+        for depth in depths.choices
+        for size in draft_graph_sizes(depths, depth, max_tokens)
+    ]
     return decodes, [GraphShape(*graph) for graph in prefill_graphs(depths, max_tokens)]
 
 
 def smallest_shape(
-    sorted_shapes: Iterable[GraphShape], chunks: Sequence[Chunk], prefill_depth: int = 0
+    sorted_shapes: Sequence[GraphShape], chunks: Sequence[Chunk], prefill_depths: Iterable[int] = (0,)
 ) -> GraphShape | None:
     """Returns the first shape that holds the step, or None if it has to run eagerly.
 
-    The shape has the depth of the step's decodes, or `prefill_depth` if there are none.
+    The shape has the depth of the step's decodes. If there are none, `prefill_depths` are tried in turn.
     """
     decodes, prefills = _split(chunks)
-    depth = decodes[0].num_drafts if decodes else prefill_depth
-    if any(chunk.num_drafts != depth for chunk in decodes):
+    if any(chunk.num_drafts != decodes[0].num_drafts for chunk in decodes):
         return None
-    num_prefill_tokens = sum(chunk.num_tokens for chunk in prefills)
-    for shape in sorted_shapes:
-        if shape.draft_depth != depth:
-            continue
-        # A step with prefills must leave one chunk free for the spare tokens.
-        holds_prefills = len(prefills) < shape.num_prefills if prefills else not shape.num_prefills
-        holds_tokens = len(decodes) <= shape.num_decodes and num_prefill_tokens <= shape.num_prefill_tokens
-        if holds_prefills and holds_tokens:
-            is_wasteful = shape.num_prefill_tokens > (1 + _MAX_PADDING) * num_prefill_tokens
-            return None if shape.num_tokens > SMALL_TOKENS and is_wasteful else shape
+    for depth in (decodes[0].num_drafts,) if decodes else prefill_depths:
+        shape = smallest_graph(
+            sorted_shapes,
+            depth,
+            num_decodes=len(decodes),
+            num_prefills=len(prefills),
+            num_prefill_tokens=sum(chunk.num_tokens for chunk in prefills),
+        )
+        if shape is not None:
+            return shape
     return None
 
 

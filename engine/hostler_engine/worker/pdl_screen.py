@@ -47,8 +47,8 @@ def find_pdl_race(
     trials = [_trial_plans(capacity, seed) for seed in range(2)]
     plans = trials[0]
     num_blocks = sum(len(update.blocks) for update in plans[0].block_table_updates)
-    prefill_depth = capacity.draft_depths.beside_prefills[-1]
-    fitting_shapes = {smallest_shape(sorted(shapes), plan.chunks, prefill_depth) for plan in plans}
+    prefill_depths = capacity.draft_depths.beside_prefills[::-1]
+    fitting_shapes = {smallest_shape(sorted(shapes), plan.chunks, prefill_depths) for plan in plans}
     used_shapes = sorted(filter(None, fitting_shapes))
     with one_kernel_at_a_time(device):
         steps = make_step_queue(num_blocks, used_shapes)
@@ -71,11 +71,15 @@ def find_pdl_race(
 
 
 def _trial_plans(capacity: Capacity, seed: int) -> list[StepPlan]:
-    """Returns a prefill of a few requests, a decode step of them all, and one of the first alone."""
+    """Returns a prefill of a few requests, and then decode steps of them all and of the first alone.
+
+    Those are at the least depth and at the most, which take different kernels.
+    """
     depth = capacity.draft_depth
     fitting = min(capacity.max_sequences, capacity.max_batch_tokens // (1 + depth), capacity.blocks)
     num_requests = max(1, min(_MAX_REQUESTS, fitting))
-    growth = 3 * (1 + depth)  # two steps, and the drafts that follow them
+    depths = sorted({capacity.min_draft_depth, depth})
+    growth = 2 * sum(1 + each for each in depths) + 1 + depth  # the steps, and the drafts that follow them
     max_length = min(capacity.max_model_len, capacity.blocks // num_requests * capacity.block_size)
     length = max(1, min(_MAX_PROMPT_TOKENS, capacity.max_batch_tokens // num_requests, max_length - growth))
     blocks_each = ceil_div(min(max_length, length + growth), capacity.block_size)
@@ -96,12 +100,13 @@ def _trial_plans(capacity: Capacity, seed: int) -> list[StepPlan]:
     if length + growth > max_length:
         return [prefill]
 
-    def decode(slot: int, position: int) -> Chunk:
-        return Chunk(slot, position, num_tokens=1 + depth, samples=True, num_drafts=depth)
-
-    together = StepPlan([decode(slot, length) for slot in slots])
-    alone = StepPlan([decode(0, length + 1 + depth)])
-    return [prefill, together, alone]
+    plans = [prefill]
+    position = length
+    for each in depths:
+        for decoding in (slots, slots[:1]):
+            plans.append(StepPlan([Chunk(slot, position, 1 + each, True, each) for slot in decoding]))
+            position += 1 + each
+    return plans
 
 
 def _run(steps: StepQueue, plans: list[StepPlan]) -> list[_Result]:

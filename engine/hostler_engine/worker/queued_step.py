@@ -83,7 +83,10 @@ class QueuedStep:
         self.num_tokens = sum(chunk.num_tokens for chunk in chunks)
         # A graph does not keep every token's features, which prompt logprobs need.
         shapes = () if self.num_prompt_logprobs else graph_shapes
-        self.graph = smallest_shape(shapes, chunks, depths.beside_prefills[-1])
+        prefill_depths = depths.beside_prefills
+        if self.next_depth > depths.least:  # only the deepest's graph makes enough drafts
+            prefill_depths = prefill_depths[::-1]
+        self.graph = smallest_shape(shapes, chunks, prefill_depths)
         if self.graph is not None:
             self.chunks = self.graph.pad(chunks)
             self.shape = self.graph.step_shape

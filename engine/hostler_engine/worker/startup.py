@@ -17,8 +17,10 @@ from pathlib import Path
 
 import torch
 
+from hostler_api.default_speculation import NO_DEFAULT, DefaultSpeculation
 from hostler_api.durations import seconds
 from hostler_api.engine_config import EngineConfig
+from hostler_api.engine_settings import Speculation
 from hostler_api.errors import HostlerError
 from hostler_api.fit import Hardware, sized_for
 from hostler_api.layouts import check_layout
@@ -42,6 +44,7 @@ from hostler_engine.weights.dummy import DummyWeights
 from hostler_engine.weights.reader import Reader
 from hostler_engine.weights.shards import Source, split_granularity
 from hostler_engine.worker.build import build_model_runner, make_build_context, open_compile_cache
+from hostler_engine.worker.default_speculation import DefaultSpeculationError, blaming_default, choose_default
 from hostler_engine.worker.graphs import GraphShape, shapes_to_capture
 from hostler_engine.worker.memory import GPUMemory, HostMemory, Memory, gpu_size
 from hostler_engine.worker.pdl_screen import PDL_ROUTE, PDLRaceError, find_pdl_race
@@ -76,30 +79,50 @@ def start_worker(
     With `gpu_memory`, it keeps to a GPU of that size. `on_progress` hears how much of the weights has loaded.
     """
 
-    def start(device: Device, fallbacks: dict[str, str]) -> Worker:
-        ctx, sizing = _describe(config, model_dir, device, parallel_state, gpu_memory)
-        try:
-            return _Startup(ctx, sizing, parallel_state, gpu_memory).run(on_progress, fallbacks)
-        except (RuntimeError, MemoryError, StepOutOfMemoryError) as error:
-            if not is_out_of_memory(error) and not isinstance(error, StepOutOfMemoryError):
-                raise
-            raise HostlerError(
-                Reason.INSUFFICIENT_MEMORY,
-                f"The {device.name} ran out of memory at start. Lower engine.maxBatchTokens, "
-                "stop other processes on it, or use a larger device.",
-            ) from None
+    def start(device: Device, default: DefaultSpeculation, fallbacks: dict[str, str]) -> Worker:
+        # One rank can try again after any failure. Several can only where they all hear of it.
+        is_alone = config.parallelism.ranks == 1
+        with blaming_default(default.speculation if is_alone else None, parallel_state):
+            ctx, sizing = _describe(
+                config, model_dir, device, parallel_state, gpu_memory, default.speculation
+            )
+            try:
+                startup = _Startup(ctx, sizing, parallel_state, gpu_memory)
+                return startup.run(on_progress, fallbacks, default.describe(config.engine))
+            except (RuntimeError, MemoryError, StepOutOfMemoryError) as error:
+                if not is_out_of_memory(error) and not isinstance(error, StepOutOfMemoryError):
+                    raise
+                raise HostlerError(
+                    Reason.INSUFFICIENT_MEMORY,
+                    f"The {device.name} ran out of memory at start. Lower engine.maxBatchTokens, "
+                    "stop other processes on it, or use a larger device.",
+                ) from None
 
     device = device or choose_device(config)
-    without_pdl = replace(device, allows_pdl=False)
-    try:
-        return start(without_pdl if PDL_ROUTE in config.engine.kernels.disable else device, {})
-    except PDLRaceError as error:
-        fault = str(error)
-    log.warning(
-        "%s %s. Starting again without it; engine.kernels.disable spares the first try.", PDL_ROUTE, fault
-    )
-    gc.collect()  # the first try's weights must be gone before the device's room is measured
-    return start(without_pdl, {PDL_ROUTE: fault})
+    if PDL_ROUTE in config.engine.kernels.disable:
+        device = replace(device, allows_pdl=False)
+    default = NO_DEFAULT
+    if config.engine.leaves_speculation_open and (hardware := _measure_gpu(config, device, gpu_memory)):
+        default = choose_default(config, model_dir, hardware, parallel_state)
+    fallbacks: dict[str, str] = {}
+    while True:
+        try:
+            return start(device, default, fallbacks)
+        except PDLRaceError as error:
+            fallbacks = {PDL_ROUTE: str(error)}
+            device = replace(device, allows_pdl=False)
+            log.warning(
+                "%s %s. Starting again without it; engine.kernels.disable spares the first try.",
+                PDL_ROUTE,
+                str(error),
+            )
+        except DefaultSpeculationError as error:
+            assert default.speculation is not None
+            default = error.next_choice(default.speculation)
+            log.warning(
+                "Starting again, since %s. Setting engine.speculation spares a try.", default.passed_over
+            )
+        gc.collect()  # the last try's weights must be gone before the device's room is measured
 
 
 def warm_up(steps: StepQueue, sizing: Sizing, *, at_full_length: bool) -> None:
@@ -133,20 +156,25 @@ def _describe(
     device: Device,
     parallel_state: ParallelState,
     gpu_memory: int | None,
+    default: Speculation | None,
 ) -> tuple[BuildContext, Sizing]:
     """Reads the model's config and its checkpoint's headers, and checks them against the settings."""
     layout = config.parallelism
-    model = describe(read_model_config(model_dir, config)).speculating(config.engine.speculation)
+    asked = config.engine.asked_speculation
+    model = describe(read_model_config(model_dir, config)).speculating(asked or default)
     source: Source
-    if config.engine.load_format == "Dummy":
-        source = DummyWeights(model)
-    else:
-        files_to_check = slice(parallel_state.rank % layout.ranks_per_node, None, layout.ranks_per_node)
-        source = Checkpoint(model_dir, model, files_to_check, Reader.for_cores(_own_cores(config)))
-    check_layout(layout, source.model, partial(split_granularity, source))
-    sizing = Sizing(config, source.model, device.torch_device.type != "cpu", parallel_state.stage)
+    with blaming_default(default, parallel_state):
+        if config.engine.load_format == "Dummy":
+            source = DummyWeights(model)
+        else:
+            files_to_check = slice(parallel_state.rank % layout.ranks_per_node, None, layout.ranks_per_node)
+            source = Checkpoint(model_dir, model, files_to_check, Reader.for_cores(_own_cores(config)))
+        check_layout(layout, source.model, partial(split_granularity, source))
+    on_gpu = device.torch_device.type != "cpu"
+    sizing = Sizing(config, source.model.speculating(asked), on_gpu, parallel_state.stage)
     if sizing.on_gpu:
         sizing = _sized_for_all_ranks(sizing, device, parallel_state, gpu_memory)
+    sizing = sizing.with_default(default)
     ctx = make_build_context(sizing, source, device, parallel_state)
 
     if layout.ranks > 1:
@@ -165,11 +193,22 @@ def _describe(
     return ctx, sizing
 
 
+def _hardware(device: Device, gpu_memory: int | None) -> Hardware:
+    return Hardware(gpu_size(gpu_memory), is_gpu=True, has_bfloat16=device.capability >= 80)
+
+
+def _measure_gpu(config: EngineConfig, device: Device, gpu_memory: int | None) -> Hardware | None:
+    """Returns the GPU with what other processes have taken of it, or None for a CPU."""
+    if device.torch_device.type == "cpu":
+        return None
+    return replace(_hardware(device, gpu_memory), taken=GPUMemory(device, config, gpu_memory).used())
+
+
 def _sized_for_all_ranks(
     sizing: Sizing, device: Device, parallel_state: ParallelState, gpu_memory: int | None
 ) -> Sizing:
     """Each rank sizes for its own GPU and stage, and all take the most frugal of those choices."""
-    own = sized_for(sizing, Hardware(gpu_size(gpu_memory), is_gpu=True, has_bfloat16=device.capability >= 80))
+    own = sized_for(sizing, _hardware(device, gpu_memory))
     per_rank = parallel_state.all_gather_object([own.sequences, own.has_large_graphs, own.is_tight])
     sequences, has_large_graphs, is_tight = zip(*per_rank, strict=True)
     if any(is_tight):
@@ -218,8 +257,8 @@ class _Startup:
             device=ctx.device.torch_device,
         )
 
-    def run(self, on_progress: Callable[[int], None], fallbacks: dict[str, str]) -> Worker:
-        """`fallbacks` are the routes that an earlier try has ruled out, with the reasons."""
+    def run(self, on_progress: Callable[[int], None], fallbacks: dict[str, str], speculation: str) -> Worker:
+        """`fallbacks` are the routes that an earlier try has ruled out. `speculation` is for the report."""
         ctx = self._ctx
         sizing = self._sizing
         memory = self._memory
@@ -227,17 +266,22 @@ class _Startup:
         weight_bytes = ctx.parameters.bytes
         state_bytes = self._runner.state_bytes + self._states.live.nbytes
 
-        self._check_weights_fit()
+        blaming = partial(blaming_default, sizing.default_speculation, self._parallel_state)
+        with blaming():
+            self._check_weights_fit()
+        self._parallel_state.barrier()  # a rank that loaded sooner would take host memory from under that
         self._compile_and_screen()
+        decode_graphs, prefill_graphs = self._choose_graph_shapes()
         routes = report_routes(ctx.library) + self._collectives.routes
         if ctx.stages > 1:
             static_tokens = max(ctx.max_decoding, sizing.graphed_tokens)
             routes += report_pipeline_routes(static_tokens, kernel_settings.disable)
         memory.used()
-        ctx.parameters.load(on_progress)
+        with blaming():
+            ctx.parameters.load(on_progress)
         self._runner.weights_loaded()
+        self._parallel_state.barrier()  # no rank may wait inside a collective while another still loads
 
-        decode_graphs, prefill_graphs = self._choose_graph_shapes()
         graphs = decode_graphs + prefill_graphs
         # Without graphs the reference's attention may serve, and only that needs more for a longer context.
         at_full_length = not decode_graphs
@@ -248,7 +292,8 @@ class _Startup:
         workspace = ctx.arena.bytes + memory.workspace(step_bytes) + GRAPH_BYTES * len(graphs)
         workspace += sizing.null_blocks * self._block_bytes
         room = min(self._all_gather(memory.total - loaded_bytes - workspace))
-        capacity = sizing.capacity(room, ctx.dtype.itemsize)
+        with blaming():
+            capacity = sizing.capacity(room, ctx.dtype.itemsize)
 
         self._screen_pdl(graphs, capacity)
         memory.used()
@@ -263,6 +308,7 @@ class _Startup:
             dtype=str(ctx.dtype).removeprefix("torch."),
             weights=ctx.parameters.shards.identity(),
             positions=sizing.model.positions_digest,
+            speculation=speculation,
             capacity=capacity,
             budget=MemoryBudget(
                 total=memory.total,
@@ -311,7 +357,6 @@ class _Startup:
                 f"The weights need {gib(ctx.parameters.bytes)}, but the {ctx.device.name} has {gib(left)} "
                 "left. Add memory, or use a smaller model or engine.dtype.",
             )
-        self._parallel_state.barrier()  # a rank that loaded sooner would take host memory from under this
 
     def _compile_and_screen(self) -> None:
         """Each TP rank routes a token to experts for itself, so at a near tie they must all round alike."""
@@ -338,14 +383,19 @@ class _Startup:
         ctx = self._ctx
 
         def can_capture(num_tokens: int) -> bool:
-            # Ranks must make the same collectives, and none may wait inside one while another still loads.
+            # Ranks must make the same collectives.
             return all(self._all_gather(self._sizing.on_gpu and ctx.library.captures(num_tokens)))
 
+        default = self._sizing.default_speculation if self._sizing.on_gpu else None
         if not can_capture(ctx.max_decoding):
+            if default:
+                raise DefaultSpeculationError("its steps could have no CUDA graphs")
             return [], []
         decodes, prefills = shapes_to_capture(self._sizing.draft_depths, ctx.max_tokens)
         wanted = {shape.num_tokens for shape in prefills if shape.num_tokens <= self._sizing.graphed_tokens}
         sizes = set(filter(can_capture, sorted(wanted)))
+        if default and self._sizing.model.drafts and sizes != wanted:
+            raise DefaultSpeculationError("some of its steps could have no CUDA graphs")
         return decodes, [shape for shape in prefills if shape.num_tokens in sizes]
 
     def _make_step_queue(self, num_blocks: int, graph_shapes: list[GraphShape]) -> StepQueue:
@@ -388,6 +438,7 @@ class _Startup:
             report.capacity.max_model_len,
             report.capacity.max_sequences,
         )
+        log.info("Speculation: %s", report.speculation)
         if report.arena_bytes:
             log.info("The experts' arena takes %s for %d rows", gib(report.arena_bytes), self._ctx.arena_rows)
         log.info(

@@ -14,9 +14,8 @@ from hostler_api.checkpoints.admission import Room, read_checked
 from hostler_api.checkpoints.advice import host_bytes, host_shortfall, remedies
 from hostler_api.checkpoints.headers import Files, Folder
 from hostler_api.deployment import InferenceDeployment
-from hostler_api.engine_config import EngineConfig
 from hostler_api.errors import HostlerError
-from hostler_api.fit import Fit, Hardware, ModelFacts, activation_bytes, predict
+from hostler_api.fit import Fit, Hardware, activation_bytes, predict
 from hostler_api.parallelism import Parallelism
 from hostler_api.quantity import to_bytes
 from hostler_api.reasons import Reason
@@ -121,19 +120,20 @@ def _plan_one(
         typer.echo(f"It fits. The KV cache holds {tokens:,} tokens; the longest sequence is {longest:,}.")
         if not spec.engine.max_sequences:
             typer.echo(f"Up to {capacity.max_sequences} sequences run at once, by default.")
+        if hardware.is_gpu and config.engine.leaves_speculation_open:
+            typer.echo(f"Speculation: {fit.default.describe(config.engine)}.")
     if fit.capacity is None:
         typer.echo("It does not fit. Any one of these would:")
         typer.echo("\n".join(f"  {remedy}" for remedy in remedies(config, facts, hardware)))
     if link is not None:
-        typer.echo(_communication(config, facts, hardware, link))
+        typer.echo(_communication(fit.sizing, hardware, link))
     return fit.capacity is not None and not host_problem
 
 
-def _communication(config: EngineConfig, facts: ModelFacts, hardware: Hardware, link: Link) -> str:
-    if config.parallelism.ranks == 1:
+def _communication(sizing: Sizing, hardware: Hardware, link: Link) -> str:
+    if sizing.config.parallelism.ranks == 1:
         return "It has one rank, which uses no link."
-    sizing = Sizing(config, facts.model.speculating(config.engine.speculation), hardware.is_gpu)
-    itemsize = activation_bytes(config, facts.model, hardware)
+    itemsize = activation_bytes(sizing.config, sizing.model, hardware)
     length = min(_PROMPT_TOKENS, sizing.length)
     prefill = prefill_traffic(sizing, itemsize, length, link.bandwidth)
     lines = [
@@ -141,7 +141,7 @@ def _communication(config: EngineConfig, facts: ModelFacts, hardware: Hardware, 
         f"  {link_seconds(prefill, link) / length * 1e6:,.0f} µs a token to a prompt of {length:,}, "
         f"for {received_bytes(prefill) / length / 1e6:,.2f} MB a token",
     ]
-    for sequences in sorted({1, sizing.chunks}):
+    for sequences in sorted({1, sizing.draft_depths.max_sequences(sizing.draft_depths.layer_depth)}):
         step = decode_traffic(sizing, itemsize, sequences)
         lines.append(
             f"  {link_seconds(step, link) * 1e3:,.1f} ms to a decode step of {sequences}, "

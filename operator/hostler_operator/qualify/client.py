@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from hostler_api.metrics import PLAIN_MARK
 from hostler_api.qualification_settings import QualificationSettings
 from hostler_api.reports import EngineReport
 from hostler_operator.parsing.limits import MAX_BYTES
@@ -86,9 +87,9 @@ class ModelClient:
     async def complete(self, prompt: str | list[int], max_tokens: int, **fields: Any) -> Completion:
         return await self.send(COMPLETIONS, {"prompt": prompt, "max_tokens": max_tokens} | fields)
 
-    async def send(self, path: str, fields: dict[str, Any]) -> Completion:
+    async def send(self, path: str, fields: dict[str, Any], mark: str = PLAIN_MARK) -> Completion:
         """Asks for one completion, and counts its tokens."""
-        reply = Completion.parse(await self.transport.json(path, self.request_body(fields)))
+        reply = Completion.parse(await self.transport.json(path, self.request_body(fields), mark=mark))
         self.prompt_tokens += reply.prompt_tokens
         self.completion_tokens += reply.usage.completion_tokens if reply.usage else 0
         return reply

@@ -10,14 +10,14 @@ from typing import Any
 
 import httpx
 
-from hostler_api.metrics import QUALIFICATION_HEADER
+from hostler_api.api_keys import sign
+from hostler_api.metrics import ALL_DRAFTS, PLAIN_MARK, QUALIFICATION_HEADER
 from hostler_operator.http_clients import certificates, no_cookies
 from hostler_operator.parsing.json_loader import load_json
 
 RETRY_SECONDS = (1.0, 2.0)
 MAX_REPLY_BYTES = 2 * 2**20  # A gate may hold two dozen replies.
 MAX_REPLY_VALUES = 50_000
-PLAIN_MARK = "true"
 _TRANSIENT_STATUSES = (408, 429, 502, 503, 504)
 
 
@@ -52,6 +52,10 @@ class Endpoint:
     token: str | None = field(default=None, repr=False)
     """The server's internal token, with which the gates may ask for all drafts."""
 
+    @property
+    def all_drafts_mark(self) -> str | None:
+        return f"{ALL_DRAFTS} {sign(self.token, ALL_DRAFTS)}" if self.token else None
+
 
 class Transport:
     """Sends a request with a body as POST and one without as GET, and bounds the size of every answer."""
@@ -72,17 +76,22 @@ class Transport:
         await self._http.aclose()
 
     async def text(
-        self, path: str, body: dict[str, Any] | None = None, *, max_bytes: int = MAX_REPLY_BYTES
+        self,
+        path: str,
+        body: dict[str, Any] | None = None,
+        *,
+        max_bytes: int = MAX_REPLY_BYTES,
+        mark: str = PLAIN_MARK,
     ) -> str:
         """Returns the answer's text. It retries after any interruption but a timeout."""
         for delay in RETRY_SECONDS:
             try:
-                return await self._text_once(path, body, max_bytes)
+                return await self._text_once(path, body, max_bytes, mark)
             except InterruptionError as error:
                 if isinstance(error.__cause__, TimeoutError):
                     raise
                 await asyncio.sleep(delay)
-        return await self._text_once(path, body, max_bytes)
+        return await self._text_once(path, body, max_bytes, mark)
 
     async def json(
         self,
@@ -91,8 +100,9 @@ class Transport:
         *,
         max_bytes: int = MAX_REPLY_BYTES,
         max_values: int = MAX_REPLY_VALUES,
+        mark: str = PLAIN_MARK,
     ) -> Any:
-        text = await self.text(path, body, max_bytes=max_bytes)
+        text = await self.text(path, body, max_bytes=max_bytes, mark=mark)
         try:
             return load_json(text, max_values)
         except json.JSONDecodeError:
@@ -135,8 +145,8 @@ class Transport:
         words = " ".join(text[: 4 * length].split())
         return "".join(char if char.isprintable() else "?" for char in words[:length])
 
-    async def _text_once(self, path: str, body: dict[str, Any] | None, max_bytes: int) -> str:
-        async with self.stream(path, body, max_bytes=max_bytes) as response:
+    async def _text_once(self, path: str, body: dict[str, Any] | None, max_bytes: int, mark: str) -> str:
+        async with self.stream(path, body, max_bytes=max_bytes, mark=mark) as response:
             return await _read_text(response)
 
     @asynccontextmanager

@@ -4,7 +4,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
@@ -36,6 +36,7 @@ _CACHE_TYPES_BY_LOSS = ("auto", "fp8", "nvfp4")
 _FULL_SEQUENCES = {True: 256, False: 16}  # By whether it is a GPU: about where more stop paying.
 _DEPTHS = (1, 3, 7, 15, MAX_DEPTH)
 _USUAL_DRAFTS = {"MTP": {"method": "MTP", "depth": 3}, "NGram": {"method": "NGram", "depth": 7}}
+_NO_DRAFTS = {"method": "None"}
 _PLAN_SLACK = 0.02  # The plan estimates the workspace, so a near miss is worth a start.
 
 
@@ -60,8 +61,10 @@ class Space:
         self._min_context = goal.min_context or engine.capacity.max_model_len
         self._workload = goal.workload_for(engine.capacity)
         kernels = config.engine.kernels
-        drafts = None
-        if speculation := config.engine.speculation:
+        # On a GPU an unset `speculation`, which is None here, leaves the choice to the engine.
+        self._no_drafts = _NO_DRAFTS if self._on_gpu else None
+        drafts = None if engine.capacity.drafts_by_default else self._no_drafts
+        if speculation := config.engine.asked_speculation:
             drafts = speculation.model_dump(exclude_unset=True) | {"depth": speculation.depth}
         self._start: Changes = {
             SEQUENCES: engine.capacity.max_sequences,
@@ -92,7 +95,9 @@ class Space:
         after = {path: value for path, value in values.items() if value != self._start[path]}
         # Drafts lower the default of the sequences, which would turn one change into two.
         is_lowered = (
-            self._config.engine.max_sequences is None and values[SPECULATION] and not self._start[SPECULATION]
+            self._config.engine.max_sequences is None
+            and _asked_drafts(values)
+            and not _asked_drafts(self._start)
         )
         if is_lowered and min(values[SEQUENCES], self._wanted_sequences) > default_max_sequences(
             self._on_gpu
@@ -155,6 +160,10 @@ class Space:
         measured = self._engine.budget
         hardware = Hardware(measured.total, self._on_gpu)
         as_started = changed(self._config, {SEQUENCES: self._start[SEQUENCES]})
+        if self._on_gpu:  # With the whole card's memory, the plan settles the defaults as the engine did.
+            hardware = replace(
+                hardware, memory=int(measured.total / self._config.engine.gpu_memory_utilization)
+            )
         planned = predict(as_started, self._facts, hardware).budget
         total = measured.total * (1 + _PLAN_SLACK) + planned.outside_cache - measured.outside_cache
         if self._on_gpu:
@@ -169,8 +178,9 @@ class Space:
             guesses[CHUNK] = max(self._start[CHUNK], default_max_batch_tokens(self._on_gpu))
         if self._engine.has_arena:
             guesses[ARENA] = max(self._start[ARENA], guesses[CHUNK])
-        if self._goal.objective == Objective.SPEED and "MTP" in self._draft_methods:
-            guesses[SPECULATION] = self._start[SPECULATION] or _USUAL_DRAFTS["MTP"]
+        has_drafts = _asked_drafts(self._start) or self._engine.capacity.draft_layer
+        if self._goal.objective == Objective.SPEED and "MTP" in self._draft_methods and not has_drafts:
+            guesses[SPECULATION] = _USUAL_DRAFTS["MTP"]
         return guesses
 
     @property
@@ -216,11 +226,15 @@ class Space:
 
     def _speculation_moves(self, now: Changes) -> Iterator[Move]:
         """A depth is only a bound, below which each step picks its own, so the values are far apart."""
-        drafts = now[SPECULATION]
+        drafts = _asked_drafts(now)
+        is_default = self._on_gpu and now[SPECULATION] is None
+        if is_default and self._draft_methods:
+            yield Move({SPECULATION: self._no_drafts})
         for method in self._draft_methods:
             if drafts is None or drafts["method"] != method:
                 is_second_choice = method != self._draft_methods[0]
-                yield Move({SPECULATION: _USUAL_DRAFTS[method]}, is_far=is_second_choice)
+                is_running = is_default and (method == "MTP") == self._engine.capacity.draft_layer
+                yield Move({SPECULATION: _USUAL_DRAFTS[method]}, is_far=is_second_choice or is_running)
         if drafts is None or not self._draft_methods:
             return
         if drafts.get("minDepth"):
@@ -235,7 +249,7 @@ class Space:
             yield Move({SPECULATION: drafts | {"depth": depth}})
         for depth in (*deeper[1:2], *shallower[1:2]):
             yield Move({SPECULATION: drafts | {"depth": depth}}, is_far=True)
-        yield Move({SPECULATION: None})
+        yield Move({SPECULATION: self._no_drafts})
 
     def _layout_moves(self) -> Iterator[Move]:
         """Yields each layout that the model allows on the same number of devices."""
@@ -281,6 +295,10 @@ class Space:
             yield Move({DISABLED: _toggled(now[DISABLED], GATHER_ROUTE)})
         for route in self._engine.collectives:
             yield Move({DISABLED: _toggled(now[DISABLED], route)}, is_far=True)
+
+
+def _asked_drafts(values: Changes) -> dict[str, Any] | None:
+    return None if values[SPECULATION] == _NO_DRAFTS else values[SPECULATION]
 
 
 def _decode_rows(values: Changes) -> int:

@@ -25,6 +25,7 @@ _NEW_TEXT_CUE = "\n\nThe log ends here. What follows is an essay on another subj
 _COPY_CUE = "\n\nHere is that part of the log again, word for word:\n\n"
 _COPIED_START = 16  # The prompt ends with this much of the copy, which any model then continues.
 _UNIQUE_START = 4
+_MARK = "tuning"  # Unlike the gates' own, it leaves the engine its default drafts.
 _TEMPERATURE = 0.8  # Greedy text falls into loops, which drafts would guess too well.
 _WARM_UP_TOKENS = 8
 
@@ -109,7 +110,7 @@ class Traffic:
 
     async def _send_all(self, streams: list[list[_Stream]], max_seconds: float) -> None:
         endpoint = self._client.transport.endpoint
-        headers = {"Content-Type": "application/json", QUALIFICATION_HEADER: "true"}
+        headers = {"Content-Type": "application/json", QUALIFICATION_HEADER: _MARK}
         if endpoint.key:
             headers["Authorization"] = f"Bearer {endpoint.key}"
         async with aiohttp.ClientSession(

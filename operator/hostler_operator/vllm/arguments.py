@@ -57,6 +57,8 @@ def _field_options(spec: DeploymentSpec, config: EngineConfig) -> dict[str, str]
     """Returns the flag of each field that is set, or that another field implies."""
     written = spec.model_dump(include={"engine", "kv_cache", "server"}, exclude_unset=True)
     values = {f"{group}.{name}": value for group, fields in written.items() for name, value in fields.items()}
+    if spec.engine.asked_speculation is None:
+        values.pop("engine.speculation", None)
     values["model.revision"] = config.model.revision
     sizes = spec.parallelism.model_dump() | (
         {"tensor": spec.resources.gpu_count} if takes_every_gpu(spec) else {}

@@ -127,6 +127,8 @@ def _write_generation(fields: dict[str, Any]) -> str:
 
 def _read_speculation(given: dict[str, Any]) -> Partly:
     method = str(given.get("method") or given.get("model") or "").lower()
+    if method == "none":
+        return Partly({"method": "None"}, [key for key in given if key != "method"])
     is_mtp = method == "mtp" or method.endswith("_mtp")
     if not (is_mtp or method in ("ngram", "ngram_gpu")) or given.get("model") not in (None, method):
         remedy = "Use the method mtp, for a checkpoint with a draft layer, or ngram."

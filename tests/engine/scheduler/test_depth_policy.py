@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Each step picks its depth. The clock here advances by what a made-up device would take for each step."""
 
+import itertools
 from collections import Counter
 
 import pytest
@@ -120,6 +121,55 @@ def test_min_depth_holds_whatever_it_costs():
 def test_a_request_can_ask_for_all_drafts_whatever_they_cost():
     _, by_step = serve(capacity(200, depth=3), cost_of_draft=1.5, lengths=[150], wants_all_drafts=True)
     assert set.union(*by_step[:-3]) == {3}  # the last have no room for three
+
+
+@pytest.mark.parametrize(("by_default", "others", "drafts"), [(1, 0, False), (1, 1, True), (0, 0, True)])
+def test_requests_that_want_no_drafts_hold_back_only_the_defaults_and_nobody_else(by_default, others, drafts):
+    world = Simulation(capacity(200, depth=3, drafts_by_default=by_default))
+    world.scheduler.add(replace(request(0, [1] * 9, 20), wants_no_drafts=True))
+    for number in range(1, 1 + others):
+        world.scheduler.add(request(number, [2] * 5, 20))
+    world.finish()
+    assert (world.scheduler.stats().drafts > 0) == drafts
+
+
+@pytest.mark.parametrize(("sequences", "stages", "share"), [(4, 1, 1), (16, 1, 1 / 4), (16, 2, 1 / 2)])
+def test_steps_without_drafts_look_up_for_four_sequences_each(sequences, stages, share, monkeypatch):
+    monkeypatch.setattr(DepthPolicy, "choose", lambda *_: 0)
+    sizes = capacity(400, max_sequences=16, max_batch_tokens=64, depth=1, stages=stages)
+    world = Simulation(sizes)
+    for number in range(sequences):
+        world.scheduler.add(request(number, [number + 1] * 2, 30))
+    world.finish()
+    plans = world.executor.plans[4:20]
+    watched = [plan for plan in plans if plan.next_draft_depth]
+    assert len(watched) == share * len(plans)
+    assert len({chunk.slot for plan in watched for chunk in plan.chunks}) == sequences
+
+
+@pytest.mark.parametrize(("prompt", "depth"), [(900, 3), (1020, 0)])
+def test_drafts_do_not_push_a_prefill_out_of_its_graph(prompt, depth, monkeypatch):
+    monkeypatch.setattr(DepthPolicy, "choose", lambda *_: 3)
+    world = Simulation(capacity(400, max_sequences=3, max_batch_tokens=2048, depth=3, graphed_tokens=2048))
+    world.scheduler.add(request(0, [1] * 9, 60))
+    world.turn(4)
+    world.scheduler.add(request(1, [2] * prompt, 1))
+    world.turn(2)
+    (mixed,) = [plan for plan in world.executor.plans if len(plan.chunks) == 2]
+    assert [chunk.num_drafts for chunk in mixed.chunks] == [depth, 0]
+
+
+def test_steps_without_drafts_save_recurrent_states_as_without_speculation(monkeypatch):
+    def saves(depth, turns):
+        taken = itertools.cycle(turns)
+        monkeypatch.setattr(DepthPolicy, "choose", lambda *_: next(taken))
+        world = Simulation(capacity(200, depth=depth, state_blocks=1, resume_blocks=1))
+        world.scheduler.add(submit := request(0, [1] * 5, 60))
+        world.finish()
+        assert world.tokens(0) == answer_alone(submit)
+        return sum(len(chunk.state_saves) for plan in world.executor.plans for chunk in plan.chunks)
+
+    assert saves(0, [0]) == saves(1, [0]) > saves(1, [0, 0, 0, 0, 1, 1]) > saves(1, [1])
 
 
 def test_every_step_that_is_planned_has_a_graph(monkeypatch):

@@ -88,7 +88,7 @@ def test_a_whole_chunk_has_a_graph_alone_and_as_paced_beside_a_decode(
     shapes = shapes_of(max_chunks, max_tokens, depth)
     graphs = prefill_graphs(DraftDepths(depth, depth, False, max_chunks), max_tokens)
     assert len(graphs) == num_graphs
-    assert smallest_shape(shapes, chunks_of([max_tokens]), depth).num_tokens == max_tokens
+    assert smallest_shape(shapes, chunks_of([max_tokens]), [depth]).num_tokens == max_tokens
     if max_chunks > 1:
         pacer = PrefillPacer(graphs)
         pacer.observe(200, 1.0)

@@ -14,6 +14,7 @@ from hostler_operator.qualify.runner import qualify
 from hostler_operator.qualify.suite import Suite
 from hostler_operator.qualify.transport import Endpoint
 from hostler_operator.qualify.verdict import judge
+from tests.support.default_speculation import choose_as_on_a_gpu
 from tests.support.forked_server import forked_server
 from tests.support.miniature import BOUNDS, TEMPLATES, family_model
 from tests.support.models import TINY_FAMILIES
@@ -60,6 +61,20 @@ def test_acceptance_is_measured_whatever_depths_the_steps_pick(model_of, tmp_pat
     streams = [message for message in sent if message.max_tokens == 17]
     assert [message.wants_all_drafts for message in streams] == [False] * 5 + [True] * 5 + [False] * 5
     assert len({message.cache_salt for message in streams}) == 15  # so none drafts from another's answer
+
+
+def test_the_defaults_drafts_run_only_where_they_are_compared(model_of, tmp_path, monkeypatch):
+    """Everywhere else, neither a gate's answers nor its speeds may depend on the steps' timing."""
+    monkeypatch.setenv(TOKEN_VARIABLE, "token")
+    with forked_server(model_of("qwen2"), tmp_path, prepare=choose_as_on_a_gpu) as server:
+        endpoint = Endpoint(server.url, token="token")
+        speeds = asyncio.run(qualify(endpoint, Suite(QualificationSettings()), gates=["performance"]))
+        drafts_before = server.state.engine.metrics.stats.drafts
+        compared = asyncio.run(qualify(endpoint, Suite(QualificationSettings()), gates=["consistency"]))
+        assert drafts_before == 0 < server.state.engine.metrics.stats.drafts
+    assert "acceptance" not in [item.id for item in speeds.gate("performance").items]
+    consistency = compared.gate("consistency")
+    assert consistency.status == "passed" and "drafts" in [item.id for item in consistency.items]
 
 
 def check_suite(family, speculates, model, tmp_path):

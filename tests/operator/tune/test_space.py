@@ -84,6 +84,15 @@ def test_drafts_do_not_lower_a_default_of_sequences_that_the_clients_fill(client
     assert space_of(DENSE, {}, clients=clients).after({}, Move(drafts)) == pinned | drafts
 
 
+@pytest.mark.parametrize("engine", [{}, {"speculation": MTP}], ids=["default", "asked"])
+def test_no_speculation_is_tried_by_name(engine):
+    off = {"method": "None"}
+    space = space_of(LATENT, {"engine": engine})
+    assert (off,) in values(space, paths.SPECULATION)
+    assert space.after({}, Move({paths.SPECULATION: off})) == {paths.SPECULATION: off}
+    assert (off,) not in values(space, paths.SPECULATION, changes={paths.SPECULATION: off})
+
+
 def test_a_draft_layer_has_more_to_tune():
     space = space_of(LATENT, {"engine": {"speculation": MTP | {"minDepth": 3}}})
     tried = [move.values[paths.SPECULATION] for move in space.moves({}) if paths.SPECULATION in move.values]

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The `consistency` gate: a server must agree with itself: cold and cached, alone and batched.
+"""The `consistency` gate: a server agrees with itself cold and cached, alone and batched, and with drafts.
 
 In 16 bits, another batch can flip an expert and move one token by whole logits. So only medians are bounded,
 and a comparison that misses its bound is tried once more, on other prompts, before it counts.
@@ -11,8 +11,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from statistics import median
 
+from hostler_api.api_keys import TOKEN_VARIABLE
 from hostler_operator.qualify.bounds import consistency_bound, inconsistency
-from hostler_operator.qualify.client import ModelClient, map_concurrently
+from hostler_operator.qualify.client import COMPLETIONS, ModelClient, map_concurrently
 from hostler_operator.qualify.evidence import Item
 from hostler_operator.qualify.gates.bits_per_byte import require_finite
 from hostler_operator.qualify.gates.gate import Gate, Outcome
@@ -23,6 +24,8 @@ from hostler_operator.qualify.transport import FaultError, UnsupportedError
 _PROMPTS_BY_CONCURRENCY = {1: 3, 2: 4, 5: 5, 8: 8}
 _TOKENS = 5
 _SHORT_WORDS = 12
+_REPEATED_WORDS = 4
+_REPEATS = 3
 # A server that states no cacheable length gets each of these in turn, until one hits.
 _GUESSED_WORDS = (64, 1024, 4096)
 _MAX_TOKENIZED_WORDS = 1024
@@ -102,6 +105,19 @@ class _Comparisons:
             raise FaultError(f"a repeated prompt of {length} tokens did not hit the prefix cache")
         return median_change
 
+    async def drafted(self, count: int) -> float:
+        """Returns the median change between answers that take no drafts, and ones that take all they can."""
+        if not (mark := self._client.transport.endpoint.all_drafts_mark):
+            raise UnsupportedError(f"it needs the server's {TOKEN_VARIABLE}")
+        changes = []
+        for _ in range(count):
+            # A model goes on repeating such a prompt, so the drafts are right.
+            prompt = " ".join([fresh_text(_REPEATED_WORDS)] * _REPEATS)
+            fields = {"prompt": prompt, "max_tokens": _TOKENS, "logprobs": 5, "ignore_eos": True}
+            plain = await self._client.send(COMPLETIONS, fields)
+            changes.append(_logprob_change(plain, await self._client.send(COMPLETIONS, fields, mark)))
+        return median(changes)
+
     async def chunked_prefill(self) -> str:
         """Sends a prompt that is one token longer than a prefill chunk, and returns a note on it."""
         client = self._client
@@ -165,6 +181,8 @@ async def _run(client: ModelClient) -> Outcome:
         for concurrency, count in _PROMPTS_BY_CONCURRENCY.items()
     ]
     comparisons.append(("cached", run.cached, 3))
+    if client.report and client.report.capacity.drafts_by_default:
+        comparisons.append(("drafts", run.drafted, 3))
     for name, compare, count in comparisons:
         try:
             if (value := await compare(count)) > bound:

@@ -9,8 +9,8 @@ from functools import partial
 from statistics import median
 from typing import Any, NamedTuple
 
-from hostler_api.api_keys import TOKEN_VARIABLE, sign
-from hostler_api.metrics import ALL_DRAFTS, Metric
+from hostler_api.api_keys import TOKEN_VARIABLE
+from hostler_api.metrics import PLAIN_MARK, Metric
 from hostler_operator.parsing.json_loader import load_json
 from hostler_operator.qualify.client import CHAT, COMPLETIONS, ModelClient, map_concurrently, user_turn
 from hostler_operator.qualify.evidence import Item
@@ -18,7 +18,7 @@ from hostler_operator.qualify.gates.audit import read_counters
 from hostler_operator.qualify.gates.gate import Gate, Outcome
 from hostler_operator.qualify.gates.texts import fresh_text
 from hostler_operator.qualify.responses import Usage
-from hostler_operator.qualify.transport import MAX_REPLY_VALUES, PLAIN_MARK, FaultError, UnsupportedError
+from hostler_operator.qualify.transport import MAX_REPLY_VALUES, FaultError, UnsupportedError
 
 _DRAFTS = Metric.DRAFTS.exported
 _ACCEPTED = Metric.ACCEPTED.exported
@@ -107,12 +107,12 @@ async def _decode_speed(client: ModelClient, concurrency: int, tokens: int) -> f
 
 async def _stream_with_all_drafts(client: ModelClient, workload: Workload) -> bool:
     """Returns whether the server allows it. They go one at a time, since a prefill limits a step's depth."""
-    if not (token := client.transport.endpoint.token):
+    if not (mark := client.transport.endpoint.all_drafts_mark):
         return False
     is_allowed = False
     for _ in range(sum(workload.concurrencies)):
         with suppress(UnsupportedError):
-            await _time_stream(client, workload.tokens, f"{ALL_DRAFTS} {sign(token, ALL_DRAFTS)}")
+            await _time_stream(client, workload.tokens, mark)
             is_allowed = True
     return is_allowed
 
@@ -134,8 +134,12 @@ async def _run(workload: Workload, client: ModelClient) -> Outcome:
     if not items:
         raise refusals[0]
     detail = ", ".join(f"{item.id} {item.value:,.0f}" for item in items) + " tokens/s"
+    capacity = client.report.capacity if client.report else None
+    if capacity and capacity.drafts_by_default and client.settings.floors.acceptance_length is None:
+        # These prompts are random, so an acceptance that nobody asked for would only add noise to a verdict.
+        return Outcome("measured", f"{detail}, without drafts", items)
     caveat = ""
-    if client.report and client.report.capacity.min_draft_depth < client.report.capacity.draft_depth:
+    if capacity and capacity.min_draft_depth < capacity.draft_depth:
         # Those steps picked their depths by their timings, and may have verified no draft at all.
         timed = await read_counters(client.transport, [_DRAFTS, _ACCEPTED])
         if await _stream_with_all_drafts(client, workload):
