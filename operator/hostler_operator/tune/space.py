@@ -63,7 +63,7 @@ class Space:
         kernels = config.engine.kernels
         # On a GPU an unset `speculation`, which is None here, leaves the choice to the engine.
         self._no_drafts = _NO_DRAFTS if self._on_gpu else None
-        drafts = None if engine.capacity.drafts_by_default else self._no_drafts
+        drafts: dict[str, Any] | None = None if engine.capacity.drafts_by_default else self._no_drafts
         if speculation := config.engine.asked_speculation:
             drafts = speculation.model_dump(exclude_unset=True) | {"depth": speculation.depth}
         self._start: Changes = {

@@ -136,7 +136,7 @@ def take_rows(problem: Problem, indices: Tensor, source: Tensor) -> Tensor:
     out = words.new_empty(len(indices), width)
     grid = (len(indices), ceil_div(width, _BLOCK))
     launch(_take_rows, grid, problem.device, indices, words, out, words.stride(0), width, BLOCK=_BLOCK)
-    return out.view(source.dtype).unflatten(1, source.shape[1:])
+    return out.view(source.dtype).view(len(out), *source.shape[1:])
 
 
 @kernel("count", "width")
