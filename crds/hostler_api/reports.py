@@ -1,8 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """What an engine says about itself. Readers ignore unknown keys, since the engine may be newer."""
 
-import itertools
-
 from pydantic import ConfigDict, Field, computed_field
 
 from hostler_api.draft_depths import DraftDepths
@@ -144,17 +142,17 @@ class Capacity(Report):
     def hit_blocks(self, held: int) -> int:
         """Returns the most blocks that a prefix hit supplies, when the caches hold a prompt's first `held`.
 
-        A draft layer's entry for a token depends on the next token, so such a layer drops the last hit.
+        A draft layer's entry for a token depends on the next token, so the block after the hit must match too.
         """
-        return max(0, held // self.resume_blocks - self.draft_layer) * self.resume_blocks
+        return max(0, held - self.draft_layer) // self.resume_blocks * self.resume_blocks
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def shortest_cacheable_prompt(self) -> int | None:
         """A prompt of this many tokens hits the cache when it is repeated. It is None if none fits."""
-        held = next(filter(self.hit_blocks, itertools.count(0, self.resume_blocks)))
+        held = self.resume_blocks + self.draft_layer
         tokens = held * self.block_size + 1  # The last token always runs.
-        states = self.state_blocks * held // self.resume_blocks
+        states = self.state_blocks * (held // self.resume_blocks)
         return tokens if tokens < self.max_model_len and held + 1 + states <= self.blocks else None
 
 

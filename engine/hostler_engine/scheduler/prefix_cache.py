@@ -61,8 +61,8 @@ class PrefixCache:
         if capacity.blocks_needed(len(sequence.tokens)) + capacity.state_blocks > self._pool.size:
             end = 0  # the saved state could never lie beside the sequence's blocks
         while end > 0:
-            # As in `hit_blocks`, a draft layer needs the tokens after the hit to have matched too.
-            matched_end = end + capacity.draft_layer * interval
+            # As in `hit_blocks`, a draft layer needs the block after the hit to have matched too.
+            matched_end = end + capacity.draft_layer
             if (gap := self._first_window_gap(sequence, end, matched_end, use_tiers=True)) is not None:
                 end = capacity.hit_blocks(gap)
             elif (hit := self._with_state(sequence, end)) is not None:

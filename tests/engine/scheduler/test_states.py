@@ -47,13 +47,14 @@ def test_the_prompts_of_a_step_share_its_spare_states():
 @pytest.mark.parametrize(
     ("matched", "length", "hits"),
     [
-        (2448, 2448, (1632, 816)),
+        (2448, 2448, (1632, 1632)),
         (2449, 2449, (2448, 1632)),
-        (1700, 1700, (1632, 816)),
-        (2000, 3000, (1632, 816)),
+        (1640, 1640, (1632, 816)),
+        (1700, 1700, (1632, 1632)),
+        (2000, 3000, (1632, 1632)),
     ],
 )
-def test_a_hit_ends_at_a_state_and_a_draft_layer_drops_one(matched, length, hits):
+def test_a_hit_ends_at_a_state_and_a_draft_layer_needs_the_block_after_it(matched, length, hits):
     for depth, hit in zip((0, 3), hits, strict=True):
         world = world_of(2048, depth)
         world.run(request(0, [1] * matched, 1))
