@@ -41,7 +41,7 @@ flag. A field that no flag sets keeps Hostler's default, which may differ from v
 {fields}
 
 {shorthands} stand for keys of `--speculative-config`.
-Its method is `mtp` or `ngram`, and keys other than
+Its method is `mtp` or `ngram`, or `none` to turn [the default](models.md#the-default) off. Keys other than
 `num_speculative_tokens` are ignored with a note. So are the keys of `--override-generation-config` that
 vLLM ignores too.
 

@@ -272,7 +272,7 @@ def _obstacle(speculation: Speculation, plain: Fit, facts: ModelFacts, hardware:
     fit = _predict(sizing, facts, hardware)
     if fit.capacity is None or plain.capacity is None or _is_tight(fit):
         return "would make memory tight"
-    if not _costs_little(fit, plain, sizing, share=_DRAFTS_SHARE):
+    if not sizing.config.kv_cache.blocks and not _costs_little(fit, plain, sizing, share=_DRAFTS_SHARE):
         return f"would take {1 - fit.room_in_blocks / plain.room_in_blocks:.0%} of the KV cache's room"
     if fit.capacity.max_model_len < plain.capacity.max_model_len == sizing.length:
         return "would shorten the longest sequence"

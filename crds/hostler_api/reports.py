@@ -142,7 +142,7 @@ class Capacity(Report):
     def hit_blocks(self, held: int) -> int:
         """Returns the most blocks that a prefix hit supplies, when the caches hold a prompt's first `held`.
 
-        A draft layer's entry for a token depends on the next token, so the block after the hit must match too.
+        A draft layer's entry for a token depends on the next one, so the block after the hit must match too.
         """
         return max(0, held - self.draft_layer) // self.resume_blocks * self.resume_blocks
 

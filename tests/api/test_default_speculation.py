@@ -34,12 +34,13 @@ def fit_of(model, hardware=H100, has_draft_weights=True, **settings):
         (HYBRID, {}, "MTP with a depth of 15, by default"),
         (HYBRID, {"has_draft_weights": False}, "NGram with a depth of 15, by default, since the checkpoint"),
         (HYBRID | {"num_hidden_layers": 8}, {}, "NGram with a depth of 15, by default, since MTP"),
+        (HYBRID | {"num_hidden_layers": 8}, {"kvCache": {"blocks": 99}}, "MTP with a depth of 15"),
         (DENSE, {"hardware": Hardware(5 * GIB, True)}, "None, by default, since memory is tight"),
         (DENSE, {"hardware": replace(H100, taken=73 * GIB)}, "None, by default, since"),
         (DENSE, {"hardware": Hardware(80 * GIB, is_gpu=False)}, "None, by default"),
         (DENSE, {"engine": {"kernels": {"disable": ["draft.ngram"]}}}, "None, by default, since draft.ngram"),
     ],
-    ids=["dense", "layer", "no-weights", "costly-layer", "tight", "shared", "cpu", "disabled"],
+    ids=["dense", "layer", "no-weights", "costly-layer", "set-cache", "tight", "shared", "cpu", "disabled"],
 )
 def test_the_choice(model, options, expected):
     fit = fit_of(model, **options)

@@ -156,6 +156,13 @@ def test_a_collector_becomes_a_variable_of_the_pod():
     assert printed(f"--otlp-traces-endpoint {url}")["spec"]["pod"] == {"env": variables}
 
 
+def test_the_method_none_turns_speculation_off_and_gives_vllm_no_flag():
+    off = {"speculation": {"method": "None"}}
+    assert printed("--spec-method none")["spec"]["engine"] == off
+    revision = make_revision(deployment(**VLLM, engine=off), Defaults())
+    assert "specul" not in " ".join(json.loads(revision.files["settings.json"])["vllm"])
+
+
 def test_what_is_needless_or_ignored_is_noted():
     notes = serve(
         "--enable-auto-tool-choice --tool-call-parser hermes --spec-method ngram -sc.prompt_lookup_max 4 "
