@@ -15,6 +15,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from hostler_engine.core.output_watcher import OutputWatcher
 from hostler_engine.model_files import read_json
 from hostler_engine.protocol.messages import PARSER_LIMITS, Grammar
+from hostler_engine.protocol.step import mask_allows
 from hostler_kernels.runtime.rounding import ceil_div
 
 log = logging.getLogger(__name__)
@@ -163,8 +164,10 @@ class GrammarState:
         lookahead = copy.copy(self)
         lookahead._watcher = copy.copy(self._watcher)
         lookahead._own_matcher = self._own_matcher and self._own_matcher.deep_copy()
-        masks = []
+        masks: list[bytes | None] = []
         for token in drafts:
+            if masks and not mask_allows(masks[-1], token):  # The matcher takes long to word its refusal.
+                break
             lookahead.accept(token)
             if lookahead._failure is not None or lookahead.complete:
                 break

@@ -109,6 +109,11 @@ class StepResult(Struct, frozen=True):
     peak_memory: int = 0  # most bytes held on the device so far, comparable with the budget's total
 
 
+def mask_allows(mask: bytes | None, token: int) -> bool:
+    """Reads a mask as `Executor.sample` takes it. None allows every token."""
+    return mask is None or bool(mask[token // 8] >> token % 8 & 1)
+
+
 class StepOutOfMemoryError(Exception):
     """An allocation failed. No result is due, and each slot of the plan needs its start and tables again."""
 

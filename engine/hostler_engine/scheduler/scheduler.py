@@ -8,7 +8,7 @@ from collections.abc import Callable
 from hostler_api.reports import Capacity
 from hostler_engine.cache.offload import Offload
 from hostler_engine.protocol.messages import Output, Stats, Submit
-from hostler_engine.protocol.step import Chunk, ChunkOutput, StepResult
+from hostler_engine.protocol.step import Chunk, ChunkOutput, StepResult, mask_allows
 from hostler_engine.scheduler.batch import Step, TokenBudget, fill_step
 from hostler_engine.scheduler.drafts import DraftPlanner, StepDepths
 from hostler_engine.scheduler.flush import CacheFlush
@@ -126,7 +126,7 @@ class Scheduler:
             if constraint.complete:
                 self._end(sequence, Output(sequence.request.id, finish="stop"))
                 continue
-            if chunk.num_drafts:
+            if chunk.num_drafts and mask_allows(masks[0], sequence.drafts[0]):
                 masks += constraint.masks_after(sequence.drafts[: chunk.num_drafts])
             if any(masks):
                 masks_by_slot[chunk.slot] = b"".join(mask or self._allow_all_mask for mask in masks)

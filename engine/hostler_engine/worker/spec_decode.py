@@ -9,6 +9,7 @@ as drafts: a bad one costs only time.
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ from hostler_engine.layers.build_context import BuildContext
 from hostler_engine.protocol.step import BlockTableUpdate, Chunk, StepPlan
 from hostler_engine.worker.drafters import MTPDrafter, SuffixDrafter
 from hostler_engine.worker.model_runner import DraftInput, ForwardOutput, ModelRunner
-from hostler_engine.worker.transfer import upload
+from hostler_engine.worker.transfer import staging_for
 from hostler_kernels.ops.drafts.op import PLAN_ROUNDS, TAKE_ROWS
 from hostler_kernels.ops.sampling.op import SAMPLING
 from hostler_kernels.ops.step.op import VERIFY
@@ -74,15 +75,24 @@ class SpeculativeModelRunner(ModelRunner):
                 self._lookup.request_started(start)
 
     def set_masks(self, chunks: Sequence[Chunk], shape: StepShape, masks: Mapping[int, bytes]) -> None:
-        if not shape.draft_depth:
+        if not (shape.draft_depth and masks):
             super().set_masks(chunks, shape, masks)
             return
         num_rounds = 1 + shape.draft_depth
-        for index, chunk in enumerate(chunks):
-            if chunk.slot in masks:
-                given = np.frombuffer(masks[chunk.slot], "<i4").reshape(-1, self._masks.shape[1])[:num_rounds]
-                by_round = np.pad(given, ((0, num_rounds - len(given)), (0, 0)), constant_values=-1)
-                upload(self._masks[index * num_rounds : (index + 1) * num_rounds], by_round)
+        by_chunk = self._masks[: len(chunks) * num_rounds].view(len(chunks), num_rounds, -1)
+        first = 0
+        # Neighbours share one copy, since the device may be waiting for these.
+        for is_masked, group in groupby(chunks, lambda chunk: chunk.slot in masks):
+            neighbours = list(group)
+            target = by_chunk[first : first + len(neighbours)]
+            first += len(neighbours)
+            if is_masked:
+                staged = staging_for(target)
+                for rounds, chunk in zip(staged.numpy(), neighbours, strict=True):
+                    given = np.frombuffer(masks[chunk.slot], "<i4").reshape(-1, rounds.shape[1])[:num_rounds]
+                    rounds[: len(given)] = given
+                    rounds[len(given) :] = -1
+                target.copy_(staged, non_blocking=True)
 
     def forward(self, num_chunks: int, shape: StepShape, *, all_features: bool = False) -> ForwardOutput:
         """Runs the layers, and leaves each round's logits: after the last token, and after each draft."""

@@ -11,9 +11,14 @@ from torch import Tensor
 
 def upload(target: Tensor, values: ArrayLike) -> None:
     """Queues a copy of `values` into `target`. It allocates nothing on the device."""
-    staged = torch.empty(target.shape, dtype=target.dtype, pin_memory=target.device.type != "cpu")
+    staged = staging_for(target)
     staged.numpy()[...] = values
     target.copy_(staged, non_blocking=True)
+
+
+def staging_for(target: Tensor) -> Tensor:
+    """Returns an empty tensor on the host, from which `target` can be copied without a wait."""
+    return torch.empty(target.shape, dtype=target.dtype, pin_memory=target.device.type != "cpu")
 
 
 def download(values: Tensor) -> Tensor:
