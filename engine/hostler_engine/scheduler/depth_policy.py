@@ -15,6 +15,8 @@ _MIN_TIMINGS = 3  # so that their median outlasts one pause
 _KEPT_TIMINGS = 5
 _LEAST_COST_OF_DRAFT = 0.02  # of a step; a depth that has not been timed is assumed to add only this much
 _SWITCHING_MARGIN = 1.03
+# In prose, lookup is right for a few tokens by chance, and no longer once a step can act on that.
+_LOOKUP_ALONE_DISCOUNT = 1.2
 # The last steps of each period try a neighbouring depth, whose cost or acceptance may have changed.
 _PROBE_PERIOD = 512
 _PROBE_STEPS = 5
@@ -85,7 +87,7 @@ def _expected_tokens(chances: Sequence[tuple[float, float]], depth: int, layer_d
         tokens += (1 - all_right * layer) / (1 - layer)
         if by_lookup:
             tokens += all_right * lookup * (1 - lookup**by_lookup) / (1 - lookup)
-    return tokens
+    return tokens / _LOOKUP_ALONE_DISCOUNT if by_lookup and not by_layer else tokens
 
 
 class DepthPolicy:

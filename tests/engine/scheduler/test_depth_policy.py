@@ -57,6 +57,18 @@ def test_the_depth_follows_acceptance_and_cost(period, cost_of_draft, best):
     assert Steps(LOOKUP).run(300, period, cost_of_draft)[0] > 0.8 * fixed
 
 
+@pytest.mark.parametrize("period", [9, 14, 30])
+def test_a_lone_right_draft_now_and_then_costs_under_one_percent(period):
+    """As in prose. A step acts on it too late, and on a small model drafts make a step a quarter slower."""
+    policy, acceptance, seconds = DepthPolicy(LOOKUP), Acceptance(), 0
+    for step in range(1024):
+        depth = policy.choose([acceptance], 1, LOOKUP.choices)
+        policy.add_timing(1, depth, cost := 1.25 if depth else 1)
+        policy.step_ended(had_right_drafts=acceptance.score([step % period], [0], layer_depth=0) > 0)
+        seconds += cost
+    assert seconds < 1.01 * 1024
+
+
 def test_right_drafts_that_cost_more_than_steps_are_not_verified():
     assert Steps(LOOKUP).run(300, period=200, cost_of_draft=1.2)[1] == 0
 
