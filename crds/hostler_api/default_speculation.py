@@ -5,13 +5,17 @@ from typing import NamedTuple
 
 from hostler_api.engine_settings import EngineSettings, Speculation
 
-# The best comes first. A recurrent model's state grows with the depth, so each method has a shallower one.
+# The best comes first.
 DEFAULT_SPECULATIONS = (
+    Speculation(method="MTP", depth=31),
     Speculation(method="MTP", depth=15),
     Speculation(method="MTP", depth=3),
+    Speculation(method="NGram", depth=31),
     Speculation(method="NGram", depth=15),
     Speculation(method="NGram", depth=3),
 )
+# A recurrent state grows with the depth, and so does each copy that the prefix cache holds.
+MAX_RECURRENT_DEPTH = 15
 # No CUDA graph can hold these routes' references. A test holds the list to the kernels' table.
 DRAFT_ROUTES = ("step.verify", "draft.chain", "draft.ngram")
 

@@ -21,7 +21,13 @@ from hostler_api.checkpoints.layouts import (
     StoredLayout,
     stored_layout,
 )
-from hostler_api.default_speculation import DEFAULT_SPECULATIONS, DRAFT_ROUTES, NO_DEFAULT, DefaultSpeculation
+from hostler_api.default_speculation import (
+    DEFAULT_SPECULATIONS,
+    DRAFT_ROUTES,
+    MAX_RECURRENT_DEPTH,
+    NO_DEFAULT,
+    DefaultSpeculation,
+)
 from hostler_api.draft_depths import HISTORY_PAGE, HISTORY_TOKENS
 from hostler_api.engine_config import EngineConfig
 from hostler_api.engine_settings import Speculation
@@ -252,6 +258,8 @@ def default_speculation(sizing: Sizing, facts: ModelFacts, hardware: Hardware) -
     plain = _predict(sizing, facts, hardware)
     passed_over = ""
     for speculation in DEFAULT_SPECULATIONS:
+        if plain.capacity and plain.capacity.state_blocks and speculation.depth > MAX_RECURRENT_DEPTH:
+            continue
         if speculation.method == "MTP" and not facts.has_draft_weights:
             passed_over = "the checkpoint has no draft layer that can be loaded" if facts.model.mtp else ""
         elif obstacle := _obstacle(speculation, plain, facts, hardware):

@@ -30,7 +30,7 @@ def fit_of(model, hardware=H100, has_draft_weights=True, **settings):
 @pytest.mark.parametrize(
     ("model", "options", "expected"),
     [
-        (DENSE, {}, "NGram with a depth of 15, by default"),
+        (DENSE, {}, "NGram with a depth of 31, by default"),
         (HYBRID, {}, "MTP with a depth of 15, by default"),
         (HYBRID, {"has_draft_weights": False}, "NGram with a depth of 15, by default, since the checkpoint"),
         (HYBRID | {"num_hidden_layers": 8}, {}, "NGram with a depth of 15, by default, since MTP"),

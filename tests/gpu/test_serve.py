@@ -30,7 +30,7 @@ def test_smollm2_streams_a_right_answer_through_our_kernels_and_graphs(client):
     assert answer.startswith("The capital of France is Paris.")
     assert "reference" not in {route["route"] for route in report["routes"]}
     assert report["graphSizes"][-1] == report["capacity"]["maxSequences"]
-    assert report["speculation"] == "NGram with a depth of 15, by default"
+    assert report["speculation"] == "NGram with a depth of 31, by default"
     check_drafts_ran_within_the_budget(client, report)
 
 
@@ -43,7 +43,7 @@ def test_a_draft_layer_serves_by_default_and_passes_the_gates(tmp_path):
         request = {"model": "mini", "prompt": "one two " * 9, "max_tokens": 99, "ignore_eos": True}
         assert client.post("/v1/completions", json=request).json()["usage"]["completion_tokens"] == 99
         report = client.get("/hostler/report").json()
-        assert (report["speculation"], report["fallbacks"]) == ("MTP with a depth of 15, by default", {})
+        assert (report["speculation"], report["fallbacks"]) == ("MTP with a depth of 31, by default", {})
         check_drafts_ran_within_the_budget(client, report)
 
 

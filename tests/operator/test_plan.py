@@ -74,7 +74,7 @@ def test_a_plan_from_the_config_alone(tmp_path):
         r"KV cache +18.00 GiB +2,048 blocks", result.output
     )  # 36 x 2 x 8 x 128 x 2 bytes a token
     assert "It fits. The KV cache holds 131,072 tokens" in result.output
-    assert "Speculation: NGram with a depth of 15, by default." in result.output
+    assert "Speculation: NGram with a depth of 31, by default." in result.output
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def answer(worker):
 def test_a_draft_layer_joins_and_shares_no_stored_block(folder, plain, monkeypatch):
     wander(monkeypatch.setattr)
     worker = worker_for(folder, speculation=...)
-    assert worker.report.speculation == "MTP with a depth of 15, by default"
+    assert worker.report.speculation == "MTP with a depth of 31, by default"
     assert answer(worker) == answer(plain)
     assert worker.cache_abi["layout"] != plain.cache_abi["layout"]
 
@@ -56,7 +56,7 @@ def test_half_a_draft_layer_leaves_lookup_and_the_stored_blocks(folder, plain, t
     save_file(tensors, tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_bytes((folder / "config.json").read_bytes())
     worker = worker_for(tmp_path, speculation=...)
-    assert worker.report.speculation.startswith("NGram with a depth of 15, by default, since the checkpoint")
+    assert worker.report.speculation.startswith("NGram with a depth of 31, by default, since the checkpoint")
     assert worker.cache_abi == plain.cache_abi
 
 
@@ -94,5 +94,5 @@ def test_all_ranks_start_again_if_one_cannot_load_the_draft_layer(folder, plain,
     with ForkedCore(folder, tmp_path, prepare=damage_the_draft_layer, **settings) as core:
         tokens = core.ready().generate(PROMPT, 8).tokens
         assert core.report["speculation"].endswith("since a start with MTP failed (A scale is NaN)")
-        assert core.report["capacity"]["draftDepth"] == 15
+        assert core.report["capacity"]["draftDepth"] and not core.report["capacity"]["draftLayer"]
     assert tokens == Engine(plain).generate(PROMPT, 8).tokens
