@@ -106,9 +106,8 @@ class DraftPlanner:
         # Such a step follows another at once, so this is its time on the device or on the host, if longer.
         is_steady = not (step.num_prefill_tokens or step.plan.starts)
         is_steady &= step.num_tokens == len(chunks) * (1 + depth)
-        is_steady &= min(step.plan.next_draft_depth or 0, depths.layer_depth) == min(
-            depth, depths.layer_depth
-        )
+        next_depth = step.plan.next_draft_depth or 0
+        is_steady &= min(next_depth, depths.layer_depth) == min(depth, depths.layer_depth)
         if is_steady and self._completed_at is not None:
             self._policy.add_timing(self._step_size, depth, now - self._completed_at)
         self._completed_at = now

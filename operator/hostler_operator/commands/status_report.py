@@ -23,6 +23,7 @@ State = Literal["Degraded", "Unseen", "Progressing", "Paused", "Healthy"]
 _MOST_PRESSING_FIRST: tuple[State, ...] = ("Degraded", "Unseen", "Progressing", "Paused", "Healthy")
 _FLEET_HEADER = ("Namespace", "Name", "State", "Serving", "Reason", "Tokens/s", "Hits", "Queue", "Model")
 _SHOWN_LOG_LINES = 10
+_SHOWN_DRAFTS = 7
 
 
 def deployment_report(snapshot: DeploymentSnapshot, revision: str | None, markdown: bool) -> str:
@@ -99,7 +100,8 @@ def _vitals_section(vitals: Vitals) -> str:
         f"Preemptions {vitals.preemptions}, out of memory {vitals.ooms}, restarts {vitals.restarts}",
     ]
     if vitals.acceptance_percents:
-        by_position = ", ".join(map(_percent, vitals.acceptance_percents))
+        by_position = ", ".join(map(_percent, vitals.acceptance_percents[:_SHOWN_DRAFTS]))
+        by_position += ", ..." * (len(vitals.acceptance_percents) > _SHOWN_DRAFTS)
         lines.append(f"Speculation: {vitals.acceptance_length} tokens a step ({by_position})")
     lines += [f"Route {name} is on, and is lossy" for name in vitals.lossy_routes]
     lines += [f"Route {fallback}" for fallback in vitals.fallbacks]

@@ -105,7 +105,7 @@ def test_a_client_that_imitates_the_gates_needs_its_key_and_is_counted(tmp_path,
         answers = [server.http.post("/v1/completions", json=body, headers=h) for h in (mark, key, key | mark)]
         assert [answer.status_code for answer in answers] == [401, 200, 200]
         plain, marked = (replace(submit, id=0) for submit in server.submits)
-        assert marked == plain
+        assert marked == replace(plain, wants_no_drafts=True) != plain  # which slows nobody else
         assert sample(server.http, "hostler_qualification_responses_total") == 2
 
 
