@@ -147,6 +147,8 @@ class ModelFacts:
         return cls(model, packed, formats)
 
     def quantized_online(self, online: OnlineQuantization) -> "ModelFacts":
+        if not online.names:
+            return self
         targets = ((weight, online.target(weight)) for weight in self.model.weights())
         packed = {weight.name: target.bytes(weight.shape) for weight, target in targets if target}
         return replace(self, packed=packed | dict(self.packed))
@@ -413,10 +415,11 @@ def _indexer_bytes(sizing: Sizing, indexer: IndexerSpec) -> int:
 def _arena_bytes(sizing: Sizing, facts: ModelFacts, online: OnlineQuantization) -> int:
     """EXL3 experts keep float32 sums of each assignment's products, and the rows between them in float16."""
     model = facts.model
-    moe = sizing.shard.moe
+    if (moe := sizing.shard.moe) is None:
+        return 0
     for weight in model.weights():
         quantization = model.quantization if weight.name in facts.packed else online.target(weight)
-        if moe and len(weight.shape) == 3 and quantization and quantization.format == "exl3":
+        if len(weight.shape) == 3 and quantization and quantization.format == "exl3":
             local_slices = weight.stored.slices // sizing.config.parallelism.tensor or 1
             assignment_bytes = 10 * moe.intermediate_size + 4 * model.hidden_size * local_slices
             return sizing.arena_rows * moe.top_k * assignment_bytes
