@@ -8,9 +8,11 @@ import pytest
 
 from benchmarks.published import LLAMA_3_2_1B, QWEN3_8_27B
 from hostler_api.default_speculation import DRAFT_ROUTES
+from hostler_api.engine_settings import Speculation
 from hostler_api.fit import Hardware, ModelFacts, predict
 from hostler_api.models.registry import describe
 from hostler_api.prefill_graphs import prefill_graphs
+from hostler_api.sizing import Sizing, draft_graph_sizes
 from hostler_kernels.library import OPERATORS
 from hostler_operator.commands.local_engine import plan_launch
 from tests.api.test_fit import GIB, H100, config
@@ -74,6 +76,21 @@ def test_on_no_card_does_it_cost_a_size_a_graph_or_much_of_the_cache(engine):
         deepest = ours.draft_depths.beside_prefills[-1]
         assert {each if each.num_decodes else each._replace(draft_depth=deepest) for each in before} <= now
     assert {has_layer for has_layer, _ in chosen} == {False, True}
+
+
+@pytest.mark.parametrize("method", ["MTP", "NGram"])
+@pytest.mark.parametrize(("sequences", "tokens"), [(1, 16), (3, 8192), (64, 100), (100, 8192), (1024, 8192)])
+def test_no_graph_has_more_rows_than_the_sampler(method, sequences, tokens):
+    settings = config(engine={"maxSequences": sequences, "maxBatchTokens": tokens})
+    sizing = Sizing(settings, describe(HYBRID), on_gpu=True).with_default(
+        Speculation(method=method, depth=31)
+    )
+    depths = sizing.draft_depths
+    for graph in prefill_graphs(depths, sizing.graphed_tokens):
+        assert (graph.num_decodes + graph.num_prefills) * (1 + graph.draft_depth) <= sizing.logit_rows
+    for depth in depths.choices:
+        assert 0 < draft_graph_sizes(depths, depth, sizing.tokens)[-1] * (1 + depth) <= depths.max_rows
+    assert depths.max_rows <= max(sequences, 256)
 
 
 def test_it_is_off_wherever_a_disabled_route_would_cost_the_graphs():
