@@ -6,6 +6,7 @@ import asyncio
 import pytest
 
 from benchmarks.cases import MOE
+from hostler_api.api_keys import TOKEN_VARIABLE
 from hostler_api.qualification_settings import QualificationSettings
 from hostler_operator.qualify.runner import qualify
 from hostler_operator.qualify.suite import Suite
@@ -25,11 +26,18 @@ def test_twenty_runs_on_a_bf16_mixture_of_experts_reject_nothing(tmp_path):
     engine = {"loadFormat": "Dummy", "dtype": "bfloat16", "maxModelLen": 16384}
     suite = Suite(QualificationSettings())
     with EngineProcess(
-        tmp_path, model.as_uri(), device="GPU", engine=engine, kvCache={"blocks": 2048}
+        tmp_path,
+        model.as_uri(),
+        env={TOKEN_VARIABLE: "token"},
+        device="GPU",
+        engine=engine,
+        kvCache={"blocks": 2048},
     ) as served:
-        target = Endpoint(served.wait_ready().url)
+        target = Endpoint(served.wait_ready().url, token="token")
         runs = [asyncio.run(qualify(target, suite, gates=["consistency", "audit"])) for _ in range(RUNS)]
     results = [evidence.gate("consistency") for evidence in runs]
     print(*(result.detail for result in results), sep="\n")
     assert [gate.status for evidence in runs for gate in evidence.gates] == ["passed"] * 2 * RUNS
-    assert all(len(result.items) == 5 and "two chunks work" in result.detail for result in results)
+    # Drafts are compared too, where the card has room for them.
+    assert all(len({item.id for item in result.items} - {"drafts"}) == 5 for result in results)
+    assert all("two chunks work" in result.detail and "skipped" not in result.detail for result in results)
