@@ -23,17 +23,27 @@ class DraftDepths:
     most: int
     has_layer: bool  # drafts come from a draft layer, and not only from lookup
     max_chunks: int  # in one step
+    is_sparing: bool = False  # nobody asked for drafts, so they take little memory and little of the start
 
     @cached_property
     def choices(self) -> tuple[int, ...]:
         """The depths of steps that only decode, in ascending order."""
-        usual = (*_DOUBLINGS, 2) if self.has_layer else _DOUBLINGS
+        usual = set(_DOUBLINGS)
+        if self.has_layer and not self.is_sparing:
+            usual.add(2)
+        elif self.is_sparing and not self.has_layer:  # lookup is right for long or not at all
+            usual.remove(1)
         between = (depth for depth in usual if self.least < depth < self.most)
         return tuple(sorted({self.least, *between, self.most}))
 
     @cached_property
     def beside_prefills(self) -> tuple[int, ...]:
-        """The depths of steps with prefills. They are few, since each has graphs of many sizes."""
+        """The depths of steps with prefills. They are few, since each has graphs of many sizes.
+
+        No such step is timed, so it takes only the drafts that are usually right: those of a draft layer.
+        """
+        if not self.has_layer:
+            return (self.least,)
         return tuple(sorted({self.least, max(self.least, min(self.most, _USUAL_DEPTH))}))
 
     @cached_property
@@ -50,7 +60,8 @@ class DraftDepths:
     @cached_property
     def max_rows(self) -> int:
         """The most positions that a step samples. A deep step therefore holds fewer sequences."""
-        of_full_batch = self.max_chunks * (1 + max(self.least, min(self.most, SHORT_DEPTH)))
+        full_batch_depth = 0 if self.is_sparing else min(self.most, SHORT_DEPTH)
+        of_full_batch = self.max_chunks * (1 + max(self.least, full_batch_depth))
         return max(of_full_batch, min(self.max_chunks * (1 + self.most), _LONG_DRAFT_ROWS))
 
     def max_sequences(self, depth: int) -> int:
@@ -62,9 +73,13 @@ class DraftDepths:
 
         Each of the layer's costs a pass, whereas one lookup makes all of the others.
         """
-        return depth if depth < self.layer_depth else self.most
+        return depth if depth < max(1, self.layer_depth) else self.most
 
-    def before_decodes(self, next_depth: int) -> int:
-        """Returns the depth of graph for a step of prefills alone, which must make drafts for the next."""
-        needed = self.num_made(next_depth)
-        return next((each for each in self.beside_prefills if self.num_made(each) >= needed), self.least)
+    def graphed_next_depths(self, depth: int, *, has_prefills: bool) -> tuple[int, ...]:
+        """Returns the depths, in ascending order, for which the graphs of a step of `depth` make drafts.
+
+        Steps without drafts look some up only now and then, to see whether they would be right.
+        """
+        if depth or self.has_layer or not self.most:
+            return (depth,)
+        return (self.most,) if has_prefills else (0, self.most)

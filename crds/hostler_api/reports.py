@@ -1,8 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """What an engine says about itself. Readers ignore unknown keys, since the engine may be newer."""
 
-import itertools
-
 from pydantic import ConfigDict, Field, computed_field
 
 from hostler_api.draft_depths import DraftDepths
@@ -112,6 +110,8 @@ class Capacity(Report):
     min_draft_depth: int = 0
     draft_layer: bool = False
     """Whether the drafts come from a layer with a cache of its own."""
+    drafts_by_default: bool = False
+    """Whether the engine chose to speculate, where `engine.speculation` is unset."""
     state_blocks: int = 0
     """The blocks that a saved recurrent state takes."""
     inner_saves: int = 0
@@ -131,7 +131,9 @@ class Capacity(Report):
     @property
     def draft_depths(self) -> DraftDepths:
         max_chunks = min(self.max_sequences, self.max_batch_tokens)
-        return DraftDepths(self.min_draft_depth, self.draft_depth, self.draft_layer, max_chunks)
+        return DraftDepths(
+            self.min_draft_depth, self.draft_depth, self.draft_layer, max_chunks, self.drafts_by_default
+        )
 
     def blocks_needed(self, num_tokens: int) -> int:
         """Returns the most blocks of the pool that a sequence of that many tokens holds."""
@@ -140,17 +142,17 @@ class Capacity(Report):
     def hit_blocks(self, held: int) -> int:
         """Returns the most blocks that a prefix hit supplies, when the caches hold a prompt's first `held`.
 
-        A draft layer's entry for a token depends on the next token, so such a layer drops the last hit.
+        A draft layer's entry for a token depends on the next one, so the block after the hit must match too.
         """
-        return max(0, held // self.resume_blocks - self.draft_layer) * self.resume_blocks
+        return max(0, held - self.draft_layer) // self.resume_blocks * self.resume_blocks
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def shortest_cacheable_prompt(self) -> int | None:
         """A prompt of this many tokens hits the cache when it is repeated. It is None if none fits."""
-        held = next(filter(self.hit_blocks, itertools.count(0, self.resume_blocks)))
+        held = self.resume_blocks + self.draft_layer
         tokens = held * self.block_size + 1  # The last token always runs.
-        states = self.state_blocks * held // self.resume_blocks
+        states = self.state_blocks * (held // self.resume_blocks)
         return tokens if tokens < self.max_model_len and held + 1 + states <= self.blocks else None
 
 
@@ -173,6 +175,8 @@ class EngineReport(Report):
     """The identity of the loaded weights: a hash of their bytes, or how dummy ones were drawn."""
     positions: str | None = None
     """A hash of the model's RoPE and window settings."""
+    speculation: str | None = None
+    """In words: its method and depth, and what the default has passed over."""
     capacity: Capacity
     budget: MemoryBudget
     """The budget of the fullest device."""
