@@ -19,12 +19,12 @@ from tests.support import producers
 from tests.support.models import GRANITE, SMOLLM2, first_layers, from_hub
 
 MODELS = {"smollm2": SMOLLM2, "granite": GRANITE}
-# AutoRound and ModelOpt leave granite's stacked experts as they are.
+# AutoRound saves the gate and up of granite's experts under one name, and cannot load them again itself.
 CASES = [
     (model, recipe)
     for model in MODELS
     for recipe in producers.RECIPES
-    if model == "smollm2" or not recipe.startswith(("autoround", "modelopt"))
+    if model == "smollm2" or not recipe.startswith("autoround")
 ]
 
 

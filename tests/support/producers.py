@@ -210,14 +210,15 @@ def model_optimizer(source, out, *, preset):
 
     tokens = _calibration_tokens(source)
     model = mtq.quantize(_load(source), getattr(mtq, preset), lambda own: own(tokens))
-    formats = {name: quant_utils.get_quantization_format(each) for name, each in _linears(model).items()}
+    format = quant_utils.get_quantization_format(next(iter(_linears(model).values())))
     export_hf_checkpoint(model, export_dir=out)
     stored = _tensors(out)
     return {
-        name: quant_utils.from_quantized_weight(
-            stored[f"{name}.weight"], stored[f"{name}.weight_scale"], format, model.dtype
+        name.removesuffix(".weight"): quant_utils.from_quantized_weight(
+            weight, stored[f"{name}_scale"], format, model.dtype
         )
-        for name, format in formats.items()
+        for name, weight in stored.items()
+        if f"{name}_scale" in stored
     }
 
 
