@@ -70,6 +70,7 @@ class Weight:
     is_vocab_table: bool = False  # Ranks replicate the embedding or the head if they cannot split it.
     member: GroupMember | None = None
     padded_axes: tuple[int, ...] = ()  # Each shard is filled up with zeros along these, to a multiple of 128.
+    spare_outputs: int = 0  # The rows of zeros that follow a matrix's own.
 
     expected_values: tuple[int, ...] = ()  # The values of an integer weight that the config decides.
     distinct_below: int = 0  # The integers of each row must differ, and lie below this.
@@ -125,7 +126,16 @@ class Weight:
             shape[self.split_axis] = ceil_div(shape[self.split_axis], self.num_shards(tp_size))
         for axis in self.padded_axes:
             shape[axis] += -shape[axis] % _PADDING_MULTIPLE
+        if self.spare_outputs:
+            shape[OUTPUT_AXIS] += self.spare_outputs
         return tuple(shape)
+
+    def fused_after(self, outputs: int) -> "Weight":
+        """Pads a matrix that ends a fused projection, so that the whole has a multiple of 8 outputs.
+
+        With any other number, cuBLAS falls back on kernels that take up to nine times as long.
+        """
+        return replace(self, spare_outputs=-(outputs + self.shape[OUTPUT_AXIS]) % 8)
 
     def shard_ranges(self, rank: int, tp_size: int) -> list[AxisRange]:
         """Returns a rank's range of each section of the split axis, or none if it holds the whole weight."""

@@ -204,7 +204,8 @@ class GatedHC:
         streams, normed = self._stream.settled_and_normed(residual, self._norm)
         projected = self._down_proj(normed.flatten(1))
         x = self._hc_gate(normed, projected[:, : self._gate_lora_rank], self._up_weight.value)
-        return x, (streams, projected[:, self._gate_lora_rank :])
+        post_logits = projected[:, self._gate_lora_rank :][:, : streams.shape[1]]  # Padding may follow.
+        return x, (streams, post_logits)
 
     def post(self, saved: tuple[Tensor, ...], out: Tensor) -> Residual:
         streams, post_logits = saved

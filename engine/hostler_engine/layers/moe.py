@@ -106,7 +106,8 @@ class MoE(StartsWithStage):
             self._device, routed_experts, lambda: shared_expert(x, batch)
         )
         routed, all_logits = routed_and_logits
-        shared_gate = all_logits[:, self._spec.num_experts :] if self._spec.gates_shared_expert else None
+        gates = self._spec.gates_shared_expert
+        shared_gate = all_logits.narrow(1, self._spec.num_experts, 1) if gates else None
         return self._tp_group.all_reduce(self._gated_add(routed[:, None], shared, shared_gate, None)[:, 0])
 
     def _routed_experts(self, x: Tensor, scores: Tensor, batch: ForwardBatch) -> Tensor:

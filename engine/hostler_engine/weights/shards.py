@@ -128,7 +128,8 @@ class Shards:
                         torch.zeros(size, dtype=kind, device=device) for size, kind in format.tensors(shape)
                     )
                 else:
-                    yield zero_padded(format, next(shards), shape) if weight.padded_axes else next(shards)
+                    is_padded = weight.padded_axes or weight.spare_outputs
+                    yield zero_padded(format, next(shards), shape) if is_padded else next(shards)
             next(shards, None)  # The source ends with its last checks.
 
     def identity(self) -> str:

@@ -44,6 +44,18 @@ def test_it_builds_and_registers_every_weight(config, published, within):
     assert ModelFacts.of(model, {}).weights_bytes(2) == pytest.approx(ctx.parameters.bytes, rel=1e-5)
 
 
+def test_gates_leave_their_products_a_multiple_of_eight_outputs():
+    sizing = sizing_of(QWEN | {"num_hidden_layers": 4})
+    ctx = make_build_context(
+        sizing, DummyWeights(sizing.model), Device(torch.device("meta"), "meta", 90, 132)
+    )
+    Decoder(ctx, sizing.model, range(4))
+    outputs = {
+        kernel.problem.out_features for kernel in ctx.library.kernels if kernel.operator.name == "linear"
+    }
+    assert {520, 328} <= outputs and not any(size % 8 for size in outputs)
+
+
 def test_the_published_hash_and_cache_sizes():
     (ngrams,) = (layer.ngram_embedding for layer in describe(QWEN).layers if layer.ngram_embedding)
     assert ngrams.multipliers == (23703573157769, 20109073645365, 8052911324071)

@@ -74,7 +74,8 @@ class MoESpec(FeedForwardSpec):
             tensor = self.names.expert_scales
             yield scope.weight("expert_scales", tensor, (self.num_experts,), "norm", held_as="float32")
         if self.gates_shared_expert:
-            yield scope.replicated("shared_share", "shared_expert_gate", 1, scope.hidden_size)
+            gate = scope.replicated("shared_share", "shared_expert_gate", 1, scope.hidden_size)
+            yield gate.fused_after(self.num_experts)
         if self.shared_intermediate_size:
             shared = scope.inside(self.names.shared_expert, prefix="shared_")
             yield from self.names.expert.matrices(shared, self.shared_intermediate_size)

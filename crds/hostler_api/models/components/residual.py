@@ -118,4 +118,5 @@ class GatedHCSpec(ResidualSpec):
         up = scope.replicated("mix_up", "input_mix_weight_up", width, self.gate_lora_rank)
         yield replace(up, held_as="plain")
         if writes:
-            yield scope.replicated("feed", "block_inject_weight", self.num_streams, width)
+            feed = scope.replicated("feed", "block_inject_weight", self.num_streams, width)
+            yield feed.fused_after(self.gate_lora_rank)
