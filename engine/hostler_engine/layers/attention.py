@@ -85,8 +85,11 @@ class GQA(StartsWithStage):
         sinks = self._sinks.value if self._sinks else None
         q, qkv, entries = self._queries(x, kv_cache, inputs)
         # Nothing is written for a graph's spare tokens, and leftovers would send them to every expert.
-        may_be_padded = num_decodes < len(q) <= GRAPHED_TOKENS
-        out = torch.zeros_like(q) if may_be_padded else torch.empty_like(q)
+        # So they stay zero from one layer to the next, and the layers share a buffer that is cleared once.
+        if num_decodes < len(q) <= GRAPHED_TOKENS:
+            out = batch.memoized(("attention output", q.shape), lambda: torch.zeros_like(q))
+        else:
+            out = torch.empty_like(q)
         if entries is not None:
             only_decodes = num_decodes == len(q) and not batch.num_drafts
             if only_decodes and self._write_and_decode.has_route(num_decodes):
