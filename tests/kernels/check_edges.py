@@ -56,7 +56,7 @@ def test_sampling_draws_the_tokens_of_the_reference(kind, draft_depth, device):
 
 @needs_wgmma
 @on_either_device
-@pytest.mark.parametrize("rows", [17, 64, 128])
+@pytest.mark.parametrize("rows", [17, 64, 128, 129, 300])
 @pytest.mark.parametrize("format", [*FORMATS, ACT_ORDER.of_shard(1536, 768)], ids=repr)
 def test_stream_k_takes_every_format(format, rows, device, monkeypatch):
     monkeypatch.setattr(stream_k, "_SPLIT_COST", 0)

@@ -184,15 +184,16 @@ def served(operator, problem, disabled=(), enabled=()):
         ("sm_90", RowFP8(), PER_TENSOR, {}, "linear.fp8-cublas"),
         ("sm_90", FP8(), PER_GROUP, {"in_features": 4352}, "linear.fp8"),
         ("sm_90", RowFP8(), PER_GROUP, {}, "linear.fp8"),
-        ("sm_90", INT4, PER_TOKEN, {}, "linear.fp8"),
+        ("sm_90", INT4, PER_TOKEN, {}, "linear.expanded"),
+        ("sm_120", INT4, PER_TOKEN, {}, "linear.fp8"),
         ("sm_89", RowFP8(), PER_TOKEN, {}, "linear.fp8"),
         ("sm_120", FP8(), PER_GROUP, {}, "linear.fp8"),
         ("sm_80", FP8(), PER_GROUP, {}, "linear.expanded"),
         ("sm_90", FP8(), None, {}, "linear.expanded"),
         ("sm_90", NVFP4(), None, {}, "linear.expanded"),
-        ("sm_90", COMPACT_INT4, PER_TOKEN, {}, "linear.expanded"),
-        ("sm_90", ACT_ORDER, PER_TOKEN, {}, "linear.expanded"),
-        ("sm_90", MXFP8(), PER_GROUP, {}, "linear.expanded"),
+        ("sm_120", COMPACT_INT4, PER_TOKEN, {}, "linear.expanded"),
+        ("sm_120", ACT_ORDER, PER_TOKEN, {}, "linear.expanded"),
+        ("sm_120", MXFP8(), PER_GROUP, {}, "linear.expanded"),
         ("sm_90", FP8(), PER_GROUP, {"out_dtype": torch.float32}, "linear.expanded"),
     ],
 )
@@ -200,8 +201,13 @@ def test_only_prefill_changes_and_only_as_the_recipe_asks(card, format, scheme, 
     problem = replace(
         linear(format, scheme, INTERPRETED_H100.posing_as(CARDS[card]), dtype=torch.bfloat16), **changes
     )
-    pipelined = {17: "linear.warpgroup"} if card == "sm_90" else {}
-    assert served(LINEAR, problem) == {1: "linear.thin", 9: "linear.split-k", **pipelined, 129: route}
+    second = "linear.warpgroup" if card == "sm_90" else "linear.split-k"
+    first_row = 513 if card == "sm_90" and route == "linear.expanded" else 129
+    assert served(LINEAR, problem) == {1: "linear.thin", 9: second, first_row: route}
+
+
+def test_the_lossy_product_takes_over_from_the_pipeline():
+    assert served(LINEAR, linear(NVFP4(), None), enabled=["linear.fp8-lossy"])[129] == "linear.fp8-lossy"
 
 
 def test_float32_is_never_rounded_to_fp8():
@@ -209,11 +215,15 @@ def test_float32_is_never_rounded_to_fp8():
     assert served(LINEAR, problem, enabled=["linear.fp8-lossy"])[129] == "linear.expanded"
 
 
-def test_experts_take_fp8_only_when_told_to():
+def test_experts_take_fp8_where_the_recipe_asks_or_when_told_to():
     asked = ExpertsProblem(INTERPRETED_H100, torch.bfloat16, 8, 2, 256, 128, FP8(), activations=PER_GROUP)
     unasked = replace(asked, format=NVFP4(), activations=None)
     in_16_bits = served(EXPERTS, unasked)
-    assert served(EXPERTS, asked)[17] == "experts.warpgroup"
+    assert list(served(EXPERTS, asked).items())[-2:] == [
+        (17, "experts.warpgroup"),
+        (129, "experts.fp8-warpgroup"),
+    ]
+    assert "experts.fp8-warpgroup" not in served(EXPERTS, replace(asked, activations=None)).values()
     assert served(EXPERTS, unasked, enabled=["experts.fp8-lossy"]) == in_16_bits | {129: "experts.fp8-lossy"}
     others = [name for name, route in ROUTES.items() if not route.max_rows and not route.rounds_to_fp8]
     assert served(EXPERTS, asked, disabled=others)[17] == "experts.fp8"

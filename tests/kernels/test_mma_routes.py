@@ -67,6 +67,6 @@ def test_every_format_gets_two_stages_within_99_kib():
     for format, experts, per_expert in itertools.product(FORMATS, (8, 1024), (1, 32, 512)):
         problem = ExpertsProblem(device, torch.bfloat16, experts, 1, 2048, 512, format)
         tile = warpgroup._choose_mma_tile(problem, experts * per_expert)
-        program, _ = warpgroup._plan(problem, tile, format, is_up=True, k=2048, fan_out=1)
+        program, _ = warpgroup._plan(problem, tile, format, is_up=True, k=2048, inputs=2048, fan_out=1)
         assert dict(program.constants)["STAGES"] >= 2, program
         assert tile.ctas_per_sm * (program.shared_bytes + 8 * experts + 1280) <= 100 * 1024, program

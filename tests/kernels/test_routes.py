@@ -118,7 +118,7 @@ def test_prefill_attention_leaves_padding_alone(route, device):
 @on_either_device
 def test_the_experts_kernel_sorts_by_itself_more_tokens_than_a_word_has_bits(device):
     problem = ExpertsProblem(device, torch.float16, 16, 2, 128, 128, NVFP4())
-    assert warpgroup._sorted_tokens(problem, warpgroup._choose_tile(problem, 64), 45)
+    assert warpgroup._sorts_by_itself(problem, warpgroup._choose_tile(problem, 64), 45)
     assert screen(EXPERTS, warpgroup.experts_warpgroup, problem, 45) is None
 
 

@@ -86,12 +86,16 @@ _TUNED_LIMITS = {
     (4, 4): Limits(max_steps=4),
     (4, 8): Limits(max_steps=4),
 }
+# From 4 tokens on, INT4 too is faster in small thread blocks that keep their rows.
+_INT4_BATCH_LIMITS = Limits(max_warps=8, max_steps=4, takes_rounds=True)
 
 
 def limits_for(problem: Problem, format: Format, tokens: int) -> Limits:
     """Those of a product with one matrix. Two tokens have the limits of four."""
     if problem.device.capability != 90:
         return Limits()
+    if format.name == "int4" and tokens >= 4:
+        return _INT4_BATCH_LIMITS
     bits = 512 // STEP_WEIGHTS[format.name]
     return _TUNED_LIMITS.get((bits, 4 if tokens == 2 else tokens), Limits())
 

@@ -12,8 +12,8 @@ struct Tile {
   const int* assignments;
 
   // FAN_OUT assignments read the same row of the inputs.
-  template <int FAN_OUT> INLINE InputLoader inputs() const {
-    return InputLoader(num_rows, [this](u32 row) { return u32(assignments[row]) / FAN_OUT; });
+  template <int FAN_OUT> INLINE InputLoader inputs(int row_vecs = K / 8) const {
+    return InputLoader(num_rows, [this](u32 row) { return u32(assignments[row]) / FAN_OUT; }, row_vecs);
   }
 };
 
@@ -53,7 +53,7 @@ template <int MATRICES, int TILES_PER_MATRIX> struct TileScheduler {
       for_each_tile(list_of, produce);
       pipeline.finish();
     } else {
-      if constexpr (CTAS_PER_SM == 1) keep_registers<224>();
+      if constexpr (CTAS_PER_SM == 1) keep_registers<CONSUMER_WARPS == 8 ? 224 : 104>();
       for_each_tile(list_of, consume);
     }
   }

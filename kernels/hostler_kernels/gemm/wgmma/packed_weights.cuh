@@ -1,16 +1,16 @@
 // SPDX-License-Identifier: Apache-2.0
-// FP8, FP4 and integer weights on their way through a pipeline's stages. Needs the constants PANELS, OUTPUTS and UP,
-// which says that the matrix has OUTPUTS gates and then as many up values.
+// FP8, FP4 and integer weights on their way through a pipeline's stages. Needs the constants PANELS, INPUT_BYTES, OUTPUTS
+// and UP, which says that the matrix has OUTPUTS gates and then as many up values.
 #pragma once
 #include <formats/scaled.cuh>
 #include <gemm/wgmma/tile_product.cuh>
 
 using Weights = Matrix<Format, K>;
-constexpr int LINES = 128 * N_TILES;
+constexpr int LINES = 16 * CONSUMER_WARPS * N_TILES;
 constexpr int LANE_LINES = 2 * N_TILES;
 constexpr int LANE_OUTPUTS = UP ? N_TILES : LANE_LINES;
-constexpr int TILE_OUTPUTS = 64 * LANE_OUTPUTS;
-// A stage holds PANELS times 64 inputs of each row of the tile, then a line of codes for each row,
+constexpr int TILE_OUTPUTS = 8 * CONSUMER_WARPS * LANE_OUTPUTS;
+// A stage holds PANELS times 64 inputs of each row of the tile in INPUT_BYTES, then a line of codes for each row,
 // and then the lines' scales.
 constexpr int STEPS = K / (64 * PANELS);
 constexpr int PANEL_CODES = 8 / Weights::RUNS;
@@ -18,7 +18,7 @@ constexpr int LINE_VECS = PANELS * PANEL_CODES;
 constexpr int GROUP_SIZE = Weights::Groups::SIZE;
 constexpr int LINE_GROUPS = GROUP_SIZE ? (64 * PANELS + GROUP_SIZE - 1) / GROUP_SIZE : Weights::FOUR_BITS ? LINE_VECS : 1;
 constexpr int LINE_SCALES = Weights::SCALE_BYTES * LINE_GROUPS;
-constexpr int CODES = 8 * TILE_M * PANELS;
+constexpr int CODES = TILE_M * INPUT_BYTES / 16;
 constexpr int SCALES = CODES + LINES * LINE_VECS;
 static_assert(SCALES + LINES * LINE_SCALES / 16 <= STAGE_VECS);
 
@@ -89,3 +89,4 @@ struct Reader {
     }
   }
 };
+template <> constexpr bool HOLDS_BACK_READS<Reader> = true;

@@ -26,6 +26,5 @@ def packed_stage(tile: WgmmaTile, format: Format, k: int) -> tuple[int, int, int
     max_panels, code_bytes, scale_bytes = _panels(format)
     if not tile.wgmma and tile.tile_m > 16 and isinstance(format, FP8 | RowFP8):
         return 1, 128, code_bytes + 4  # A float32 scale serves this panel and the next.
-    is_long = tile.wgmma and tile.tile_m <= 16 and k % (64 * max_panels) == 0
-    panels = max_panels if is_long else min(max_panels, 2)
+    panels = max_panels if tile.is_long and k % (64 * max_panels) == 0 else min(max_panels, 2)
     return panels, 128 * panels, (code_bytes + scale_bytes) * panels

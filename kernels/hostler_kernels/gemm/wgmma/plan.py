@@ -2,6 +2,7 @@
 """Admits and sizes the kernels that are built on `grouped_gemm.cuh`."""
 
 import functools
+from dataclasses import replace
 from typing import NamedTuple
 
 from hostler_kernels.runtime.cuda.program import Constant, Program
@@ -17,6 +18,8 @@ class WgmmaTile(NamedTuple):
     n_tiles: int  # a tile has this many times 128 rows of weights
     ctas_per_sm: int
     wgmma: bool = True  # or else mma
+    is_long: bool = False  # A stage has 128 bytes of each row's codes, where the format and the matrix allow.
+    consumers: int = 2  # The warpgroups that share the rows of weights. Four need two `n_tiles`.
 
     def stage_bytes(self, input_bytes: int, weight_bytes: int) -> int:
         """A stage holds `input_bytes` for each assignment, and `weight_bytes` for each row of weights."""
@@ -57,7 +60,7 @@ def plan_wgmma(
     The bytes are those of `stage_bytes`, and `other_bytes` is shared memory that the kernel declares.
     """
     if n % (128 * tile.n_tiles):
-        tile = tile._replace(n_tiles=1)
+        tile = tile._replace(n_tiles=1, consumers=2)
     stage_bytes = tile.stage_bytes(input_bytes, weight_bytes)
     program = Program.pipelined(
         source,
@@ -68,8 +71,8 @@ def plan_wgmma(
         EXPERTS=num_experts,
         K=k,
         TILE_M=tile.tile_m,
-        N_TILES=tile.n_tiles,
+        N_TILES=2 * tile.n_tiles // tile.consumers,
         CTAS_PER_SM=tile.ctas_per_sm,
         **constants,
     )
-    return program, (tile.ctas_per_sm * device.real.num_sms,)
+    return replace(program, threads=128 * (1 + tile.consumers)), (tile.ctas_per_sm * device.real.num_sms,)

@@ -18,19 +18,24 @@ struct InputLoader {
   int remaining;
 
   // `source` gives the row of the inputs for each row of the tile.
-  template <class Source> INLINE InputLoader(int num_rows, Source source) : remaining(num_rows - threadIdx.x / 8) {
+  template <class Source>
+  INLINE InputLoader(int num_rows, Source source, int row_vecs = K / 8) : remaining(num_rows - threadIdx.x / 8) {
 #pragma unroll
     for (int j = 0; j < ROWS_PER_THREAD; ++j)
-      starts[j] = 16 * j < remaining ? source(threadIdx.x / 8 + 16 * j) * (K / 8) + threadIdx.x % 8 : 0;
+      starts[j] = 16 * j < remaining ? source(threadIdx.x / 8 + 16 * j) * row_vecs + threadIdx.x % 8 : 0;
   }
 
   // Rows past the tile's last hold stale values, which reach only their own sums.
-  template <int PANELS> INLINE void copy(Vec* stage, const Vec* inputs) const {
+  // With PADS, a row has only `vecs` more vectors, and zeros stand in for the rest.
+  template <int PANELS, bool PADS = false> INLINE void copy(Vec* stage, const Vec* inputs, int vecs = 0) const {
 #pragma unroll
-    for (int i = 0; i < ROWS_PER_THREAD * PANELS; ++i)
-      if (i / PANELS * 16 < remaining)
-        cp_async(stage + (i % PANELS * TILE_M + i / PANELS * 16) * 8 + swizzled(threadIdx.x / 8, threadIdx.x % 8),
-                 inputs + starts[i / PANELS] + i % PANELS * 8);
+    for (int i = 0; i < ROWS_PER_THREAD * PANELS; ++i) {
+      if (i / PANELS * 16 >= remaining) continue;
+      Vec* place = stage + (i % PANELS * TILE_M + i / PANELS * 16) * 8 + swizzled(threadIdx.x / 8, threadIdx.x % 8);
+      const Vec* source = inputs + starts[i / PANELS] + i % PANELS * 8;
+      if constexpr (PADS) cp_async_or_zero(place, source, int(i % PANELS * 8 + threadIdx.x % 8) < vecs);
+      else cp_async(place, source);
+    }
   }
 };
 
@@ -52,7 +57,7 @@ template <class Value, int PANELS, int WIDTH, class Reader>
 INLINE void multiply_steps(Pipeline& pipeline, u32& iteration, int steps, float (&sums)[N_TILES][64],
                            const Reader& reader) {
   constexpr int PRODUCTS_PER_STEP = PANELS * N_TILES;
-  constexpr bool OVERLAPS = CTAS_PER_SM == 1;  // a second thread block leaves no registers for it
+  constexpr bool OVERLAPS = CTAS_PER_SM * CONSUMER_WARPS == 8;  // More warps leave no registers for it.
   u32 fragments[2][4][4];
 #pragma unroll
   for (int i = 0; i < N_TILES * 64; ++i) sums[i / 64][i % 64] = 0;
@@ -90,6 +95,9 @@ INLINE void multiply_steps(Pipeline& pipeline, u32& iteration, int steps, float 
   fence_registers(sums);
 }
 
+// Beside a short decoder, the compiler would read a whole panel's inputs at once, and spill.
+template <class Reader> constexpr bool HOLDS_BACK_READS = false;
+
 // The same with mma. A warp reads each input once for all of its rows, since shared memory would otherwise bound it.
 template <class Value, int PANELS, int WIDTH, class Reader>
 INLINE void multiply_steps_by_warp(Pipeline& pipeline, u32& iteration, int steps, float (&sums)[N_TILES][64],
@@ -111,9 +119,11 @@ INLINE void multiply_steps_by_warp(Pipeline& pipeline, u32& iteration, int steps
       for (int i = 0; i < 4 * UNITS; ++i) {
         const int k_step = i / UNITS;
         const int first = i % UNITS * 16;
+        if (HOLDS_BACK_READS<Reader> && WIDTH > 32 && i > 0 && !first) __syncwarp();
         u32 values[4];
-        ldmatrix_x4(values, stage + (panel * TILE_M + first) * 8 +
-                                swizzled(lane / 16 * 8 + lane % 8, 2 * k_step + lane / 8 % 2));
+        const int place = swizzled(lane / 16 * 8 + lane % 8, 2 * k_step + lane / 8 % 2);
+        if constexpr (HOLDS_BACK_READS<Reader>) ldmatrix_x4_at(values, stage + panel * TILE_M * 8 + place, 8 * first);
+        else ldmatrix_x4(values, stage + (panel * TILE_M + first) * 8 + place);
 #pragma unroll
         for (int n = 0; n < N_TILES; ++n) {
           add_mma<Value>(sums[n] + first / 2, fragments[n][k_step], values[0], values[1]);
@@ -129,7 +139,8 @@ INLINE void multiply_steps_by_warp(Pipeline& pipeline, u32& iteration, int steps
 // `reader` reads and decodes a warp's 16 rows of each 64, for one panel.
 template <class Value, int PANELS, int WIDTH, class Reader>
 INLINE void multiply(Pipeline& pipeline, u32& iteration, int steps, float (&sums)[N_TILES][64], const Reader& reader) {
-  if constexpr (WGMMA) multiply_steps<Value, PANELS, WIDTH>(pipeline, iteration, steps, sums, reader);
+  constexpr bool IS_SMALL = TILE_M <= MAX_MMA_ROWS && CTAS_PER_SM > 1;  // `multiply_steps` then needs no wgmma either
+  if constexpr (WGMMA || IS_SMALL) multiply_steps<Value, PANELS, WIDTH>(pipeline, iteration, steps, sums, reader);
   else multiply_steps_by_warp<Value, PANELS, WIDTH>(pipeline, iteration, steps, sums, reader);
 }
 

@@ -1,10 +1,13 @@
 // SPDX-License-Identifier: Apache-2.0
-// A linear layer of up to TILE_M tokens. Bound by memory, or with 128 tokens by the tensor cores.
+// A linear layer with packed weights. Bound by memory, or from 128 tokens on by the tensor cores.
 //
 // By stream-K: the steps of all tiles form one line, of which each thread block takes SPAN. So every SM reads as many
 // weights, whatever the matrix's shape. A block that has all of a tile's steps stores the result. Otherwise it leaves its
-// sums in `partials`, at the sum of its own index and the tile's, for a second kernel to add.
-//   x [num_tokens, GROUPS, K]    out [num_tokens, OUTPUTS]    partials [blocks + tiles, num_tokens, LINES]
+// sums in `partials` for a second kernel to add: those of its first tile, and then those of its last.
+//
+// The grid has ROW_TILES such sets of blocks, which divide the tokens evenly. They keep pace with each other, so only one
+// reads a weight from memory, and the others from the L2 cache.
+//   x [num_tokens, GROUPS, K]    out [num_tokens, OUTPUTS]    partials [blocks, 2, num_tokens, LINES]
 constexpr bool UP = false;
 #include <gemm/wgmma/packed_weights.cuh>
 
@@ -36,11 +39,11 @@ INLINE void produce(Pipeline& pipeline, u32 first, u32 count, const Vec* x, cons
 }
 
 // `rows` points at the lane's outputs of the first token, and `value` takes a sum and its index among those.
-template <class Type, class Finish>
+template <int WIDTH, class Type, class Finish>
 INLINE void store(const float (&sums)[N_TILES][64], Type* rows, int stride, int num_tokens, Finish value) {
   struct alignas(sizeof(Type) * LANE_LINES) Outputs { Type values[LANE_LINES]; };
 #pragma unroll
-  for (int j = 0; j < TILE_M / 4; ++j) {
+  for (int j = 0; j < WIDTH / 4; ++j) {
     float column[LANE_LINES];
     gather_sums(sums, j, column);
     Outputs outputs;
@@ -50,8 +53,13 @@ INLINE void store(const float (&sums)[N_TILES][64], Type* rows, int stride, int 
   }
 }
 
+// Multiplies with the narrowest instruction that holds the block's `own_tokens`. Several tiles of rows are over half full.
+template <int WIDTH = TILE_M>
 INLINE void consume(Pipeline& pipeline, u32 first, u32 count, const Weights& weights, const Value* bias, Output* out,
-                    float* partials, int num_tokens) {
+                    float* partials, int num_tokens, int own_tokens) {
+  if constexpr (ROW_TILES > 1 && WIDTH - 16 > TILE_M / 2)
+    if (own_tokens <= WIDTH - 16)
+      return consume<WIDTH - 16>(pipeline, first, count, weights, bias, out, partials, num_tokens, own_tokens);
   const Reader reader{int(threadIdx.x - PRODUCER_THREADS) / 32 * 16 * N_TILES};
   const int lane_row = row_of(reader.first_line + threadIdx.x % 32 / 4);
   pdl_wait();
@@ -60,18 +68,19 @@ INLINE void consume(Pipeline& pipeline, u32 first, u32 count, const Weights& wei
     const u32 tile = (first + iteration) / STEPS;
     const int steps = min((tile + 1) * STEPS - first, count) - iteration;
     const int row = tile * LINES + lane_row;
+    const u32 part = 2 * blockIdx.x + (iteration > 0);
     float factors[LANE_LINES], sums[N_TILES][64];
 #pragma unroll
     for (int i = 0; i < LANE_LINES; ++i) factors[i] = weights.factor(row + i);
-    multiply<Value, PANELS, TILE_M>(pipeline, iteration, steps, sums, reader);
+    multiply<Value, PANELS, WIDTH>(pipeline, iteration, steps, sums, reader);
     if (SPAN >= STEPS && steps == STEPS) {
       float biases[LANE_LINES];
 #pragma unroll
       for (int i = 0; i < LANE_LINES; ++i) biases[i] = bias ? to_float(bias[row + i]) : 0;
-      store(sums, out + row, OUTPUTS, num_tokens, [&](float sum, int i) { return sum * factors[i] + biases[i]; });
+      store<WIDTH>(sums, out + row, OUTPUTS, own_tokens, [&](float sum, int i) { return sum * factors[i] + biases[i]; });
     } else if (SPAN % STEPS) {
-      store(sums, partials + (blockIdx.x + tile) * num_tokens * LINES + lane_row, LINES, num_tokens,
-            [&](float sum, int i) { return sum * factors[i]; });
+      store<WIDTH>(sums, partials + part * num_tokens * LINES + lane_row, LINES, own_tokens,
+                   [&](float sum, int i) { return sum * factors[i]; });
     }
   }
 }
@@ -82,12 +91,16 @@ BOUNDED_KERNEL(CTAS_PER_SM * THREADS) linear_wgmma(const Vec* x, const Vec* code
   const Weights weights = {codes, scales, factors};
   const u32 first = blockIdx.x * SPAN;
   const u32 count = min(u32(SPAN), ALL_STEPS - first);
+  const int share = (num_tokens + ROW_TILES - 1) / ROW_TILES;
+  const int first_token = ROW_TILES > 1 ? blockIdx.y * share : 0;
+  const int own_tokens = min(share, num_tokens - first_token);
   pipeline.prepare();
   if (is_producer()) {
     if constexpr (CTAS_PER_SM == 1) keep_registers<56>();
-    produce(pipeline, first, count, x, weights, num_tokens);
+    produce(pipeline, first, count, x + first_token * (GROUPS * K / 8), weights, own_tokens);
   } else {
     if constexpr (CTAS_PER_SM == 1) keep_registers<224>();
-    consume(pipeline, first, count, weights, bias, out, partials, num_tokens);
+    consume(pipeline, first, count, weights, bias, out + i64(first_token) * OUTPUTS, partials + first_token * LINES,
+            num_tokens, own_tokens);
   }
 }

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hostler_kernels.formats.base import Plain
 from hostler_kernels.formats.exl3 import EXL3
-from hostler_kernels.formats.integer import Integers
+from hostler_kernels.formats.integer import Int4, Integers
 from hostler_kernels.formats.qpn import QPN8
 from hostler_kernels.formats.scaled import FP8, SCALED, RowFP8
 from hostler_kernels.gemm.fp8.contracts import FP8_MIN_ROWS, fp8_gemm_contract
@@ -29,7 +29,7 @@ from hostler_kernels.runtime.routes import (
     needs_wgmma,
 )
 
-_WARPGROUP_MIN_ROWS = 17  # With fewer, `linear.split-k` is as fast, and faster on a small matrix.
+_GEMV_MAX_ROWS = 8
 
 
 def _tiles_within_groups(problem: LinearProblem, tile_n: int) -> str | None:
@@ -92,6 +92,16 @@ def _warpgroup_contract(problem: LinearProblem) -> str | None:
     return _tiles_within_groups(problem, 128) or needs_wgmma(problem)
 
 
+def _warpgroup_max_rows(problem: LinearProblem) -> int:
+    """With more, FP8 products are faster, or it pays to expand the matrix, soonest if the L2 holds it."""
+    if _fp8_contract(problem) is None:
+        return FP8_MIN_ROWS - 1
+    weights = problem.out_features * problem.in_features
+    if weights >= 2**26 and isinstance(problem.format, Int4):
+        return 2048
+    return 1024 if weights >= 2**24 else 512
+
+
 def _dequantize_contract(problem: LinearProblem) -> str | None:
     return _needs_scaled_weights(problem) or _needs_cublas(problem)
 
@@ -100,7 +110,11 @@ def _fp8_contract(problem: LinearProblem, *, lossy: bool = False) -> str | None:
     if problem.out_dtype != problem.dtype:
         return "would round the inputs of a result that must stay wide"
     matrices = [(problem.format, problem.activations)]
-    return fp8_gemm_contract(problem, matrices, lossy=lossy) or _tiles_within_groups(problem, 128)
+    if reason := fp8_gemm_contract(problem, matrices, lossy=lossy):
+        return reason
+    if not lossy and problem.device.capability == 90 and not isinstance(problem.format, FP8 | RowFP8):
+        return "is slower on sm_90 than 16 bits are, for four-bit weights"
+    return _tiles_within_groups(problem, 128)
 
 
 def _fp8_cublas_contract(problem: LinearProblem) -> str | None:
@@ -213,23 +227,12 @@ LINEAR = Operator(
     "linear",
     reference.quantized_linear,
     routes=(
-        Route("linear.thin", _load_gemv, _gemv_contract, max_rows=8),
+        Route("linear.thin", _load_gemv, _gemv_contract, max_rows=_GEMV_MAX_ROWS),
         Route("linear.cublas", _load_cublas, _cublas_contract),
         Route("linear.exl3", _load_exl3, _exl3_contract, max_rows=256),
         Route("linear.exl3-expanded", _load_exl3_dequantize, _exl3_contract),
         Route("linear.qpn8", _load_qpn8, _qpn8_contract, max_rows=8, lossy=True, prepack=_in_qpn8_layout),
         Route("linear.qpn8-expanded", _load_qpn8_dequantize, _qpn8_dequantize_contract),
-        Route(
-            "linear.warpgroup",
-            _load_warpgroup,
-            _warpgroup_contract,
-            min_rows=_WARPGROUP_MIN_ROWS,
-            max_rows=128,
-        ),
-        Route("linear.split-k", _load_split_k, _split_k_contract, max_rows=128),
-        Route("linear.qpn", _load_qpn, _qpn_contract, max_rows=128),
-        _fp8_route("linear.fp8-cublas", _load_fp8_cublas, _fp8_cublas_contract),
-        _fp8_route("linear.fp8", _load_fp8, _fp8_contract),
         _fp8_route(
             "linear.fp8-lossy",
             _load_fp8,
@@ -237,6 +240,17 @@ LINEAR = Operator(
             min_rows=FP8_MIN_ROWS,
             lossy=True,
         ),
+        Route(
+            "linear.warpgroup",
+            _load_warpgroup,
+            _warpgroup_contract,
+            min_rows=_GEMV_MAX_ROWS + 1,
+            max_rows=_warpgroup_max_rows,
+        ),
+        Route("linear.split-k", _load_split_k, _split_k_contract, max_rows=128),
+        Route("linear.qpn", _load_qpn, _qpn_contract, max_rows=128),
+        _fp8_route("linear.fp8-cublas", _load_fp8_cublas, _fp8_cublas_contract),
+        _fp8_route("linear.fp8", _load_fp8, _fp8_contract),
         Route("linear.expanded", _load_dequantize, _dequantize_contract),
     ),
     example=_example,

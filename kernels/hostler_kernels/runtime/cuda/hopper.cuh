@@ -52,6 +52,14 @@ template <int BYTES> INLINE void cp_async_prefetch(void* shared, const void* glo
   else asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2;" ::"r"(address), "l"(global), "n"(BYTES) : "memory");
 }
 
+// `ldmatrix_x4` of `row + vecs`, in which a constant `vecs` costs neither a register nor an instruction.
+INLINE void ldmatrix_x4_at(u32 (&out)[4], const Vec* row, int vecs) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(shared_address(row) + 16 * vecs)
+               : "memory");
+}
+
 INLINE float exp2_approx(float exponent) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
   return exponent;
@@ -141,4 +149,17 @@ template <class Value, int COLUMNS, bool ADD> INLINE void wgmma_ss(float (&acc)[
   static_assert(COLUMNS == 64 || COLUMNS == 128);
   WGMMA_SS_OF(64, Half, "f16") WGMMA_SS_OF(64, BFloat, "bf16")
   WGMMA_SS_OF(128, Half, "f16") WGMMA_SS_OF(128, BFloat, "bf16")
+}
+
+#define WGMMA_E4M3(N)                                                                                       \
+  if constexpr (COLUMNS == N)                                                                               \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" SUMS_##N "},"                 \
+                 " {%64, %65, %66, %67}, %68, %69, 1, 1;"                                                   \
+                 : SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48)                                        \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int(ADD)));
+
+// As `wgmma_rs`, where every 16 bits are two E4M3 codes. With no ADD it replaces the sums.
+template <int COLUMNS, bool ADD> INLINE void wgmma_e4m3(float (&acc)[64], const u32 (&a)[4], i64 b) {
+  static_assert(COLUMNS == 32 || (COLUMNS % 16 == 0 && COLUMNS >= 64 && COLUMNS <= 128));
+  WGMMA_E4M3(32) WGMMA_E4M3(64) WGMMA_E4M3(80) WGMMA_E4M3(96) WGMMA_E4M3(112) WGMMA_E4M3(128)
 }

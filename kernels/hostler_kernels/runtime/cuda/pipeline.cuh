@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
-// A warp-specialized pipeline of three warpgroups: the producer fills a ring of stages in shared memory, and the two
-// consumers compute from it. Needs the constants STAGES, STAGE_VECS and WGMMA.
+// A warp-specialized pipeline of warpgroups: the producer fills a ring of stages in shared memory, and the consumers,
+// mostly two, compute from it. Needs the constants STAGES, STAGE_VECS and WGMMA.
 // Without WGMMA the consumers use mma, and every warp keeps the registers that it started with, so sm_80 will do.
 //
 // The tensor cores read panels: lines of eight 16-byte vectors, each line swizzled by its number to spread the banks.
@@ -8,12 +8,15 @@
 #include <runtime/cuda/hopper.cuh>
 
 constexpr int PRODUCER_THREADS = 128;
-constexpr int CONSUMER_WARPS = 8;
-static_assert(THREADS == PRODUCER_THREADS + 32 * CONSUMER_WARPS);
+constexpr int CONSUMER_WARPS = (THREADS - PRODUCER_THREADS) / 32;
+static_assert(THREADS % 128 == 0 && THREADS <= 640);
 
 // These use a vote, so that the compiler knows that a warp's lanes agree.
 INLINE bool is_producer() { return __ballot_sync(0xFFFFFFFF, threadIdx.x < PRODUCER_THREADS); }
-INLINE int consumer_warpgroup() { return __ballot_sync(0xFFFFFFFF, threadIdx.x >= PRODUCER_THREADS + 128) != 0; }
+INLINE int consumer_warpgroup() {
+  const auto is_from = [](int group) { return __ballot_sync(0xFFFFFFFF, threadIdx.x >= 128 * (1 + group)) != 0; };
+  return is_from(1) + (CONSUMER_WARPS > 8 && is_from(2)) + (CONSUMER_WARPS > 12 && is_from(3));
+}
 
 // The producers give up registers, and the consumers take them.
 template <int COUNT> INLINE void keep_registers() {

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hostler_kernels.formats.base import Plain
 from hostler_kernels.formats.integer import Int4, Integers
-from hostler_kernels.formats.scaled import FP8, MXFP4, NVFP4, SCALED
+from hostler_kernels.formats.scaled import FP8, MXFP4, NVFP4, SCALED, RowFP8
 from hostler_kernels.gemm.fp8.contracts import FP8_MIN_ROWS, fp8_gemm_contract
 from hostler_kernels.gemm.gemv.plan import MAX_WARPS, gemv_contract
 from hostler_kernels.gemm.volta.contracts import qpn_contract
@@ -84,6 +84,14 @@ def _fp8_contract(problem: ExpertsProblem, *, lossy: bool = False) -> str | None
     return fp8_gemm_contract(problem, matrices, lossy=lossy) or _triton_contract(problem)
 
 
+def _fp8_warpgroup_contract(problem: ExpertsProblem) -> str | None:
+    if not all(isinstance(format, FP8 | RowFP8) for format in problem.formats):
+        return "needs FP8 by blocks or by rows"
+    if problem.hidden_size < 256:
+        return "needs a hidden size of at least 256"
+    return _fp8_contract(problem) or _warpgroup_contract(problem)
+
+
 def _qpn_contract(problem: ExpertsProblem) -> str | None:
     if problem.num_experts > _QPN_MAX_EXPERTS:
         return f"needs at most {_QPN_MAX_EXPERTS:,} experts"
@@ -96,14 +104,20 @@ def _qpn_contract(problem: ExpertsProblem) -> str | None:
     )
 
 
+def _hands_over_early(problem: ExpertsProblem) -> bool:
+    """Triton decodes four bits more slowly than memory gives them, so warpgroups follow the GEMVs."""
+    return isinstance(problem.format, NVFP4 | MXFP4 | Int4) and _warpgroup_contract(problem) is None
+
+
 def _gemv_max_tokens(problem: ExpertsProblem) -> int:
+    """Among few experts, eight tokens would read too many of them twice."""
+    if _hands_over_early(problem) and 8 * problem.top_k > problem.num_experts // 2:
+        return 4
     return _GEMV_MAX_TOKENS.get(problem.format.name, 8)
 
 
 def _unsorted_max_tokens(problem: ExpertsProblem) -> int:
-    """Triton decodes four bits more slowly than memory gives them, so warpgroups take over sooner."""
-    hands_over = isinstance(problem.format, NVFP4 | MXFP4 | Int4) and _warpgroup_contract(problem) is None
-    return UNSORTED_MAX_TOKENS // 2 if hands_over else UNSORTED_MAX_TOKENS
+    return _gemv_max_tokens(problem) if _hands_over_early(problem) else UNSORTED_MAX_TOKENS
 
 
 def random_routing(tokens: int, num_experts: int, top_k: int, rng: RandomInputs) -> tuple[Tensor, Tensor]:
@@ -156,6 +170,18 @@ def _compare_fp8(*arguments: Any) -> Iterator[tuple[Tensor, Tensor]]:
     return compare_by_stage(*arguments)
 
 
+def _load_fp8_warpgroup() -> Implementation:
+    from hostler_kernels.ops.moe.experts.fp8_warpgroup import experts_fp8_warpgroup
+
+    return experts_fp8_warpgroup
+
+
+def _compare_fp8_warpgroup(*arguments: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    from hostler_kernels.ops.moe.experts.fp8_warpgroup import compare_by_stage
+
+    return compare_by_stage(*arguments)
+
+
 def _load_mma() -> Implementation:
     from hostler_kernels.ops.moe.experts.warpgroup import experts_mma
 
@@ -180,7 +206,7 @@ def _load_qpn_grouped() -> Implementation:
     return experts_qpn_grouped
 
 
-_fp8_route = partial(Route[ExpertsProblem], rounds_to_fp8=True, compare=_compare_fp8)
+_fp8_route = partial(Route[ExpertsProblem], rounds_to_fp8=True)
 
 THIN_EXPERTS = Route("experts.thin", _load_gemv, _gemv_contract, max_rows=_gemv_max_tokens)
 EXPERTS = Operator(
@@ -195,11 +221,19 @@ EXPERTS = Operator(
             partial(_fp8_contract, lossy=True),
             min_rows=FP8_MIN_ROWS,
             lossy=True,
+            compare=_compare_fp8,
+        ),
+        _fp8_route(
+            "experts.fp8-warpgroup",
+            _load_fp8_warpgroup,
+            _fp8_warpgroup_contract,
+            min_rows=FP8_MIN_ROWS,
+            compare=_compare_fp8_warpgroup,
         ),
         Route("experts.warpgroup", _load_warpgroup, _warpgroup_contract),
         Route("experts.mma", _load_mma, _mma_contract),
         Route("experts.grouped", _load_grouped, _triton_contract),
-        _fp8_route("experts.fp8", _load_fp8, _fp8_contract),
+        _fp8_route("experts.fp8", _load_fp8, _fp8_contract, compare=_compare_fp8),
         Route("experts.qpn-m1", _load_qpn_single_token, _qpn_contract, max_rows=1),
         Route("experts.qpn-grouped", _load_qpn_grouped, _qpn_contract),
     ),

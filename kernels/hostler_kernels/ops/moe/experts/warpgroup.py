@@ -3,14 +3,18 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor
 
+from hostler_kernels.formats.activation_scheme import ActivationScheme
 from hostler_kernels.formats.base import Format, Packed
-from hostler_kernels.formats.integer import Integers
+from hostler_kernels.formats.fp8_activations import FP8Activations
+from hostler_kernels.formats.integer import Int4, Integers
+from hostler_kernels.formats.scaled import MXFP4, NVFP4
 from hostler_kernels.formats.scaled_triton import weight_arguments
 from hostler_kernels.gemm.activation import activation_bits
-from hostler_kernels.gemm.align.expert_lists import sort_by_expert
+from hostler_kernels.gemm.align.expert_lists import ExpertLists, sort_by_expert
 from hostler_kernels.gemm.gemv.plan import format_type
 from hostler_kernels.gemm.wgmma.packed_weights import packed_stage
 from hostler_kernels.gemm.wgmma.plan import WgmmaTile, plan_wgmma
@@ -22,39 +26,59 @@ from hostler_kernels.runtime.cuda.program import Program, aligned_contiguous
 from hostler_kernels.runtime.rounding import ceil_div, next_power_of_two
 
 _EARLY_BYTES = 2**17  # of the down projection's weights, that an SM asks for while the up projection ends
+_FP8_INPUT_BYTES = 128 + 8  # a row's codes and scale in a stage, which leaves the weights' lines aligned
+_MIN_RAGGED_OUTPUTS = 1024  # From here on, wide tiles pay even if the last repeats half of its work.
 _MAX_SORTED_TOKENS = 64  # Up to this many, the kernel sorts the assignments by itself.
+
+
+def _has_zero_points(problem: ExpertsProblem) -> bool:
+    """They take registers, which the sums of the largest tiles do not leave."""
+    return any(isinstance(each, Integers) and not each.groups.compact for each in problem.formats)
 
 
 def _choose_tile(problem: ExpertsProblem, num_tokens: int) -> WgmmaTile:
     """Small tiles leave an SM room for a second thread block, which decodes while the first one waits."""
     per_expert = num_tokens * problem.top_k / problem.num_experts
     if per_expert <= 8:
-        return WgmmaTile(tile_m=16, n_tiles=1, ctas_per_sm=2)
+        return WgmmaTile(tile_m=16, n_tiles=1, ctas_per_sm=2, is_long=True)
     if per_expert <= 40:
-        return WgmmaTile(tile_m=64, n_tiles=1, ctas_per_sm=2)
-    # Zero points take registers, which the sums of 128 assignments do not leave.
-    has_zero_points = any(isinstance(each, Integers) and not each.groups.compact for each in problem.formats)
-    return WgmmaTile(tile_m=112 if has_zero_points else 128, n_tiles=2, ctas_per_sm=1)
+        # Stages of four panels gain more than the second thread block does.
+        long = WgmmaTile(tile_m=64, n_tiles=2, ctas_per_sm=1, is_long=True)
+        matrices = zip(problem.formats, (problem.hidden_size, problem.intermediate_size), strict=True)
+        has_four = all(packed_stage(long, format, k)[0] == 4 for format, k in matrices)
+        return long if has_four else WgmmaTile(tile_m=64, n_tiles=1, ctas_per_sm=2)
+    if per_expert <= 256 and all(isinstance(each, NVFP4 | MXFP4 | Int4) for each in problem.formats):
+        # Decoding outlasts the products of so few rows, and four warpgroups hide it better than two.
+        return WgmmaTile(tile_m=112, n_tiles=2, ctas_per_sm=1, consumers=4)
+    return WgmmaTile(tile_m=112 if _has_zero_points(problem) else 128, n_tiles=2, ctas_per_sm=1)
 
 
 def _choose_mma_tile(problem: ExpertsProblem, num_tokens: int) -> WgmmaTile:
-    """Two stages of the tile must fit. Two thread blocks leave registers for only 16 assignments."""
-    largest = _choose_tile(problem, num_tokens)._replace(wgmma=False)
-    if largest.tile_m > 16:
-        largest = WgmmaTile(tile_m=64, n_tiles=2, ctas_per_sm=1, wgmma=False)
+    """The first tile of which two stages fit. Two thread blocks leave registers for only 16 assignments."""
+    tile_m = _choose_tile(problem, num_tokens).tile_m
+    if tile_m == 16:
+        small = WgmmaTile(tile_m=16, n_tiles=1, ctas_per_sm=2, wgmma=False)
+        tiles = [small._replace(is_long=True), small, small._replace(ctas_per_sm=1)]
+    else:
+        large = WgmmaTile(tile_m=64, n_tiles=2, ctas_per_sm=1, wgmma=False)
+        tiles = [large._replace(tile_m=80)] if tile_m > 64 and not _has_zero_points(problem) else []
+        tiles += [large, large._replace(n_tiles=1)]
 
     def fits(tile: WgmmaTile) -> bool:
-        sizes = (tile.stage_bytes(*packed_stage(tile, format, k=128)[1:]) for format in problem.formats)
-        return tile.stages(problem.device, problem.num_experts, max(sizes)) >= 2
+        size = max(tile.stage_bytes(*packed_stage(tile, format, k=256)[1:]) for format in problem.formats)
+        other_bytes = _sort_bytes(problem) if _sorts_by_itself(problem, tile, num_tokens) else 0
+        return tile.stages(problem.device, problem.num_experts, size, other_bytes) >= 2
 
-    alone = largest._replace(ctas_per_sm=1)
-    return next(filter(fits, (largest, alone)), alone._replace(n_tiles=1))
+    return next(filter(fits, tiles), tiles[-1])
 
 
-def _sorted_tokens(problem: ExpertsProblem, tile: WgmmaTile, num_tokens: int) -> int:
-    """Returns the tokens that `small_sort.cuh` has room for, or 0 where a kernel of its own sorts."""
-    is_small = tile.wgmma and tile.tile_m == 16 and num_tokens <= _MAX_SORTED_TOKENS and problem.top_k <= 16
-    return _MAX_SORTED_TOKENS if is_small else 0
+def _sort_bytes(problem: ExpertsProblem) -> int:
+    return _MAX_SORTED_TOKENS * (4 * problem.top_k + ceil_div(problem.num_experts, 8))
+
+
+def _sorts_by_itself(problem: ExpertsProblem, tile: WgmmaTile, num_tokens: int) -> bool:
+    """Whether `small_sort.cuh` has room for the assignments."""
+    return tile.tile_m == 16 and num_tokens <= _MAX_SORTED_TOKENS and problem.top_k <= 16
 
 
 def _plan(
@@ -64,25 +88,36 @@ def _plan(
     *,
     is_up: bool,
     k: int,
+    inputs: int,
     fan_out: int,
-    sorted_tokens: int = 0,
+    sorts: bool = False,
+    scheme: ActivationScheme | None = None,
 ) -> tuple[Program, tuple[int]]:
+    """The kernel pads its `inputs` to `k`. With a `scheme`, they are in FP8."""
     outputs = problem.intermediate_size if is_up else problem.hidden_size
+    n = 2 * outputs if is_up else outputs
+    if scheme or n >= _MIN_RAGGED_OUTPUTS:  # The kernel lets its last wide tile overlap the one before.
+        n += n % 256
     panels, input_bytes, weight_bytes = packed_stage(tile, format, k)
+    if scheme:
+        input_bytes = _FP8_INPUT_BYTES
     tile_bytes = 128 * tile.n_tiles * weight_bytes * k // (64 * panels)
-    sort_bytes = sorted_tokens * (4 * problem.top_k + ceil_div(problem.num_experts, 8))
     return plan_wgmma(
         "ops/moe/experts/moe_wgmma.cu",
         problem.device,
         tile,
         num_experts=problem.num_experts,
-        n=2 * outputs if is_up else outputs,
+        n=n,
         k=k,
         input_bytes=input_bytes,
         weight_bytes=weight_bytes,
-        other_bytes=sort_bytes,
+        other_bytes=_sort_bytes(problem) if sorts else 0,
         PANELS=panels,
-        SORTED_TOKENS=sorted_tokens,
+        INPUTS=inputs,
+        INPUT_BYTES=input_bytes,
+        FP8_INPUTS=scheme is not None,
+        BY_GROUP=scheme is not None and scheme.scales == "group",
+        SORTED_TOKENS=_MAX_SORTED_TOKENS if sorts else 0,
         CHOICES=problem.top_k,
         Format=format_type(format, k),
         Value=problem.dtype,
@@ -93,6 +128,60 @@ def _plan(
         HAS_BIAS=problem.has_gate_up_bias if is_up else problem.has_down_bias,
         **activation_bits(problem.activation),
     )
+
+
+class Projection(NamedTuple):
+    """One of the experts' two products."""
+
+    is_up: bool  # gate and up with their activation, or else down
+    weight: Packed
+    bias: Tensor | None
+
+
+def project(
+    problem: ExpertsProblem,
+    tile: WgmmaTile,
+    topk_ids: Tensor,
+    by_expert: ExpertLists | None,
+    inputs: Tensor | FP8Activations,
+    projection: Projection,
+) -> Tensor:
+    """Returns [assignments, outputs]. With no `by_expert`, the kernel sorts the assignments by itself."""
+    is_up, weight, bias = projection
+    if isinstance(inputs, FP8Activations):
+        values, input_scales, scheme = inputs.words, inputs.scales, inputs.scheme
+        num_rows, width = inputs.num_rows, inputs.width
+    else:
+        values, input_scales, scheme = inputs, None, None
+        num_rows, width = inputs.shape
+    outputs = problem.intermediate_size if is_up else problem.hidden_size
+    out = values.new_empty(topk_ids.numel(), outputs, dtype=problem.dtype)
+    program, grid = _plan(
+        problem,
+        tile,
+        problem.formats[not is_up],
+        is_up=is_up,
+        k=max(width, problem.hidden_size) if is_up else width,
+        inputs=width,
+        fan_out=len(out) // num_rows,
+        sorts=by_expert is None,
+        scheme=scheme,
+    )
+    launch_program(
+        program,
+        grid,
+        problem.device,
+        values,
+        *weight_arguments(weight),
+        out,
+        *(by_expert or (None, None)),
+        len(topk_ids),
+        bias,
+        topk_ids,
+        input_scales,
+        len(values),
+    )
+    return out
 
 
 def _experts(
@@ -107,39 +196,17 @@ def _experts(
     down_bias: Tensor | None = None,
 ) -> Tensor:
     num_tokens = x.shape[0]
-    inputs = aligned_contiguous(padded_inputs(problem, x))
+    pads_by_itself = problem.hidden_padding % 8 == 0 and not problem.format.gathers_inputs
+    values = aligned_contiguous(x if pads_by_itself else padded_inputs(problem, x))
     tile = choose(problem, next_power_of_two(num_tokens))
-    sorted_tokens = _sorted_tokens(problem, tile, num_tokens)
-    by_expert = (
-        (None, None) if sorted_tokens else sort_by_expert(problem.device, topk_ids, problem.num_experts)
-    )
+    by_expert = None
+    if not _sorts_by_itself(problem, tile, num_tokens):
+        by_expert = sort_by_expert(problem.device, topk_ids, problem.num_experts)
     projections = zip((True, False), problem.formats, (gate_up, down), (gate_up_bias, down_bias), strict=True)
     for is_up, format, packed, bias in projections:
-        inputs, weight = in_held_order(problem.device, format, inputs, packed, topk_ids)
-        out = x.new_empty(topk_ids.numel(), problem.intermediate_size if is_up else problem.hidden_size)
-        program, grid = _plan(
-            problem,
-            tile,
-            format,
-            is_up=is_up,
-            k=inputs.shape[1],
-            fan_out=len(out) // len(inputs),
-            sorted_tokens=sorted_tokens,
-        )
-        launch_program(
-            program,
-            grid,
-            problem.device,
-            inputs,
-            *weight_arguments(weight),
-            out,
-            *by_expert,
-            num_tokens,
-            bias,
-            topk_ids,
-        )
-        inputs = out
-    return sum_assignments(problem, out, topk_weights)
+        values, weight = in_held_order(problem.device, format, values, packed, topk_ids)
+        values = project(problem, tile, topk_ids, by_expert, values, Projection(is_up, weight, bias))
+    return sum_assignments(problem, values, topk_weights)
 
 
 experts_warpgroup = partial(_experts, _choose_tile)

@@ -22,6 +22,8 @@ inline void cp_async_or_zero(Vec* shared, const Vec* global, bool exists) {
 }
 template <int BYTES> void cp_async_prefetch(void* shared, const void* global) { cp_async<BYTES>(shared, global); }
 
+inline void ldmatrix_x4_at(u32 (&out)[4], const Vec* row, int vecs) { ldmatrix_x4(out, row + vecs); }
+
 inline float exp2_approx(float exponent) { return std::exp2(exponent); }
 
 constexpr auto e4m3x2_to_half2 = e4m3x2_by_shifts;
@@ -72,5 +74,24 @@ template <class Value, int COLUMNS, bool ADD> void wgmma_ss(float (&sums)[64], i
       for (int k = 0; k < 16; ++k) rows[row][k] = read_panel<Value>(left, threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4 + 8 * row, k);
     if (!ADD) std::fill_n(sums, 64, 0);
     add_product<Value, COLUMNS, false>(sums, rows, right);
+  });
+}
+
+template <int COLUMNS, bool ADD> void wgmma_e4m3(float (&sums)[64], const u32 (&left)[4], i64 right) {
+  static float values[256];
+  for (int code = 0; code < 256 && !values[255]; ++code) values[code] = to_float(Half{u16(e4m3x2_to_half2(code))});
+  emulator::offer(left, sizeof left);
+  float rows[2][32];
+  for (int row = 0; row < 2; ++row)
+    for (int k = 0; k < 32; ++k)
+      rows[row][k] = values[u8(emulator::offered_by(threadIdx.x % 32 / 4 * 4 + k % 16 / 4)[row + k / 16 * 2] >> k % 4 * 8)];
+  emulator::defer(emulator::PRODUCTS, [=, &sums] {
+    if (!ADD) std::fill_n(sums, 64, 0);
+    for (int own = 0; own < COLUMNS / 4; ++own)
+      for (int k = 0, column = own / 2 * 8 + threadIdx.x % 4 * 2 + own % 2; k < 32; ++k) {
+        const i64 byte = (right & (1ll << 48) - 1) * 16 + 128 * column + k;
+        const float input = values[*reinterpret_cast<const u8*>(byte ^ (byte >> 3 & 0x70))];
+        for (int row = 0; row < 2; ++row) sums[own / 2 * 4 + 2 * row + own % 2] += rows[row][k] * input;
+      }
   });
 }
