@@ -9,13 +9,13 @@
 
 constexpr int PRODUCER_THREADS = 128;
 constexpr int CONSUMER_WARPS = (THREADS - PRODUCER_THREADS) / 32;
-static_assert(THREADS % 128 == 0 && THREADS <= 512);
+static_assert(THREADS % 128 == 0 && THREADS <= 640);
 
 // These use a vote, so that the compiler knows that a warp's lanes agree.
 INLINE bool is_producer() { return __ballot_sync(0xFFFFFFFF, threadIdx.x < PRODUCER_THREADS); }
 INLINE int consumer_warpgroup() {
   const auto is_from = [](int group) { return __ballot_sync(0xFFFFFFFF, threadIdx.x >= 128 * (1 + group)) != 0; };
-  return is_from(1) + (CONSUMER_WARPS > 8 && is_from(2));
+  return is_from(1) + (CONSUMER_WARPS > 8 && is_from(2)) + (CONSUMER_WARPS > 12 && is_from(3));
 }
 
 // The producers give up registers, and the consumers take them.
