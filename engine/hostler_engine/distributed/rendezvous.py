@@ -185,4 +185,6 @@ def _fingerprint(config: EngineConfig) -> dict[str, str]:
             fingerprint |= {f"{section}.{name}": json.dumps(value) for name, value in values.items()}
         else:
             fingerprint[section] = json.dumps(values)
+    if config.engine.leaves_speculation_open:  # it would read as the null that turns speculation off
+        fingerprint["engine.speculation"] = "unset"
     return fingerprint

@@ -12,6 +12,8 @@ from safetensors.torch import load_file, save_file
 from hostler_api.errors import HostlerError
 from hostler_api.parallelism import GROUP_PORT
 from hostler_engine.distributed.pipeline import check_schemas
+from hostler_engine.distributed.rendezvous import _fingerprint, check_fingerprint
+from tests.api.test_fit import config
 from tests.support import rank_faults
 from tests.support.engine_process import eventually
 from tests.support.layouts import PP2, TP2, divisible_model, own_loopback, start
@@ -106,6 +108,14 @@ def test_nodes_that_disagree_both_refuse(difference, model, tmp_path):
         for core in (leader, follower):
             assert core.failed().reason == "RanksDisagree"
             assert f"Rank 1 differs from rank 0 in {difference}" in core.failure.message
+
+
+def test_nodes_refuse_if_only_one_leaves_speculation_to_the_default():
+    unset, off = (_fingerprint(config(engine=engine)) for engine in ({}, {"speculation": None}))
+    with pytest.raises(
+        HostlerError, match=r"differs from rank 0 in engine\.speculation: null, against unset"
+    ):
+        check_fingerprint(unset, off, rank=1)
 
 
 def test_stages_that_disagree_on_the_schema_refuse():
