@@ -14,6 +14,7 @@ from typing import NamedTuple
 from hostler_api.qualification_settings import Tolerances
 from hostler_operator.qualify.evidence import LONG_TEXT, SHORT_TEXTS, TEXT_GATES, Evidence, GateResult, Item
 from hostler_operator.qualify.gates.long_passage import DEFAULT_TOKENS
+from hostler_operator.qualify.gates.performance import ACCEPTANCE
 from hostler_operator.qualify.token_scores import count_tokens, cumulative_nll
 
 _SPAN_CHARACTERS = 64  # Neighbouring tokens move together, so the samples are spans of about 15.
@@ -354,6 +355,8 @@ def _speed_regression(candidate: GateResult, baseline: GateResult, tolerance: fl
     if not speeds:
         return f"tolerances.speed is set, but no speed was measured: {candidate.detail}"
     for item in baseline.items:
+        if item.id == ACCEPTANCE and item.id not in speeds:
+            continue  # It is no speed, and a candidate that was timed without drafts has none.
         now = speeds.get(item.id, 0)
         if now < item.value * (1 - tolerance):
             return f"{item.id} fell from {item.value:.4g} to {now:.4g}, by more than {100 * tolerance:g}%"

@@ -23,9 +23,9 @@ def bits(value):
     return scores([value], "bitsPerByte", lower_is_better=True)
 
 
-def speeds(short, long, decode):
+def speeds(short, long, decode, **more):
     values = {"prefill-512": short, "prefill-3072": long, "decode-c1": decode, "decode-c4": 999}
-    items = [Item(id=name, value=value) for name, value in values.items()]
+    items = [Item(id=name, value=value) for name, value in (values | more).items()]
     return GateResult(name="performance", status="measured", items=items)
 
 
@@ -71,6 +71,13 @@ TEXT = ("bitsPerByte", "factual")
         (record(speeds(1, 1, 1), ALIASES), speeds(9, 9, 9), {}, "Pass"),
         (speeds(9, 9, 7), speeds(9, 9, 9), {"tolerances": {"speed": 0.2}}, "Fail"),
         (speeds(9, 9, 8), speeds(9, 9, 9), {"tolerances": {"speed": 0.2}}, "Pass"),
+        (speeds(9, 9, 9), speeds(9, 9, 9, acceptance=2), {"tolerances": {"speed": 0.2}}, "Pass"),
+        (
+            speeds(9, 9, 9, acceptance=1),
+            speeds(9, 9, 9, acceptance=2),
+            {"tolerances": {"speed": 0.2}},
+            "Fail",
+        ),
         (scores([1, 0]), None, {"floors": {"cases": 0.5}}, "Pass"),
         (scores([1, 0]), scores([1, 0]), {"floors": {"cases": 0.6}}, "Fail"),
         (SKIPPED, None, {"floors": {"cases": 0}}, "Fail"),

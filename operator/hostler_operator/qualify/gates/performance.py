@@ -20,6 +20,7 @@ from hostler_operator.qualify.gates.texts import fresh_text
 from hostler_operator.qualify.responses import Usage
 from hostler_operator.qualify.transport import MAX_REPLY_VALUES, FaultError, UnsupportedError
 
+ACCEPTANCE = "acceptance"  # The id of the acceptance length's item.
 _DRAFTS = Metric.DRAFTS.exported
 _ACCEPTED = Metric.ACCEPTED.exported
 _WORDS_PER_TOKEN = 0.83  # This holds for our text, under most tokenizers.
@@ -150,7 +151,7 @@ async def _run(workload: Workload, client: ModelClient) -> Outcome:
     drafts = after.get(_DRAFTS, 0) - before.get(_DRAFTS, 0)
     accepted = after.get(_ACCEPTED, 0) - before.get(_ACCEPTED, 0)
     if drafts >= 1:
-        items.append(Item(id="acceptance", value=1 + accepted / drafts))
+        items.append(Item(id=ACCEPTANCE, value=1 + accepted / drafts))
         detail += f"; acceptance length {items[-1].value:.2f}"
     return Outcome("measured", detail + caveat, items)
 
