@@ -90,6 +90,9 @@ INLINE void multiply_steps(Pipeline& pipeline, u32& iteration, int steps, float 
   fence_registers(sums);
 }
 
+// Beside a short decoder, the compiler would read a whole panel's inputs at once, and spill.
+template <class Reader> constexpr bool HOLDS_BACK_READS = false;
+
 // The same with mma. A warp reads each input once for all of its rows, since shared memory would otherwise bound it.
 template <class Value, int PANELS, int WIDTH, class Reader>
 INLINE void multiply_steps_by_warp(Pipeline& pipeline, u32& iteration, int steps, float (&sums)[N_TILES][64],
@@ -111,9 +114,11 @@ INLINE void multiply_steps_by_warp(Pipeline& pipeline, u32& iteration, int steps
       for (int i = 0; i < 4 * UNITS; ++i) {
         const int k_step = i / UNITS;
         const int first = i % UNITS * 16;
+        if (HOLDS_BACK_READS<Reader> && WIDTH > 32 && i > 0 && !first) __syncwarp();
         u32 values[4];
-        ldmatrix_x4(values, stage + (panel * TILE_M + first) * 8 +
-                                swizzled(lane / 16 * 8 + lane % 8, 2 * k_step + lane / 8 % 2));
+        const int place = swizzled(lane / 16 * 8 + lane % 8, 2 * k_step + lane / 8 % 2);
+        if constexpr (HOLDS_BACK_READS<Reader>) ldmatrix_x4_at(values, stage + panel * TILE_M * 8 + place, 8 * first);
+        else ldmatrix_x4(values, stage + (panel * TILE_M + first) * 8 + place);
 #pragma unroll
         for (int n = 0; n < N_TILES; ++n) {
           add_mma<Value>(sums[n] + first / 2, fragments[n][k_step], values[0], values[1]);

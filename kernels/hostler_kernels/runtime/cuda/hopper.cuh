@@ -52,6 +52,14 @@ template <int BYTES> INLINE void cp_async_prefetch(void* shared, const void* glo
   else asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2;" ::"r"(address), "l"(global), "n"(BYTES) : "memory");
 }
 
+// `ldmatrix_x4` of `row + vecs`, in which a constant `vecs` costs neither a register nor an instruction.
+INLINE void ldmatrix_x4_at(u32 (&out)[4], const Vec* row, int vecs) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(shared_address(row) + 16 * vecs)
+               : "memory");
+}
+
 INLINE float exp2_approx(float exponent) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
   return exponent;

@@ -22,6 +22,8 @@ inline void cp_async_or_zero(Vec* shared, const Vec* global, bool exists) {
 }
 template <int BYTES> void cp_async_prefetch(void* shared, const void* global) { cp_async<BYTES>(shared, global); }
 
+inline void ldmatrix_x4_at(u32 (&out)[4], const Vec* row, int vecs) { ldmatrix_x4(out, row + vecs); }
+
 inline float exp2_approx(float exponent) { return std::exp2(exponent); }
 
 constexpr auto e4m3x2_to_half2 = e4m3x2_by_shifts;
