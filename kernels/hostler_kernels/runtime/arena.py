@@ -27,6 +27,7 @@ class Arena:
 
     def __init__(self) -> None:
         self._memory = torch.empty(0, dtype=torch.uint8)
+        self._counters = torch.empty(0, dtype=torch.int32)
 
     @property
     def bytes(self) -> int:
@@ -45,3 +46,9 @@ class Arena:
             tensors.append(self._memory[start:end].view(dtype).view(shape))
             start += _aligned_bytes(shape, dtype)
         return tensors
+
+    def counters(self, count: int, device: torch.device) -> Tensor:
+        """At least `count` zeros in int32, apart from the buffer. A kernel must leave them at zero."""
+        if count > len(self._counters):
+            self._counters = torch.zeros(count, dtype=torch.int32, device=device)
+        return self._counters

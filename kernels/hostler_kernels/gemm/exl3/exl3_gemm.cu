@@ -5,18 +5,17 @@
 // A thread block takes 128 columns of one matrix over one split of K. A strip is one row of 16 by 16 tiles, across
 // the outputs, and each warp takes two tiles of every strip.
 //   inputs [matrices, SLICES, rows, K]    sums [matrices, SLICES, SPLITS, rows, N]
-// HALF_BITS_MASK has a bit for each bit width that this launch serves. Thread blocks of any other leave at once.
+// A launch serves the experts of one HALF_BITS, and the thread blocks of any other leave at once.
 #include <gemm/align/row_tile.cuh>
 #include <formats/exl3.cuh>
 
 constexpr int STRIPS = 4;
 constexpr int STEPS = K / (16 * STRIPS) / SPLITS;
 constexpr int ROW_VECS = 2 * STRIPS + 1;  // one of padding spreads the rows over the banks
-constexpr int STAGE_VECS = TILE_M * ROW_VECS + STRIPS * 8 * MAX_HALF_BITS;
+constexpr int STAGE_VECS = TILE_M * ROW_VECS + STRIPS * 8 * HALF_BITS;
 constexpr int STAGES = 3072 / STAGE_VECS < 4 ? 3072 / STAGE_VECS : 4;  // within 48 KiB
 
 // `inputs` and `matrix` point at the split's start, and `sums` at the thread block's first column.
-template <int HALF_BITS>
 INLINE void multiply(const RowTile& row_tile, const Vec* inputs, const Vec* matrix, float* sums, Vec* shared) {
   constexpr int STRIP_VECS = 8 * HALF_BITS;
   constexpr int ROWS_PER_THREAD = (TILE_M + 15) / 16;
@@ -87,12 +86,6 @@ INLINE void multiply(const RowTile& row_tile, const Vec* inputs, const Vec* matr
   }
 }
 
-template <int HALF_BITS, class... Arguments> INLINE void multiply_at(int half_bits, const Arguments&... arguments) {
-  if constexpr (HALF_BITS_MASK >> HALF_BITS & 1)
-    if (half_bits == HALF_BITS) return multiply<HALF_BITS>(arguments...);
-  if constexpr (HALF_BITS < MAX_HALF_BITS) multiply_at<HALF_BITS + 1>(half_bits, arguments...);
-}
-
 KERNEL exl3_gemm(const Vec* inputs, const Vec* first_words, const int* first_table, const Vec* second_words,
                  const int* second_table, const int* tile_table, float* sums, int rows) {
   __shared__ Vec shared[STAGES * STAGE_VECS];
@@ -103,11 +96,10 @@ KERNEL exl3_gemm(const Vec* inputs, const Vec* first_words, const int* first_tab
   const RowTile row_tile(tile_table, blockIdx.y, rows);  // needs no wait: a Hadamard pass has waited for the sort
   const int* table = second ? second_table : first_table;
   const int earlier = TILING == IN_ORDER ? 0 : table[2 * row_tile.expert];
-  const int half_bits = TILING == IN_ORDER ? MAX_HALF_BITS : table[2 * row_tile.expert + 1];
+  const int half_bits = TILING == IN_ORDER ? HALF_BITS : table[2 * row_tile.expert + 1];
   pdl_wait();
-  if (!row_tile.num_rows) return;
-  const Vec* matrix = (second ? second_words : first_words) + TILES * (earlier * SLICES + slice * half_bits);
-  multiply_at<2>(half_bits, row_tile, inputs + i64(blockIdx.z / SPLITS) * rows * (K / 8) + split * (K / 8 / SPLITS),
-                 matrix + TILES / SPLITS * split * half_bits, sums + i64(blockIdx.z) * rows * N + 128 * blockIdx.x,
-                 &shared[0]);
+  if (!row_tile.num_rows || half_bits != HALF_BITS) return;
+  const Vec* matrix = (second ? second_words : first_words) + TILES * (earlier * SLICES + slice * HALF_BITS);
+  multiply(row_tile, inputs + i64(blockIdx.z / SPLITS) * rows * (K / 8) + split * (K / 8 / SPLITS),
+           matrix + TILES / SPLITS * split * HALF_BITS, sums + i64(blockIdx.z) * rows * N + 128 * blockIdx.x, shared);
 }

@@ -1,19 +1,19 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The passes of every EXL3 route: a Hadamard transform of the inputs, a GEMM, and a transform of its sums.
+"""The passes of EXL3's linear layers and prefills: a Hadamard transform, a GEMM, and a transform of its sums.
 
 A linear layer is the case of one expert that every token chooses. A launch may serve two matrices of each
 expert, the gate and the up projection. Each source's header gives its shapes.
 """
 
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from hostler_kernels.activation import Activation
-from hostler_kernels.formats.exl3 import CODEBOOK_TYPES
-from hostler_kernels.formats.weight_layout import Codebook
+from hostler_kernels.formats.exl3 import CODEBOOK_TYPES, MixedEXL3
+from hostler_kernels.formats.weight_layout import Codebook, padded
 from hostler_kernels.gemm.activation import activation_bits
 from hostler_kernels.gemm.align.expert_lists import AssignmentSlice, ExpertLists
 from hostler_kernels.gemm.align.row_tiles import RowTiles
@@ -27,11 +27,25 @@ _THREADS = 128
 _K_STEP = 64
 
 
-class Trellises(NamedTuple):
-    """One matrix of every expert."""
+class Matrix(NamedTuple):
+    """The tensors of one matrix of every expert, as MixedEXL3 has them. A linear layer has no table."""
 
     words: Tensor
-    table: Tensor | None = None  # that of MixedEXL3; a linear layer has none
+    input_scales: Tensor
+    output_scales: Tensor
+    table: Tensor | None = None
+
+
+class Coding(NamedTuple):
+    """How the matrices of one product are coded."""
+
+    codebook: Codebook
+    half_bits: tuple[int, ...]  # each value among them, in rising order
+
+    @classmethod
+    def of(cls, formats: Sequence[MixedEXL3]) -> Self:
+        half_bits = {each for format in formats for each in format.half_bits}
+        return cls(formats[0].codebook, tuple(sorted(half_bits)))
 
 
 def choose_splits(device: Device, *, num_tiles: int, tile_m: int, n: int, k: int) -> int:
@@ -53,11 +67,10 @@ def hadamard_inputs(
     out: Tensor,
     *,
     experts: Tensor | None = None,
-    tokens: Tensor | None = None,
 ) -> None:
     """Scales and transforms each assignment's token, once for each matrix whose input scales are given.
 
-    `experts` names each assignment's expert. `tokens` names its token, unless they come in token order.
+    `experts` names each assignment's expert.
     """
     matrices, slices, assignments, size = out.shape
     program = Program.of(
@@ -65,87 +78,96 @@ def hadamard_inputs(
         _THREADS,
         Input=x.dtype,
         SIZE=x.shape[1],
-        TOP_K=assignments // x.shape[0] if tokens is None else 1,
+        TOP_K=assignments // x.shape[0],
         MATRICES=matrices,
         SLICES=slices,
     )
     grid = (_num_ctas(assignments, size),)
-    launch_program(program, grid, device, x, experts, tokens, scales[0], scales[-1], out, assignments)
+    launch_program(program, grid, device, x, experts, scales[0], scales[-1], out, assignments)
 
 
 def exl3_gemm(
     device: Device,
     inputs: Tensor,
-    trellises: Sequence[Trellises],
+    weights: Sequence[Matrix],
     sums: Tensor,
     *,
-    codebook: Codebook,
-    half_bits: Collection[int],
+    coding: Coding,
     tiles: RowTiles,
 ) -> None:
-    """Multiplies by the inner matrices. It leaves out the experts whose bits are not among `half_bits`."""
+    """Multiplies by the inner matrices, in a launch for each bit width."""
     matrices, slices, splits, num_rows, n = sums.shape
-    program = Program.of(
-        "gemm/exl3/exl3_gemm.cu",
-        _THREADS,
-        Codebook=CODEBOOK_TYPES[codebook],
-        HALF_BITS_MASK=sum(1 << each for each in half_bits),
-        MAX_HALF_BITS=max(half_bits),
-        K=inputs.shape[-1],
-        N=n,
-        SLICES=slices,
-        SPLITS=splits,
-        **tiles.constants,
-    )
     grid = (n // 128, tiles.num_tiles, matrices * slices * splits)
-    launch_program(program, grid, device, inputs, *trellises[0], *trellises[-1], tiles.table, sums, num_rows)
+    trellises = [each for matrix in (weights[0], weights[-1]) for each in (matrix.words, matrix.table)]
+    for served in coding.half_bits:
+        program = Program.of(
+            "gemm/exl3/exl3_gemm.cu",
+            _THREADS,
+            Codebook=CODEBOOK_TYPES[coding.codebook],
+            HALF_BITS=served,
+            K=inputs.shape[-1],
+            N=n,
+            SLICES=slices,
+            SPLITS=splits,
+            **tiles.constants,
+        )
+        launch_program(program, grid, device, inputs, *trellises, tiles.table, sums, num_rows)
 
 
 def exl3_wgmma(
     device: Device,
     inputs: Tensor,
-    trellises: Sequence[Trellises],
+    weights: Sequence[Matrix],
     sums: Tensor,
     *,
-    codebook: Codebook,
-    half_bits: Collection[int],
+    coding: Coding,
     tile: WgmmaTile,
     by_expert: ExpertLists,
+    tokens: Tensor | None = None,
 ) -> None:
-    """Does what `exl3_gemm` does, in a pipeline and for one value of `half_bits`."""
-    (served,) = half_bits
+    """Does what `exl3_gemm` does, in a pipeline. Sums in float16 are packed, for `hadamard_accumulate`.
+
+    If `tokens` names each assignment's row of `inputs`, it does the work of `hadamard_inputs` too.
+    """
     matrices, slices, _, assignments, n = sums.shape
     num_experts = len(by_expert.counts)
     panels = 2 if tile.wgmma else 1  # of 64 inputs, in a stage
-    program, grid = plan_wgmma(
-        "gemm/exl3/exl3_wgmma.cu",
-        device,
-        tile,
-        num_experts=num_experts,
-        n=n,
-        k=inputs.shape[-1],
-        input_bytes=128 * panels,
-        weight_bytes=4 * served * panels,
-        Codebook=CODEBOOK_TYPES[codebook],
-        HALF_BITS=served,
-        PANELS=panels,
-        N=n,
-        MATRICES=matrices,
-        SLICES=slices,
-    )
-    num_tokens = len(by_expert.lists) // num_experts
-    launch_program(
-        program,
-        grid,
-        device,
-        inputs,
-        *trellises[0],
-        *trellises[-1],
-        *by_expert,
-        sums,
-        num_tokens,
-        assignments,
-    )
+    run_tiles = next((run for run in (3, 2) if n % (128 * tile.n_tiles * run) == 0), 1)
+    for served in coding.half_bits:
+        program, grid = plan_wgmma(
+            "gemm/exl3/exl3_wgmma.cu",
+            device,
+            tile,
+            num_experts=num_experts,
+            n=n,
+            k=padded(inputs.shape[-1]),
+            input_bytes=128 * panels,
+            weight_bytes=4 * served * panels,
+            Codebook=CODEBOOK_TYPES[coding.codebook],
+            Input=inputs.dtype,
+            Sum=sums.dtype,
+            ROTATES=tokens is not None,
+            SIZE=inputs.shape[-1],
+            HALF_BITS=served,
+            PANELS=panels,
+            N=n,
+            MATRICES=matrices,
+            SLICES=slices,
+            RUN_TILES=1 if tokens is not None else run_tiles,
+        )
+        launch_program(
+            program,
+            grid,
+            device,
+            inputs,
+            tokens,
+            *(each for one in (weights[0], weights[-1]) for each in (one.words, one.input_scales, one.table)),
+            *by_expert,
+            sums,
+            len(by_expert.lists) // num_experts,
+            assignments,
+            int(served != coding.half_bits[0]),
+        )
 
 
 def hadamard_activation(
@@ -161,7 +183,7 @@ def hadamard_activation(
 
     `scales` are the output scales of the first two, and the input scales of the third.
     """
-    _, slices, splits, assignments, size = sums.shape
+    _, slices, _, assignments, size = sums.shape
     program = Program.of(
         "gemm/exl3/hadamard_activation.cu",
         _THREADS,
@@ -170,7 +192,6 @@ def hadamard_activation(
         HAS_BIAS=bias is not None,
         **activation_bits(activation),
         SLICES=slices,
-        SPLITS=splits,
     )
     grid = (_num_ctas(assignments, size), slices)
     launch_program(program, grid, device, sums, experts, *scales, out, assignments, bias)
@@ -211,13 +232,14 @@ def hadamard_accumulate(
     scales: Tensor,
     out: Tensor,
     *,
+    k: int,
     part: AssignmentSlice,
     topk_weights: Tensor,
     earlier: Tensor | None,
     is_last: bool,
     bias: Tensor | None,
 ) -> Tensor | None:
-    """Does what `hadamard_outputs` does, for one slice of the assignments.
+    """Does what `hadamard_outputs` does, for a slice of the assignments, from packed sums of `k` products.
 
     It adds to the `earlier` slices' float32 total, and returns that. The last slice writes `out` instead.
     """
@@ -228,14 +250,15 @@ def hadamard_accumulate(
         _THREADS,
         Output=out.dtype,
         SIZE=out.shape[1],
+        K=k,
         TOP_K=top_k,
         SLICES=slices,
         HAS_BIAS=bias is not None,
     )
-    total = sums.new_empty(out.shape) if earlier is None and not is_last else earlier
+    total = out.new_empty(out.shape, dtype=torch.float32) if earlier is None and not is_last else earlier
     launch_program(
         program,
-        (_num_ctas(num_tokens, size),),
+        (_num_ctas(num_tokens, 128 * ceil_div(size, 8 * 128)),),  # a warp takes eight segments
         device,
         sums,
         part.experts,

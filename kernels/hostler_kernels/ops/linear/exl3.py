@@ -9,7 +9,8 @@ from hostler_kernels.formats.exl3 import EXL3
 from hostler_kernels.formats.weight_layout import padded
 from hostler_kernels.gemm.align.row_tiles import tiles_in_order
 from hostler_kernels.gemm.exl3.passes import (
-    Trellises,
+    Coding,
+    Matrix,
     choose_splits,
     exl3_dequantize,
     exl3_gemm,
@@ -34,10 +35,9 @@ def linear_exl3(problem: LinearProblem, x: Tensor, weight: Packed, bias: Tensor 
     exl3_gemm(
         problem.device,
         inputs,
-        [Trellises(weight[0])],
+        [Matrix(*weight)],
         sums,
-        codebook=problem.format.codebook,
-        half_bits=[problem.format.half_bits],
+        coding=Coding(problem.format.codebook, (problem.format.half_bits,)),
         tiles=tiles_in_order(num_tokens, tile_m),
     )
     return _transform_outputs(problem, sums, weight, bias)

@@ -7,8 +7,8 @@ from hostler_kernels.gemm.wgmma.plan import too_many_experts, wgmma_contract
 from hostler_kernels.ops.moe.exl3 import reference
 from hostler_kernels.ops.moe.exl3.reference import (
     DECODE_TILE_M,
-    MMA_TILE_M,
-    PREFILL_TILE_M,
+    PIPELINED_TILE_M,
+    SERIAL_TILE_M,
     EXL3ExpertsProblem,
 )
 from hostler_kernels.ops.moe.experts.op import random_routing
@@ -42,17 +42,13 @@ def _describe_decode(problem: EXL3ExpertsProblem) -> str:
     return f"one grid over {', '.join(_bit_widths(problem))}, in blocks of {DECODE_TILE_M} rows"
 
 
-def _describe_prefill(problem: EXL3ExpertsProblem, tile_m: str = str(PREFILL_TILE_M)) -> str:
+def _describe_prefill(problem: EXL3ExpertsProblem, tile_m: int = PIPELINED_TILE_M) -> str:
     order = " then ".join(_bit_widths(problem))
     return f"{order}, in blocks of {tile_m} rows, through an arena of {problem.arena_rows} rows"
 
 
-def _describe_warpgroup(problem: EXL3ExpertsProblem) -> str:
-    return _describe_prefill(problem, f"{PREFILL_TILE_M} or {2 * PREFILL_TILE_M}")
-
-
-def _describe_mma(problem: EXL3ExpertsProblem) -> str:
-    return _describe_prefill(problem, f"{PREFILL_TILE_M} or {MMA_TILE_M}")
+def _describe_serial(problem: EXL3ExpertsProblem) -> str:
+    return _describe_prefill(problem, SERIAL_TILE_M)
 
 
 def _example(problem: EXL3ExpertsProblem, tokens: int, rng: RandomInputs) -> tuple[Any, ...]:
@@ -69,27 +65,27 @@ def _example(problem: EXL3ExpertsProblem, tokens: int, rng: RandomInputs) -> tup
 
 
 def _load_decode() -> Implementation:
-    from hostler_kernels.ops.moe.exl3.fused import exl3_experts_decode
+    from hostler_kernels.ops.moe.exl3.decode import exl3_experts_decode
 
     return exl3_experts_decode
 
 
 def _load_warpgroup() -> Implementation:
-    from hostler_kernels.ops.moe.exl3.fused import exl3_experts_warpgroup
+    from hostler_kernels.ops.moe.exl3.prefill import exl3_experts_warpgroup
 
     return exl3_experts_warpgroup
 
 
 def _load_mma() -> Implementation:
-    from hostler_kernels.ops.moe.exl3.fused import exl3_experts_mma
+    from hostler_kernels.ops.moe.exl3.prefill import exl3_experts_mma
 
     return exl3_experts_mma
 
 
-def _load_prefill() -> Implementation:
-    from hostler_kernels.ops.moe.exl3.fused import exl3_experts_prefill
+def _load_serial() -> Implementation:
+    from hostler_kernels.ops.moe.exl3.prefill import exl3_experts_serial
 
-    return exl3_experts_prefill
+    return exl3_experts_serial
 
 
 EXL3_EXPERTS = Operator(
@@ -108,10 +104,10 @@ EXL3_EXPERTS = Operator(
             _load_warpgroup,
             _warpgroup_contract,
             batch_invariant=True,
-            plan=_describe_warpgroup,
+            plan=_describe_prefill,
         ),
-        Route("experts.exl3-mma", _load_mma, _mma_contract, batch_invariant=True, plan=_describe_mma),
-        Route("experts.exl3-serial", _load_prefill, _contract, batch_invariant=True, plan=_describe_prefill),
+        Route("experts.exl3-mma", _load_mma, _mma_contract, batch_invariant=True, plan=_describe_prefill),
+        Route("experts.exl3-serial", _load_serial, _contract, batch_invariant=True, plan=_describe_serial),
     ),
     example=_example,
     reference_captures=False,

@@ -9,14 +9,15 @@ from torch import Tensor
 from hostler_kernels.activation import SILU, Activation
 from hostler_kernels.formats.base import Packed
 from hostler_kernels.formats.exl3 import MixedEXL3
+from hostler_kernels.formats.weight_layout import padded
 from hostler_kernels.ops.activation.reference import activate
 from hostler_kernels.runtime.arena import Arena
 from hostler_kernels.runtime.routes import Problem
 
 # The assignments in one tile of the routes' GEMMs.
 DECODE_TILE_M = 8
-PREFILL_TILE_M = 64
-MMA_TILE_M = 96
+SERIAL_TILE_M = 64
+PIPELINED_TILE_M = 96  # the most whose sums fit, where the producers keep their registers
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,11 @@ class EXL3ExpertsProblem(Problem):
     def slices(self) -> int:
         """The number of whole EXL3 matrices that an expert's intermediate axis is stored as."""
         return self.formats[0].slices((self.intermediate_size, self.hidden_size))
+
+    @property
+    def padded_sizes(self) -> tuple[int, int]:
+        """The hidden size and the intermediate size of one slice, as the trellises have them."""
+        return padded(self.hidden_size), padded(self.intermediate_size // self.slices)
 
 
 def exl3_experts(

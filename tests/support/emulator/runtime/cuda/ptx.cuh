@@ -50,6 +50,10 @@ inline u32 __dp4a(u32 a, u32 b, u32 total) {
   return total;
 }
 
+inline u32 __dp2a_lo(u32 halves, u32 bytes, u32 total) {
+  return total + (halves & 0xFFFF) * (bytes & 0xFF) + (halves >> 16) * (bytes >> 8 & 0xFF);
+}
+
 inline float half_of(u32 word, int high) { return std::bit_cast<_Float16>(u16(word >> 16 * high)); }
 inline u32 half_bits(auto value) { return std::bit_cast<u16>(_Float16(value)); }
 inline float to_float(float value) { return value; }
