@@ -1,12 +1,15 @@
 # SPDX-License-Identifier: Apache-2.0
 """An engine with an unset `engine.speculation` starts wherever one without drafts does, and answers alike."""
 
+import itertools
+
 import pytest
 from safetensors.torch import load_file, save_file
 
 from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
 from hostler_api.sizing import Sizing
+from hostler_engine.scheduler.depth_policy import DepthPolicy
 from hostler_engine.weights.parameters import Parameters
 from hostler_engine.worker import startup
 from tests.engine.core.test_draft_depths import PROMPT, REPETITIVE
@@ -48,6 +51,20 @@ def test_a_draft_layer_joins_and_shares_no_stored_block(folder, plain, monkeypat
     assert worker.report.speculation == "MTP with a depth of 31, by default"
     assert answer(worker) == answer(plain)
     assert worker.cache_abi["layout"] != plain.cache_abi["layout"]
+
+
+def test_a_next_turn_resumes_from_a_state_that_was_saved_between_steps_with_drafts(tmp_path, monkeypatch):
+    sparse_model("qwen3_5", tmp_path)
+    depths = itertools.chain([-1] * 3, itertools.repeat(0))
+    monkeypatch.setattr(DepthPolicy, "choose", lambda self, _, count, choices: choices[next(depths)])
+    cache = {"block_size": 16, "blocks": 99, "state_interval": 32}
+    engine = Engine(worker_for(tmp_path, kv_cache=cache, speculation=...))
+    prompt = list(range(9, 14))
+    prompt += engine.generate(prompt, 48, logit_bias={5: 9, 6: 9}).tokens
+    assert sum(engine.scheduler.stats().accepted) > 0
+    hit, cold = (engine.generate(prompt, 2, salt=salt, logprobs=3) for salt in ("", "cold"))
+    assert (hit.cached_tokens, cold.cached_tokens, hit.tokens) == (32, 0, cold.tokens)
+    assert hit.logprobs == pytest.approx(cold.logprobs, abs=1e-4)
 
 
 def test_half_a_draft_layer_leaves_lookup_and_the_stored_blocks(folder, plain, tmp_path):
