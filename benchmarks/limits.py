@@ -19,7 +19,8 @@ H100_BYTES_PER_SECOND, H200_BYTES_PER_SECOND = 3.2e12, 4.3e12
 SUSTAINED_FLOPS = 675e12
 FP8_SPEED = 2  # as a multiple of that, where a recipe rounds activations to FP8
 HOST_LINK_BYTES_PER_SECOND = 52e9
-TRELLIS_WEIGHTS_PER_SECOND = 3.07e12  # decoded from EXL3, when the card does nothing else
+# 132 SMs of 128 lanes at 1.755 GHz, and 4.75 instructions to decode and multiply an EXL3 weight.
+TRELLIS_WEIGHTS_PER_SECOND = 6.2e12
 _BLOCK = 128  # tokens, which every family's entries divide
 
 
