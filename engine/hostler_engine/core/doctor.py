@@ -28,8 +28,8 @@ def run_doctor(ranks: int | None, *, on_cpu: bool) -> NoReturn:
     gpus = 0 if on_cpu else torch.accelerator.device_count()
     ranks = ranks or (2 if on_cpu else gpus)
     if not on_cpu and not 2 <= ranks <= gpus:
-        needed = f"--ranks is {ranks}" if ranks > gpus else "A link takes two GPUs"
-        sys.exit(f"Error: {needed}, but this machine shows {gpus} GPUs. --cpu checks ranks on the CPU.")
+        needed = f"--ranks asks for {ranks}" if ranks > gpus else "A link takes two"
+        sys.exit(f"Error: {needed} GPUs, but this machine shows {gpus}. --cpu checks ranks on the CPU.")
     config = EngineConfig.model_validate(
         {
             "version": 1,

@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """`hostler plan`: predicts a manifest's memory budget from the model's config and tensor headers."""
 
-import math
 import os
 import time
 from pathlib import Path
@@ -73,8 +72,8 @@ def _link(gigabytes: float | None, microseconds: float | None) -> Link | None:
         message = f"--link-bandwidth is {gigabytes:g}. Give 0.001 to 10,000 GB/s, such as 25 for PCIe 5."
         raise HostlerError(Reason.INVALID_CONFIG, message)
     microseconds = _LINK_MICROSECONDS if microseconds is None else microseconds
-    if not 0 <= microseconds < math.inf:
-        message = f"--link-latency is {microseconds:g}. Give microseconds, such as 6."
+    if not 0 <= microseconds <= 1_000_000:
+        message = f"--link-latency is {microseconds:g}. Give 0 to 1,000,000 microseconds, such as 6."
         raise HostlerError(Reason.INVALID_CONFIG, message)
     return Link(bandwidth=gigabytes * 1e9, latency=microseconds / 1e6)
 

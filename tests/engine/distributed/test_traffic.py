@@ -74,6 +74,7 @@ def test_over_a_fast_link_the_plan_counts_the_exchange_of_queries(plan):
         (["--link-bandwidth", "nan"], "--link-bandwidth is nan."),
         (["--link-bandwidth", "25e9"], "--link-bandwidth is 2.5e+10."),
         (["--link-bandwidth", 25, "--link-latency", -1], "--link-latency is -1."),
+        (["--link-bandwidth", 25, "--link-latency", "1e300"], "--link-latency is 1e+300."),
         (["--link-latency", 6], "needs --link-bandwidth"),
     ],
 )
