@@ -88,7 +88,9 @@ def _operations(device: Device) -> Iterator[tuple[str, Operator[Any, ..., Any], 
     yield "GQA decode, FP8 cache", DECODE_ATTENTION, replace(gqa, format=FP8Entries())
     yield "Block-sparse GQA", BLOCK_SPARSE_ATTENTION, BlockSparseProblem(*on, 24, 2, 256, 64, 4, 512, None)
     yield "Dense MLA", DENSE_MLA, DenseMLAProblem(*on, MLAEntry(512, 64), 64, 128, 0.1, False)
-    yield "Sparse MLA", SPARSE_MLA, MLAProblem(*on, MLAEntry(512, 64, "nvfp4"), 64, 64, 2048, 0.1)
+    for heads in (64, 16):
+        sparse = MLAProblem(*on, MLAEntry(512, 64, "nvfp4"), 64, heads, 2048, 0.1)
+        yield f"Sparse MLA, NVFP4 cache, {heads} heads", SPARSE_MLA, sparse
     yield (
         "Sparse MLA with a window",
         SPARSE_MLA,
