@@ -10,13 +10,15 @@ from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from hostler_api.qualification_settings import QualificationSettings, default_consistency_bound
-from hostler_operator.qualify.evidence import LONG_TEXT, Evidence, GateResult, Item
+from hostler_operator.qualify.evidence import LONG_TEXT, Evidence, GateResult, Item, mean
 from hostler_operator.qualify.gates.degeneration import MUST_END_ITEMS
+from hostler_operator.qualify.gates.texts import CHATS
 from hostler_operator.qualify.token_scores import cumulative_nll
 
 PERFORMANCE = "performance"
 DEFAULT_CEILING = 2.0  # SmolLM2-135M has about 1 bit per byte, and random weights have over 3.
 DEFAULT_FACTUAL_FLOOR = 0.25
+_CHAT_ONLY_FACTUAL_FLOOR = 0.75
 _PART_CHARACTERS = 4096
 _MAX_NLL_GROWTH = 1.5
 # Each of these floors bounds the last item of the performance gate whose id has this prefix.
@@ -52,9 +54,24 @@ def bounded_gates(settings: QualificationSettings) -> set[str]:
 
 def bounded_by_default(evidence: Evidence) -> set[str]:
     """Returns the gates that the defaults judge. No answers are expected of a model that knows no English."""
+    if _knows_no_english(evidence):
+        return {"bitsPerByte"}
+    return {"bitsPerByte", "factual", "degeneration", LONG_TEXT}
+
+
+def _knows_no_english(evidence: Evidence) -> bool:
     bits = evidence.gate("bitsPerByte")
-    is_garbage = bits is not None and (bits.score or 0) > DEFAULT_CEILING
-    return {"bitsPerByte"} if is_garbage else {"bitsPerByte", "factual", "degeneration", LONG_TEXT}
+    return bits is not None and (bits.score or 0) > DEFAULT_CEILING and not _is_sound_in_chat(evidence)
+
+
+def _is_sound_in_chat(evidence: Evidence) -> bool:
+    """A model that is tuned for chat alone, as Gemma 4 is, may predict plain text as badly as a broken one."""
+    passages = evidence.gate("passages")
+    factual = evidence.gate("factual")
+    answers = [item for item in passages.items if item.id in CHATS] if passages else []
+    if not answers or factual is None:
+        return False
+    return mean(answers) <= DEFAULT_CEILING and (factual.score or 0) >= _CHAT_ONLY_FACTUAL_FLOOR
 
 
 def consistency_bound(settings: QualificationSettings, dtype: str | None) -> float:
@@ -110,7 +127,7 @@ def default_breaches(evidence: Evidence, settings: QualificationSettings) -> dic
     factual = evidence.gate("factual")
     if bits and factual and bits.status == factual.status == "skipped":
         return {bits.name: f"no text is scored or answered, so nothing is proven: {bits.detail}"}
-    if bits and bits.score is not None and bits.score > DEFAULT_CEILING:
+    if bits and _knows_no_english(evidence):
         if settings.ceilings.bits_per_byte is not None:
             return {}
         cause = f"{bits.score:.4g} is over the default of ceilings.bitsPerByte, {DEFAULT_CEILING:g}"

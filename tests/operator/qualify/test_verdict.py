@@ -7,6 +7,7 @@ import pytest
 from hostler_api.errors import HostlerError
 from hostler_api.qualification_settings import QualificationSettings
 from hostler_operator.qualify.evidence import Contract, Evidence, GateResult, Item, mean
+from hostler_operator.qualify.gates.texts import CHATS
 from hostler_operator.qualify.report import format_report
 from hostler_operator.qualify.suite import Suite
 from hostler_operator.qualify.verdict import judge
@@ -203,10 +204,33 @@ def test_a_models_words_stay_text_in_a_terminal_and_in_markdown():
     assert r"\| \<img src=x\> \[a\](b)" in format_report(evidence, found, markdown=True)
 
 
-def test_a_model_that_only_chats_is_refused_with_the_settings_that_admit_it():
+def test_a_model_whose_chats_were_not_scored_is_refused_with_the_settings_that_admit_it():
     evidence = record(bits(3), scores([1] * 8, "factual"))
     refused = verdict(evidence, None)
     assert refused.outcome == "Fail" and "raise that ceiling and set floors.factual" in refused.message
     settings = {"ceilings": {"bitsPerByte": 3.2}, "floors": {"factual": 0.75}}
     assert verdict(evidence, None, **settings).outcome == "Pass"
     assert verdict(record(bits(3), scores([0] * 8, "factual")), None, **settings).outcome == "Fail"
+
+
+def chat_model(*others, in_chat=0.8, right=6):
+    """Its plain text has a perplexity of about 10,000."""
+    items = [Item(id="history", value=3, weight=9000), *(Item(id=name, value=in_chat) for name in CHATS)]
+    passages = GateResult(name="passages", status="scored", items=items, score=mean(items))
+    return record(bits(3), passages, scores([1] * right + [0] * (8 - right), "factual"), *others)
+
+
+@pytest.mark.parametrize(
+    ("evidence", "settings", "failures"),
+    [
+        (chat_model(), {}, []),
+        (chat_model(in_chat=2.1), {}, ["bitsPerByte"]),
+        (chat_model(right=5), {}, ["bitsPerByte"]),
+        (chat_model(), {"ceilings": {"bitsPerByte": 2}}, ["bitsPerByte"]),
+        (chat_model(scores([0] * 6, "degeneration")), {}, ["degeneration"]),
+    ],
+    ids=["sound", "broken in chat too", "wrong answers", "the user's ceiling", "another default"],
+)
+def test_a_model_that_only_chats_is_judged_in_chat(evidence, settings, failures):
+    found = verdict(evidence, None, **settings)
+    assert (found.outcome, list(found.failures)) == ("Fail" if failures else "Pass", failures)
