@@ -1,9 +1,11 @@
 # SPDX-License-Identifier: Apache-2.0
 import pytest
 
+from benchmarks import published
 from benchmarks.cases import DENSE, MOE
 from hostler_api.engine_settings import Speculation
 from hostler_api.errors import HostlerError
+from hostler_api.models.config import text_config
 from hostler_api.models.registry import describe
 from hostler_api.models.stages import split_into_stages
 from hostler_api.reasons import Reason
@@ -54,6 +56,28 @@ def test_what_cannot_run_is_named(change, words):
     with pytest.raises(HostlerError) as caught:
         describe(MOE | change)
     assert caught.value.reason == Reason.UNSUPPORTED_MODEL
+    assert words in caught.value.message
+
+
+@pytest.mark.parametrize(
+    ("config", "change", "words"),
+    [
+        (MOE, {"num_key_value_heads": 5}, "(num_key_value_heads must divide num_attention_heads; "),
+        (MOE, {"num_key_value_heads": 5}, "; num_key_value_heads is 5; num_attention_heads is 32)"),
+        (MOE, {"num_experts_per_tok": 200}, "num_experts_per_tok is 200"),
+        (MOE, {"rope_scaling": "yarn"}, "are 'yarn'"),
+        (published.GPT_OSS_20B, {"layer_types": ["full_attention"] * 7}, "...], of length 7"),
+        (published.GEMMA4_26B_A4B, {"top_k_experts": 129}, "128, 704 and 129"),
+        (published.GEMMA3_27B, {"rope_scaling": [1]}, "are [1]"),
+        (published.DEEPSEEK_V3, {"mlp_layer_types": ["dense"]}, "mlp_layer_types is ['dense']"),
+        (DEEPSEEK, {"o_groups": 7}, "o_groups is 7"),
+        (QWEN, {"split_ngram_parts": 4093}, "split_ngram_parts is 4093"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_rule_over_several_keys_prints_their_values(config, change, words):
+    with pytest.raises(HostlerError) as caught:
+        describe(text_config(config) | {"text_config": None} | change)
     assert words in caught.value.message
 
 

@@ -102,7 +102,7 @@ class DecoderConfig(BaseModel):
         """Moves the RoPE settings that older configs keep at the top level into `rope_parameters`."""
         given = rope_settings(config)
         if not isinstance(given, dict):
-            raise ValueError("the rope settings must be an object")
+            raise ValueError(f"the rope settings are {given!r:.100}, but must be an object")
         rope = {
             "rope_theta": config.get("rope_theta", cls.default_rope_theta),
             "partial_rotary_factor": config.get("partial_rotary_factor")

@@ -3,6 +3,7 @@
 
 import importlib
 import pkgutil
+import re
 import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -52,13 +53,21 @@ def describe(config: Mapping[str, Any]) -> ModelSpec:
 
 
 def _first_fault(error: ValidationError) -> str:
-    """Names the key, and its value unless that is a whole object."""
+    """Names the key and its value. For a rule over a whole object, gives the values that the rule names."""
     fault = error.errors()[0]
     key = ".".join(map(str, fault["loc"]))
-    if not key:
-        return fault["msg"]
-    value = "" if isinstance(fault["input"], dict) else f"; it is {reprlib.repr(fault['input'])}"
-    return f"{key}: {fault['msg']}{value}"
+    rule, given = fault["msg"].removeprefix("Value error, "), fault["input"]
+    if isinstance(given, dict):
+        named = dict.fromkeys(re.findall(r"\b\w+_\w+\b(?! is )", rule))
+        values = [f"{name} is {_brief(given[name])}" for name in named if name in given]
+    else:
+        values = [f"it is {_brief(given)}"]
+    return "; ".join([f"{key}: {rule}" if key else rule, *values])
+
+
+def _brief(value: object) -> str:
+    text = reprlib.repr(value)
+    return f"{text}, of length {len(value)}" if isinstance(value, list) and "..." in text else text
 
 
 def _check_generates_text(architectures: object) -> None:

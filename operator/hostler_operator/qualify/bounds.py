@@ -65,7 +65,7 @@ def _knows_no_english(evidence: Evidence) -> bool:
 
 
 def _is_sound_in_chat(evidence: Evidence) -> bool:
-    """A model that is tuned for chat alone, as Gemma 4 is, may predict plain text as badly as a broken one."""
+    """A model tuned for chat alone, as Gemma 4 is, may predict plain text as badly as a broken one."""
     passages = evidence.gate("passages")
     factual = evidence.gate("factual")
     answers = [item for item in passages.items if item.id in CHATS] if passages else []

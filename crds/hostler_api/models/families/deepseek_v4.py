@@ -114,7 +114,7 @@ class _Config(DecoderConfig):
             raise ValueError("qk_rope_head_dim must be within head_dim and index_head_dim")
         if self.num_attention_heads % self.o_groups or self.num_experts_per_tok > self.n_routed_experts:
             raise ValueError(
-                "o_groups must divide the heads, and num_experts_per_tok be within n_routed_experts"
+                "o_groups must divide num_attention_heads, and num_experts_per_tok be within n_routed_experts"
             )
         return self
 

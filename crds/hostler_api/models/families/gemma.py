@@ -202,7 +202,8 @@ class _Gemma4Config(_Config):
         top_k = self.top_k_experts
         if not (self.num_experts and self.moe_intermediate_size and top_k and top_k <= self.num_experts):
             raise unsupported_config(
-                "enable_moe_block needs num_experts, moe_intermediate_size, and top_k_experts within that"
+                "enable_moe_block needs num_experts, moe_intermediate_size, and top_k_experts within the "
+                f"first, but they are {self.num_experts}, {self.moe_intermediate_size} and {top_k}"
             )
         return ParallelMoESpec(
             num_experts=self.num_experts,
@@ -235,8 +236,9 @@ def _text_keys(given: Mapping[str, Any], default_ropes: Mapping[str, Mapping[str
         by_type.get(_SLIDING) or {},
         keys.get("rope_scaling") or {},
     )
-    if not all(isinstance(settings, Mapping) for settings in (full, sliding, scaling)):
-        raise unsupported_config("the rope settings of each layer type must be an object")
+    for own in (full, sliding, scaling):
+        if not isinstance(own, Mapping):
+            raise unsupported_config(f"a layer type's rope settings are {own!r:.100}, but must be an object")
 
     def rope(theta: object, settings: Mapping[str, Any]) -> dict[str, Any]:
         defaults = {"rope_theta": theta, "original_max_position_embeddings": keys["max_position_embeddings"]}

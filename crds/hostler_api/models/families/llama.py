@@ -74,7 +74,8 @@ class ExpertsConfig(LlamaConfig):
         top_k = self.num_experts_per_tok
         if not (self.num_experts and intermediate_size and top_k and top_k <= self.num_experts):
             raise unsupported_config(
-                "it must give the experts' count and width, and num_experts_per_tok within that count"
+                f"it has {self.num_experts} experts of width {intermediate_size}, and num_experts_per_tok "
+                f"is {top_k}, but all must be set, and the last within the first"
             )
         return MoESpec(
             num_experts=self.num_experts,

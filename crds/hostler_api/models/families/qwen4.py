@@ -79,11 +79,15 @@ class _MoEConfig(ExpertKeys, _Config):
         if not self.ple_layer_ids:
             return self
         if self.num_ngram_heads * len(self.ple_layer_ids) > MAX_NGRAM_HEADS:
-            raise ValueError(f"there may be at most {MAX_NGRAM_HEADS} n-gram heads in all")
+            raise ValueError(
+                f"ngram_size, heads_per_ngram and ple_layer_ids may give at most {MAX_NGRAM_HEADS} heads"
+            )
         if self.eos_token_id in (None, []):
             raise ValueError("ple_layer_ids needs eos_token_id")
         if (self.ple_embed_dim or self.hidden_size) % self.num_ngram_heads:
-            raise ValueError("the n-gram heads must divide ple_embed_dim")
+            raise ValueError(
+                f"the {self.num_ngram_heads} n-gram heads must divide ple_embed_dim or hidden_size"
+            )
         if any(table.num_rows % table.num_table_parts for table in self.ngram_embeddings().values()):
             raise ValueError("split_ngram_parts must divide the n-gram table")
         return self
