@@ -30,9 +30,9 @@ from hostler_engine.worker.build import make_build_context
 from hostler_kernels.runtime.device import CPU, Device
 from tests.engine.models.test_gemma import check_cold_and_cached
 from tests.engine.models.test_sparse_families import largest_error, random_batch
-from tests.support.driving import INTERPRETED_H100, worker_for
+from tests.support.driving import INTERPRETED_H100, logits_at_chunk_ends, worker_for
 from tests.support.models import tiny_model
-from tests.support.quantized import SLOW_TO_INTERPRET
+from tests.support.quantized import LAYOUTS, SLOW_TO_INTERPRET, quantize
 
 
 def rewrite(folder, tensors, **config):
@@ -108,6 +108,17 @@ def test_packed_blocks_through_the_kernels(tmp_path):
     assert largest_error(worker, oracle, [random.Random(0).choices(range(512), k=20)], [[19, 1]]) < 1e-4
 
 
+def test_block_fp8_is_padded_to_whole_blocks(tmp_path):
+    """The hidden size of 96 ends inside a block, as the published 2,880 does."""
+    folder, _ = stored_as(by_expert, tmp_path)
+    quantize(folder, "fp8", tmp_path / "decoded", keep=("q_proj", "k_proj", "v_proj", "o_proj"))
+    ours, theirs = (
+        logits_at_chunk_ends(worker_for(each), [list(range(3, 14))], [[10, 1]])
+        for each in (folder, tmp_path / "decoded")
+    )
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
 @each_form
 @pytest.mark.parametrize("tp_size", [2, 4])
 def test_the_ranks_hold_every_value_once_and_then_zeros(form, tp_size, tmp_path):
@@ -176,9 +187,13 @@ def test_the_published_tensors_are_admitted_under_every_tp():
         check_tensors(model, tensors)
 
 
-@pytest.mark.parametrize("tp_size", [1, 4])
-def test_at_full_size_no_reference_serves_an_h100(tp_size):
-    model = describe(GPT_OSS_20B)
+@pytest.mark.parametrize(
+    ("tp_size", "change"),
+    [(1, {}), (4, {}), (2, {"quantization_config": LAYOUTS["fp8"][1]})],
+    ids=["one rank", "four ranks", "block-FP8"],
+)
+def test_at_full_size_no_reference_serves_an_h100(tp_size, change):
+    model = describe(GPT_OSS_20B | change)
     config = EngineConfig(
         version=1, model={"source": "file:///m", "names": ["m"]}, parallelism={"tensor": tp_size}
     )

@@ -53,6 +53,7 @@ class MoESpec(FeedForwardSpec):
     is_transposed: bool = False  # Those are plain matrices of `names.interleaves`.
     has_stacked_biases: bool = False
     is_padded: bool = False  # Zeros fill each rank's experts up to the sizes that the fastest routes need.
+    is_block_fp8: bool = False  # The routes need whole blocks, so `is_padded` pads the hidden size too.
     rank_slices: RankSlices | None = None
 
     @property
@@ -130,11 +131,11 @@ class MoESpec(FeedForwardSpec):
                 )
 
     def _padded_axes(self, matrix: Weight) -> tuple[int, ...]:
-        """The hidden size is padded only in blocks of MXFP4, since no route for plain weights gains by it."""
+        """The hidden size is padded only in MXFP4 and block-FP8. No route for plain weights gains by it."""
         if not self.is_padded or matrix.split_axis is None:
             return ()
         has_blocks = self.names.interleaves and self.is_stacked and not self.is_transposed
-        return (OUTPUT_AXIS, INPUT_AXIS) if has_blocks else (matrix.split_axis,)
+        return (OUTPUT_AXIS, INPUT_AXIS) if has_blocks or self.is_block_fp8 else (matrix.split_axis,)
 
     def _stacked_tensors(self, scope: Scope) -> list[CheckpointTensor]:
         assert self.names.stacked is not None

@@ -61,6 +61,7 @@ def gpt_oss(given: Mapping[str, Any]) -> ModelSpec:
         is_transposed=format is None,
         has_stacked_biases=True,
         is_padded=format != "exl3",  # EXL3 pads its matrices by itself.
+        is_block_fp8=format == "fp8",
     )
     layers = config.windowed_layers(replace(config.attention(), has_sinks=True), config.sliding_window)
     return config.spec([replace(layer, ffn=moe) for layer in layers], checkpoint=_CHECKPOINT)
