@@ -168,7 +168,8 @@ def _bind_experts(
         return ctx.library.bind(EXL3_EXPERTS, exl3_problem, ctx.max_tokens)
     gate_up = weights[0]
     if len(weights) > 2:
-        raise unsupported(down.parts[0], "differs in format from its expert's other matrices")
+        formats = ", ".join(weight.format.name for weight in weights)
+        raise unsupported(down.parts[0], f"differs in format from its expert's other matrices ({formats})")
     problem = ExpertsProblem(
         ctx.device,
         ctx.dtype,

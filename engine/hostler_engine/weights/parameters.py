@@ -127,13 +127,21 @@ class Parameters:
         parts = tuple(self._weights[name] for name in names)
         format = self.format_of(names[0])
         if not self.can_fuse(*names):
-            fault = "differs from its partner in format or act-order, or ends inside a block of scales"
-            raise unsupported(parts[0], fault)
+            raise unsupported(parts[0], self._why_not_fused(parts[0], parts[-1]))
         for part in parts:
             self.shards.check_alignment(part)
         shape = list(parts[0].shard_shape(self._tp_size))
         shape[parts[0].output_axis] = sum(map(self._shard_rows, parts))
         return self._registered.setdefault(names, Parameter(parts, tuple(shape), format, format))
+
+    def _why_not_fused(self, weight: Weight, partner: Weight) -> str:
+        own, other = self.format_of(weight.name), self.format_of(partner.name)
+        module = partner.stored.modules()[0]
+        if own.name != other.name:
+            return f"is in {own.name}, but {module} is in {other.name}, and the two must agree"
+        if not other.joins_with(own):
+            return f"has other groups or another act-order than {module}, and the two must agree"
+        return f"has {self._shard_rows(weight)} outputs on a rank, which end inside a block of {own.cuts[0]}"
 
     @property
     def bytes(self) -> int:

@@ -142,7 +142,8 @@ class Shards:
         if inputs % format.input_multiple:
             raise unsupported(weight, f"has {inputs} inputs, not a multiple of {format.input_multiple}")
         if weight.stored.first_row % format.cuts[0]:
-            raise unsupported(weight, "holds two matrices that share a block of scales")
+            fault = f"holds two matrices that meet at row {weight.stored.first_row}"
+            raise unsupported(weight, f"{fault}, inside a block of {format.cuts[0]}")
 
 
 class QuantizedShards(Shards):

@@ -271,6 +271,32 @@ def test_only_matrices_of_one_order_are_fused(write):
     assert (parameters.can_fuse("0.k", "0.v"), parameters.can_fuse("0.q", "0.k")) == (True, False)
 
 
+@pytest.mark.parametrize(
+    ("gate", "up", "words"),
+    [
+        ("awq", "mxfp8", "is in int4, but model.layers.1.mlp.experts.0.up_proj is in mxfp8"),
+        ("awq", "w4a16", "has other groups or another act-order than model.layers.1.mlp.experts.0.up_proj"),
+        ("fp8-block", "fp8-block", "has 192 outputs on a rank, which end inside a block of 128"),
+    ],
+)
+def test_experts_that_cannot_be_fused_say_why(gate, up, words, write):
+    def encode(weight, module):
+        return FORMATS[gate if module.endswith("gate_proj") else up][0](weight, module)
+
+    folder = write((encode, MIXED))
+    with pytest.raises(HostlerError, match=re.escape(f"experts.0.gate_proj {words}")):
+        built(Checkpoint(folder, read_model(Folder(folder), {})))
+
+
+@pytest.mark.parametrize("layout", [LAYOUTS["nvfp4"], FORMATS["fp8-modelopt"]], ids=["nvfp4", "fp8"])
+def test_tensors_decide_where_config_json_declares_nothing(layout, write, tmp_path):
+    """Many of ModelOpt's checkpoints have their recipe only in hf_quant_config.json."""
+    folder = write((layout[0], None))
+    held = built(Checkpoint(folder, read_model(Folder(folder), {})), dtype="bfloat16").parameters.bytes
+    assert admitted(folder).weights_bytes(2) == held
+    check_logits(worker_for(folder), tmp_path / "twin")
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("name", ["awq", "gptq-act-order", "w4a16", "w8a8", "mxfp8"])
 @pytest.mark.parametrize("config", [DENSE, MOE], ids=["dense", "moe"])
