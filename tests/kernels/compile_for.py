@@ -136,7 +136,14 @@ def compile_triton(function, specialization, card):
     DRIVER.capability = card.capability
     kernel = function.preload(specialization)
     assert (kernel.metadata.tmem_size or 0) <= _TENSOR_MEMORY_COLUMNS, f"{function} lacks tensor memory"
-    return Usage(kernel.metadata.shared, has_dot="tt.dot" in kernel.asm["ttir"])
+    fault = f"{function} races with its wgmma" if leaves_registers_in_flight(kernel.asm["ttgir"]) else None
+    return Usage(kernel.metadata.shared, has_dot="tt.dot" in kernel.asm["ttir"], fault=fault)
+
+
+def leaves_registers_in_flight(ttgir):
+    """Whether a product that reads registers can outlast its pass of a loop, whose next pass rewrites them."""
+    reads_registers = re.search(r"warp_group_dot .*isAsync = true.* : tensor<", ttgir)
+    return bool(reads_registers and re.search(r"warp_group_dot_wait .*pendings = [1-9]", ttgir))
 
 
 @dataclass

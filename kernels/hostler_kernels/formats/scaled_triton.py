@@ -216,4 +216,7 @@ def dot_dequantized(
         )
         inputs = tl.load(x_ptrs[None, :] + (k_start + tl.arange(0, BLOCK_K))[:, None], mask[None, :], 0)
         acc = tl.dot(weights.to(inputs.dtype), inputs, acc, input_precision="ieee")
+        if PACKED:
+            # Unless the sums are used, Triton decodes the next tile into registers that `wgmma` still reads.
+            acc = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [acc], tl.float32, False, 1)
     return tl.trans(acc * row_factors(factors, rows, FORMAT, PACKED, x_ptrs.dtype.element_ty)[:, None])
