@@ -25,6 +25,9 @@ _VALUES_MAX_ROWS = 16  # For more, cuBLAS is faster.
 def _latents_contract(problem: LatentsProblem) -> str | None:
     if problem.key and not (problem.query and problem.entry.rope):
         return "needs a query's latent and RoPE beside an index key"
+    # Triton may work a value out twice, and only its rounding to 16 bits makes the two agree in a scale.
+    if problem.dtype.itemsize > 2 and problem.write.entry.format:
+        return "needs 16-bit activations for a quantized cache"
     return needs_gpu(problem)
 
 
