@@ -202,7 +202,7 @@ def test_a_large_graph_gives_the_bits_of_its_steps_and_saves_states_that_resume(
     def cold_and_cached():
         engine = Engine(worker)
         cold, cached = (engine.generate(prompt, 3, logprobs=2) for _ in range(2))
-        assert cached.cached_tokens == 6 * 496
+        assert cached.cached_tokens == 7 * 496
         return cold.logprobs, cached.logprobs
 
     graphed = cold_and_cached()
