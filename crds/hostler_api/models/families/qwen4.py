@@ -80,7 +80,7 @@ class _MoEConfig(ExpertKeys, _Config):
             return self
         if self.num_ngram_heads * len(self.ple_layer_ids) > MAX_NGRAM_HEADS:
             raise ValueError(
-                f"ngram_size, heads_per_ngram and ple_layer_ids may give at most {MAX_NGRAM_HEADS} heads"
+                f"ngram_size, heads_per_ngram and ple_layer_ids give over {MAX_NGRAM_HEADS} n-gram heads"
             )
         if self.eos_token_id in (None, []):
             raise ValueError("ple_layer_ids needs eos_token_id")
