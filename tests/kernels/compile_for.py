@@ -141,9 +141,9 @@ def compile_triton(function, specialization, card):
 
 
 def leaves_registers_in_flight(ttgir):
-    """Whether a product that reads registers can outlast its pass of a loop, whose next pass rewrites them."""
+    """Whether a product that reads registers can outlast a pass of its loop, and see them rewritten."""
     reads_registers = re.search(r"warp_group_dot .*isAsync = true.* : tensor<", ttgir)
-    return bool(reads_registers and re.search(r"warp_group_dot_wait .*pendings = [1-9]", ttgir))
+    return bool(reads_registers and re.search(r"warp_group_dot_wait .*pending\w = [1-9]", ttgir))
 
 
 @dataclass
