@@ -19,7 +19,7 @@ from hostler_api.sizing import Sizing
 from hostler_engine.distributed.state import ParallelState
 from hostler_engine.model_files import read_model_config
 from hostler_engine.protocol.step import StepOutOfMemoryError
-from hostler_kernels.runtime.device import is_out_of_memory
+from hostler_engine.worker.memory import ran_out_of_memory
 
 
 class DefaultSpeculationError(Exception):
@@ -64,7 +64,7 @@ def blaming_default(speculation: Speculation | None, parallel_state: ParallelSta
             raise
         own_fault = error.message
     except (RuntimeError, MemoryError, StepOutOfMemoryError) as error:
-        if not is_out_of_memory(error) and not isinstance(error, StepOutOfMemoryError):
+        if not ran_out_of_memory(error):
             raise
         own_fault = "the device ran out of memory"
     if fault := next(filter(None, parallel_state.all_gather_object(own_fault)), None):

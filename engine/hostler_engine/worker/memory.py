@@ -14,7 +14,8 @@ from hostler_api.errors import HostlerError
 from hostler_api.reasons import Reason
 from hostler_api.sizing import DRIVER_GROWTH, HOST_WORKSPACE, gpu_room, gpu_workspace
 from hostler_engine.hardware import usable_host_memory
-from hostler_kernels.runtime.device import Device, limit_allocator
+from hostler_engine.protocol.step import StepOutOfMemoryError
+from hostler_kernels.runtime.device import Device, is_out_of_memory, limit_allocator
 
 
 class Memory(Protocol):
@@ -33,6 +34,11 @@ class Memory(Protocol):
 
     def enforce(self) -> None:
         """Makes an allocation past `total` fail from now on."""
+
+
+def ran_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation failed, inside a step or outside one."""
+    return isinstance(error, StepOutOfMemoryError) or is_out_of_memory(error)
 
 
 def gpu_size(posed_size: int | None) -> int:

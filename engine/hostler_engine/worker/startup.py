@@ -46,7 +46,7 @@ from hostler_engine.weights.shards import Source, split_granularity
 from hostler_engine.worker.build import build_model_runner, make_build_context, open_compile_cache
 from hostler_engine.worker.default_speculation import DefaultSpeculationError, blaming_default, choose_default
 from hostler_engine.worker.graphs import GraphShape, shapes_to_capture
-from hostler_engine.worker.memory import GPUMemory, HostMemory, Memory, gpu_size
+from hostler_engine.worker.memory import GPUMemory, HostMemory, Memory, gpu_size, ran_out_of_memory
 from hostler_engine.worker.pdl_screen import PDL_ROUTE, PDLRaceError, find_pdl_race
 from hostler_engine.worker.reports import (
     cache_abi,
@@ -59,7 +59,7 @@ from hostler_engine.worker.reports import (
 from hostler_engine.worker.request_state import RecurrentStates
 from hostler_engine.worker.worker import StepQueue, Worker
 from hostler_kernels.runtime.compilation import CompilationWatch
-from hostler_kernels.runtime.device import Device, is_out_of_memory
+from hostler_kernels.runtime.device import Device
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ def start_worker(
                 startup = _Startup(ctx, sizing, parallel_state, gpu_memory)
                 return startup.run(on_progress, fallbacks, default.describe(config.engine))
             except (RuntimeError, MemoryError, StepOutOfMemoryError) as error:
-                if not is_out_of_memory(error) and not isinstance(error, StepOutOfMemoryError):
+                if not ran_out_of_memory(error):
                     raise
                 raise HostlerError(
                     Reason.INSUFFICIENT_MEMORY,
