@@ -23,15 +23,15 @@ class DraftDepths:
     most: int
     has_layer: bool  # drafts come from a draft layer, and not only from lookup
     max_chunks: int  # in one step
-    is_sparing: bool = False  # nobody asked for drafts, so they take little memory and little of the start
+    is_default: bool = False  # nobody asked for drafts, so they take little memory and little of the start
 
     @cached_property
     def choices(self) -> tuple[int, ...]:
         """The depths of steps that only decode, in ascending order."""
         usual = set(_DOUBLINGS)
-        if self.has_layer and not self.is_sparing:
+        if self.has_layer and not self.is_default:
             usual.add(2)
-        elif self.is_sparing and not self.has_layer:  # lookup is right for long or not at all
+        elif self.is_default and not self.has_layer:  # lookup is right for long or not at all
             usual.remove(1)
         between = (depth for depth in usual if self.least < depth < self.most)
         return tuple(sorted({self.least, *between, self.most}))
@@ -60,7 +60,7 @@ class DraftDepths:
     @cached_property
     def max_rows(self) -> int:
         """The most positions that a step samples. A deep step therefore holds fewer sequences."""
-        full_batch_depth = 0 if self.is_sparing else min(self.most, SHORT_DEPTH)
+        full_batch_depth = 0 if self.is_default else min(self.most, SHORT_DEPTH)
         of_full_batch = self.max_chunks * (1 + max(self.least, full_batch_depth))
         return max(of_full_batch, min(self.max_chunks * (1 + self.most), _LONG_DRAFT_ROWS))
 

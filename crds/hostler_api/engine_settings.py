@@ -98,5 +98,5 @@ class EngineSettings(Schema):
 
     @property
     def leaves_speculation_open(self) -> bool:
-        """In an engine's config a null turns it off, since that is what an older engine can read."""
+        """Whether the default applies. A null turns speculation off, since an older engine can read that."""
         return "speculation" not in self.model_fields_set

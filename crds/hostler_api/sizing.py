@@ -49,7 +49,7 @@ def decode_graph_sizes(max_sequences: int) -> list[int]:
 def draft_graph_sizes(depths: DraftDepths, depth: int, max_tokens: int) -> list[int]:
     """Returns `decode_graph_sizes` for the steps of one depth."""
     *smaller, largest = decode_graph_sizes(min(depths.max_sequences(depth), max_tokens // (1 + depth)))
-    if depth and depths.is_sparing:
+    if depth and depths.is_default:
         smaller = [size for size in smaller if size.bit_count() == 1]
     return [*smaller, largest]
 

@@ -24,7 +24,7 @@ _MIN_ANSWER_TOKENS = 4
 _MAX_ANSWER_TOKENS = HISTORY_TOKENS // 8  # of a longer one, only the end is kept
 _PROMPT_TOKENS_KEPT = 8  # so that a match can lead into an answer's start
 # Steps without drafts look some up to score them: for about this many sequences a step, on average.
-_WATCHED_SEQUENCES = 4
+_SCORED_SEQUENCES = 4
 _ACCEPTANCE = attrgetter("acceptance")
 
 
@@ -42,10 +42,9 @@ class DraftPlanner:
         self._completed_at: float | None = None
         self._step_size = 1  # each stage's share of the running sequences, by which steps are compared
         self._num_planned = 0
-        self._insisting: set[Sequence] = set()  # those whose requests want all drafts
-        self._abstaining: set[Sequence] = set()  # those that want none of the default's
+        self._wanting_all_drafts: set[Sequence] = set()
+        self._wanting_no_drafts: set[Sequence] = set()
         self._graphs = prefill_graphs(self._depths, capacity.graphed_tokens)
-        self._is_default = capacity.drafts_by_default
 
     def choose(self, running: list[Sequence], budget: int) -> StepDepths:
         """Returns the next step's depths. Where it can, it keeps to a depth that every decode can take."""
@@ -55,13 +54,13 @@ class DraftPlanner:
         most = min(budget, depths.max_rows) // len(running) - 1
         choices = depths.choices[: max(1, bisect_right(depths.choices, most))]
         self._step_size = min(ceil_div(len(running), self._num_stages), depths.max_chunks)
-        if self._abstaining and self._abstaining.issuperset(running):
+        if self._wanting_no_drafts and self._wanting_no_drafts.issuperset(running):
             return StepDepths()
         wanted = self._policy.choose(map(_ACCEPTANCE, running), self._step_size, choices)
-        if self._insisting and not self._insisting.isdisjoint(running):
+        if self._wanting_all_drafts and not self._wanting_all_drafts.isdisjoint(running):
             wanted = choices[-1]
         if not wanted:
-            return StepDepths(0, depths.most if self._is_watching(choices) else 0)
+            return StepDepths(0, depths.most if self._scores_lookup(choices) else 0)
 
         prefills = []
         ready = depths.most
@@ -115,13 +114,13 @@ class DraftPlanner:
 
     def sequence_added(self, sequence: Sequence) -> None:
         if sequence.request.wants_all_drafts:
-            self._insisting.add(sequence)
-        elif sequence.request.wants_no_drafts and self._is_default:
-            self._abstaining.add(sequence)
+            self._wanting_all_drafts.add(sequence)
+        elif sequence.request.wants_no_drafts and self._depths.is_default:
+            self._wanting_no_drafts.add(sequence)
 
     def sequence_ended(self, sequence: Sequence) -> None:
-        self._insisting.discard(sequence)
-        self._abstaining.discard(sequence)
+        self._wanting_all_drafts.discard(sequence)
+        self._wanting_no_drafts.discard(sequence)
         if self._depths.looks_up and sequence.num_output_tokens >= _MIN_ANSWER_TOKENS and not sequence.broken:
             count = min(sequence.num_output_tokens + _PROMPT_TOKENS_KEPT, _MAX_ANSWER_TOKENS)
             self._answers.append(PastAnswer(sequence.owner, sequence.tokens[-count:]))
@@ -137,9 +136,9 @@ class DraftPlanner:
         )
         return depth > self._depths.least and holder(depth) is None and holder(self._depths.least) is not None
 
-    def _is_watching(self, choices: tuple[int, ...]) -> bool:
+    def _scores_lookup(self, choices: tuple[int, ...]) -> bool:
         """Whether a step without drafts looks some up. Each pipeline stage's share gets its turn."""
         if self._depths.has_layer or len(choices) == 1:
             return False
-        period = ceil_div(self._step_size, _WATCHED_SEQUENCES)
+        period = ceil_div(self._step_size, _SCORED_SEQUENCES)
         return self._num_planned // self._num_stages % period == 0

@@ -15,7 +15,7 @@ from typing import Any
 import httpx
 
 from hostler_api.api_keys import KEY_VARIABLE
-from hostler_api.metrics import QUALIFICATION_HEADER
+from hostler_api.metrics import PLAIN_MARK, QUALIFICATION_HEADER
 from hostler_api.reports import EngineReport
 
 _ROUTINE_LINE = re.compile(r"\S+Z INFO ")
@@ -109,7 +109,7 @@ def describe_engine(report: EngineReport, seconds: float) -> str:
 
 def private_client(url: str, key: str | None) -> httpx.AsyncClient:
     """Returns a client of the engine whose requests count as the gates' traffic, and not as users'."""
-    headers = {QUALIFICATION_HEADER.encode(): b"true"}
+    headers = {QUALIFICATION_HEADER.encode(): PLAIN_MARK.encode()}
     if key:
         headers[b"Authorization"] = f"Bearer {key}".encode()
     return httpx.AsyncClient(base_url=url, headers=headers, trust_env=False, timeout=None)
